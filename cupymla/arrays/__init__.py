@@ -1,0 +1,25 @@
+"""The only place that knows NumPy, CuPy, torch, JAX, DLPack and streams.
+
+`view` describes any library's array as an `Array`; a `Side` is where one call runs.
+"""
+
+from .array import DTYPES, HOST, ITEM_BYTES, Array, dtype_name, parse_device, place_name
+from .libraries import native_library, view
+from .metadata import Integers, bit_masks, integers
+from .side import Side
+
+__all__ = [
+    "DTYPES",
+    "HOST",
+    "ITEM_BYTES",
+    "Array",
+    "Integers",
+    "Side",
+    "bit_masks",
+    "dtype_name",
+    "integers",
+    "native_library",
+    "parse_device",
+    "place_name",
+    "view",
+]

@@ -1,0 +1,130 @@
+"""A description of strided memory that does not depend on who owns it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from .. import toolkit
+
+if TYPE_CHECKING:
+    from .libraries import Library
+
+HOST = -1
+"""The device number of host memory."""
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(getattr(ml_dtypes, name, name) if name in ("bfloat16", "float8_e4m3fn") else name)
+    for name in (
+        *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn"),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    )
+}
+ITEM_BYTES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
+
+
+@dataclass(slots=True, eq=False)
+class Array:
+    """Memory that `owner` keeps alive. Strides are in bytes."""
+
+    ptr: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: int
+    library: Library
+    owner: Any
+    writable: bool = True
+
+    def numpy(self) -> np.ndarray:
+        """A host array as a NumPy view."""
+        assert self.device == HOST
+        dtype = DTYPES[self.dtype]
+        if 0 in self.shape:
+            return np.empty(self.shape, dtype)
+        interface = {
+            "version": 3,
+            "data": (self.ptr, not self.writable),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"u{dtype.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(dtype)
+
+    def columns(self, first_byte: int, count: int, dtype: str) -> Array:
+        """`count` elements of `dtype`, from `first_byte` of each run along the contiguous last axis."""
+        return replace(
+            self,
+            ptr=self.ptr + first_byte,
+            shape=(*self.shape[:-1], count),
+            strides=(*self.strides[:-1], ITEM_BYTES[dtype]),
+            dtype=dtype,
+        )
+
+    def extent(self) -> tuple[int, int]:
+        """The address of the lowest byte, and the number of bytes from there through the highest."""
+        if 0 in self.shape:
+            return self.ptr, 0
+        reach = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.ptr + sum(min(each, 0) for each in reach), sum(map(abs, reach)) + ITEM_BYTES[self.dtype]
+
+    @property
+    def last_axis_contiguous(self) -> bool:
+        return self.strides[-1] == ITEM_BYTES[self.dtype] or self.shape[-1] == 1 or 0 in self.shape
+
+    @property
+    def alignment(self) -> int:
+        """The largest power of two, up to 16, that divides the address of every run along the last axis."""
+        bits = self.ptr | 16
+        for stride in self.strides[:-1]:
+            bits |= stride
+        if bits & 15:  # an axis of one element may have any stride
+            bits = 16 if 0 in self.shape else self.ptr | 16
+            for size, stride in zip(self.shape[:-1], self.strides, strict=False):
+                bits |= stride if size > 1 and 0 not in self.shape else 0
+        return bits & -bits
+
+
+@functools.lru_cache(maxsize=1024)
+def dense_strides(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
+    strides = [ITEM_BYTES[dtype]]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * size)
+    return tuple(reversed(strides))
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a NumPy, torch or JAX dtype, or of one given by name."""
+    if isinstance(dtype, str):
+        return dtype
+    try:
+        return np.dtype(dtype).name  # type: ignore[call-overload,no-any-return]
+    except TypeError:
+        return str(dtype).removeprefix("torch.")
+
+
+def place_name(device: int) -> str:
+    return "cpu" if device == HOST else f"cuda:{device}"
+
+
+def parse_device(device: object) -> int:
+    """A device number from "cpu", "cuda" or "cuda:N". None takes the GPU if there is one."""
+    name = ("cpu" if toolkit.why_no_gpu() else "cuda") if device is None else str(device)
+    if name == "cpu":
+        return HOST
+    match = re.fullmatch(r"cuda(?::(\d+))?", name)
+    if not match:
+        raise ValueError(f'device: expected "cpu", "cuda" or "cuda:N", got {device!r}')
+    if reason := toolkit.why_no_gpu():
+        raise ValueError(f'device: expected "cpu", since {reason}; got {device!r}')
+    runtime = toolkit.cupy.cuda.runtime
+    number = int(match[1] or runtime.getDevice())
+    if number >= runtime.getDeviceCount():
+        raise ValueError(f"device: expected a GPU number under {runtime.getDeviceCount()}, got {device!r}")
+    return number

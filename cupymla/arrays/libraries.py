@@ -1,0 +1,230 @@
+"""What differs between array libraries: how to look at an array, make one, and find the stream.
+
+torch and JAX are never imported here. An array of theirs can only come from a caller who has.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .. import toolkit
+from ..toolkit import cupy
+from . import dlpack
+from .array import DTYPES, HOST, ITEM_BYTES, Array, dense_strides
+
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def _unsupported(name: str, dtype: object) -> TypeError:
+    return TypeError(f"{name}: expected an array of {', '.join(DTYPES)}, got {dtype}")
+
+
+class Library:
+    """The base serves any object with `__dlpack__`, whose results are NumPy's or CuPy's arrays."""
+
+    foreign = True
+    """Its arrays are not ordered on a stream that we can ask for, and it does not allocate for us."""
+    immutable = False
+
+    def view(self, source: Any, name: str) -> Array:
+        device = dlpack.device_of(source, name)
+        if device != HOST:
+            toolkit.require_gpu()
+        seen = dlpack.export(source, name, None if device == HOST else CUPY.stream(device))
+        if seen.dtype not in DTYPES:
+            raise _unsupported(name, seen.dtype)
+        strides = seen.strides or dense_strides(seen.shape, seen.dtype)
+        return Array(seen.ptr, seen.shape, strides, seen.dtype, device, self, (source, seen.capsule), seen.writable)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
+        return native_library(device).empty(shape, dtype, device)
+
+    def result(self, made: Array) -> Any:
+        """What the caller gets for an array from `empty`, once the work on it is queued."""
+        return made.owner
+
+    def wrap(self, array: Array) -> Any:
+        """An array of this library over the same memory."""
+        return native_library(array.device).wrap(array)
+
+    def stream(self, device: int) -> int:
+        return CUPY.stream(device)
+
+    def allocate(self, size: int, device: int) -> tuple[int, Any]:
+        """Device bytes, ordered on `stream`: their address and their owner."""
+        return CUPY.allocate(size, device)
+
+
+class _NumPy(Library):
+    foreign = False
+
+    def view(self, source: Any, name: str) -> Array:
+        if source.dtype not in _NAMES:
+            raise _unsupported(name, source.dtype)
+        ptr, dtype = source.ctypes.data, _NAMES[source.dtype]
+        return Array(ptr, source.shape, source.strides, dtype, HOST, self, source, source.flags.writeable)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
+        return self.view(np.empty(shape, DTYPES[dtype]), "")
+
+    def wrap(self, array: Array) -> Any:
+        return array.numpy()
+
+
+class _CuPy(Library):
+    foreign = False
+
+    def view(self, source: Any, name: str) -> Array:
+        data, dtype = source.data, _NAMES.get(source.dtype)
+        if dtype is None:
+            raise _unsupported(name, source.dtype)
+        return Array(data.ptr, source.shape, source.strides, dtype, data.device_id, self, source)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
+        made = cupy.ndarray(shape, DTYPES[dtype])
+        return Array(made.data.ptr, shape, dense_strides(shape, dtype), dtype, device, self, made)
+
+    def wrap(self, array: Array) -> Any:
+        dtype = DTYPES["uint8" if array.dtype == "float8_e4m3fn" else array.dtype]  # CuPy has no fp8
+        low, size = array.extent()
+        memory = cupy.cuda.UnownedMemory(low, size, array.owner, array.device)
+        with cupy.cuda.Device(array.device):
+            return cupy.ndarray(array.shape, dtype, cupy.cuda.MemoryPointer(memory, array.ptr - low), array.strides)
+
+    def stream(self, device: int) -> int:
+        return cupy.cuda.get_current_stream(device).ptr  # type: ignore[no-any-return]
+
+    def allocate(self, size: int, device: int) -> tuple[int, Any]:
+        memory = cupy.cuda.alloc(size)
+        return memory.ptr, memory
+
+
+class _Torch(Library):
+    foreign = False
+
+    def __init__(self) -> None:
+        torch = self.torch = sys.modules["torch"]
+        self.dtypes = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
+        self.names = {dtype: name for name, dtype in self.dtypes.items()}
+        self.devices: dict[int, Any] = {HOST: torch.device("cpu")}
+        # The public way builds a Stream object, which costs more than a kernel launch.
+        self.raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+            lambda device: torch.cuda.current_stream(device).cuda_stream
+        )
+
+    def view(self, source: Any, name: str) -> Array:
+        dtype = self.names.get(source.dtype)
+        if dtype is None:
+            raise _unsupported(name, source.dtype)
+        if source.is_cuda:
+            device = source.get_device()
+        elif source.is_cpu:
+            device = HOST
+        else:
+            raise TypeError(f"{name}: expected a CPU or CUDA tensor, got one on {source.device}")
+        try:
+            ptr, strides = source.data_ptr(), source.stride()
+        except RuntimeError as error:
+            raise TypeError(f"{name}: expected a strided tensor, got one for which {error}") from None
+        size = ITEM_BYTES[dtype]
+        return Array(ptr, tuple(source.shape), tuple([size * each for each in strides]), dtype, device, self, source)
+
+    def _device(self, device: int) -> Any:
+        if device not in self.devices:
+            self.devices[device] = self.torch.device("cuda", device)
+        return self.devices[device]
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
+        made = self.torch.empty(*shape, dtype=self.dtypes[dtype], device=self._device(device))
+        return Array(made.data_ptr(), shape, dense_strides(shape, dtype), dtype, device, self, made)
+
+    def wrap(self, array: Array) -> Any:
+        dtype, device, size = self.dtypes[array.dtype], self._device(array.device), ITEM_BYTES[array.dtype]
+        if 0 in array.shape:
+            return self.torch.empty(array.shape, dtype=dtype, device=device)
+        storage = array.owner.untyped_storage()
+        offset, *strides = steps = array.ptr - storage.data_ptr(), *array.strides
+        if any(each % size for each in steps):
+            raise ValueError(f"torch cannot view {array.dtype} at byte offset {offset} with byte strides {strides}")
+        made = self.torch.empty(0, dtype=dtype, device=device)
+        return made.set_(storage, offset // size, array.shape, [each // size for each in strides])
+
+    def stream(self, device: int) -> int:
+        return self.raw_stream(device)  # type: ignore[no-any-return]
+
+    def allocate(self, size: int, device: int) -> tuple[int, Any]:
+        made = self.torch.empty(size, dtype=self.torch.uint8, device=self._device(device))
+        return made.data_ptr(), made
+
+
+class _Jax(Library):
+    immutable = True
+
+    def __init__(self) -> None:
+        self.jax = sys.modules["jax"]
+
+    def view(self, source: Any, name: str) -> Array:
+        if isinstance(source, self.jax.core.Tracer):
+            raise TypeError(f"{name}: expected a concrete JAX array, got one traced by jit, vmap or grad")
+        if all(device.platform == "cpu" for device in source.devices()):
+            array = NUMPY.view(np.asarray(source), name)
+        else:
+            array = super().view(source, name)
+        array.library, array.writable = self, False
+        return array
+
+    def result(self, made: Array) -> Any:
+        if made.device == HOST:
+            return self.jax.device_put(made.owner, self.jax.devices("cpu")[0])
+        return self.jax.dlpack.from_dlpack(made.owner)
+
+
+DLPACK, NUMPY, CUPY = Library(), _NumPy(), _CuPy()
+_by_type: dict[type, Library] = {np.ndarray: NUMPY}
+_imported: dict[str, Library] = {}
+
+
+def native_library(device: int) -> Library:
+    return NUMPY if device == HOST else CUPY
+
+
+def _of_module(name: str) -> Library:
+    if name not in _imported:
+        _imported[name] = _Torch() if name == "torch" else _Jax()
+    return _imported[name]
+
+
+def library_of(source: object) -> Library | None:
+    """The library of an array, or None for anything else."""
+    library = _by_type.get(type(source))
+    if library is not None:
+        return library
+    if isinstance(source, np.ndarray):
+        library = NUMPY
+    elif cupy and isinstance(source, cupy.ndarray):
+        library = CUPY
+    elif isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ())):
+        library = _of_module("torch")
+    elif isinstance(source, getattr(sys.modules.get("jax"), "Array", ())):
+        library = _of_module("jax")
+    else:
+        return DLPACK if hasattr(source, "__dlpack__") else None
+    _by_type[type(source)] = library
+    return library
+
+
+def view(source: object, name: str) -> Array:
+    """Describe the argument `name` without copying it."""
+    library = _by_type.get(type(source)) or library_of(source)
+    if library is None:
+        raise TypeError(f"{name}: expected a NumPy, CuPy, torch, JAX or DLPack array, got {type(source).__name__}")
+    return library.view(source, name)
+
+
+def libraries_with_streams() -> list[Library]:
+    """Those in which the caller may have chosen a current stream."""
+    torch = sys.modules.get("torch")
+    return [CUPY, _of_module("torch")] if torch and torch.cuda.is_initialized() else [CUPY]

@@ -1,0 +1,84 @@
+"""Tables, lengths and slots: small integer arrays that may stay on the host beside device data."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .array import HOST, Array
+from .libraries import library_of
+
+Integers: TypeAlias = "np.ndarray | Array"
+"""int64 values on the host, or a device array of any integer type."""
+
+NOT_AN_INTEGER = np.iinfo(np.int64).max
+"""Stands for a value that is no int64, in arrays where some entries are never used."""
+
+
+def _load(source: Any, name: str, ndim: int) -> Integers:
+    library = library_of(source)
+    values: Integers
+    if library is None:
+        try:
+            values = np.asarray(source)
+        except ValueError:
+            raise ValueError(f"{name}: expected rows of equal length, got ragged ones") from None
+    elif isinstance(source, np.ndarray):
+        values = source
+    else:
+        values = library.view(source, name)
+        if values.device == HOST:
+            values = values.numpy()
+        elif "int" not in values.dtype:
+            raise TypeError(f"{name}: expected integers on the device, got {values.dtype}")
+    if len(values.shape) != ndim:
+        if values.shape == (0,):
+            return np.empty((0,) * ndim, np.int64)
+        if source is None or isinstance(source, str | dict | set):
+            raise TypeError(f"{name}: expected an array or list of integers, got {type(source).__name__}")
+        raise ValueError(f"{name}: expected {ndim} axes, got shape {values.shape}")
+    return values
+
+
+def _to_int64(values: np.ndarray, name: str, lenient: bool) -> np.ndarray:
+    if values.dtype.kind == "i" or (values.dtype.kind == "u" and values.itemsize < 8):
+        return values.astype(np.int64, copy=False)
+    if values.dtype.kind in "bcSUMm":
+        raise TypeError(f"{name}: expected integers, got {values.dtype}")
+    try:
+        floats = values.astype(np.float64)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name}: expected integers, got {values.dtype}") from None
+    whole = (np.abs(floats) < 2.0**63) & (floats == np.rint(floats))
+    if not lenient and not whole.all():
+        raise ValueError(f"{name}: expected whole numbers of 64 bits, got {values[~whole][0]}")
+    result = np.full(values.shape, NOT_AN_INTEGER, np.int64)
+    result[whole] = values[whole].astype(np.int64)
+    return result
+
+
+def integers(source: Any, name: str, ndim: int = 1, *, lenient: bool = False) -> Integers:
+    """Take a list or any library's array. If `lenient`, an unfit host value becomes NOT_AN_INTEGER."""
+    values = _load(source, name, ndim)
+    return values if isinstance(values, Array) else _to_int64(values, name, lenient)
+
+
+def bit_masks(source: Any, name: str) -> Integers:
+    """Like `integers`, for 64-bit masks, which may come signed or unsigned."""
+    if isinstance(source, list | tuple):
+        try:  # NumPy would turn a mix of small and 64-bit numbers into floats
+            exact = [operator.index(each) for each in source]
+        except TypeError:
+            pass
+        else:
+            if any(not -(2**63) <= each < 2**64 for each in exact):
+                raise ValueError(f"{name}: expected masks of 64 bits, got {max(exact, key=abs)}")
+            source = np.array([each % 2**64 for each in exact], np.uint64)
+    values = _load(source, name, 1)
+    if isinstance(values, Array):
+        if values.dtype not in ("int64", "uint64"):
+            raise TypeError(f"{name}: expected uint64 or int64 on the device, got {values.dtype}")
+        return values
+    return values.astype(np.int64) if values.dtype.kind == "u" else _to_int64(values, name, False)

@@ -1,0 +1,180 @@
+"""Where one call runs: on the host, or on a device and one of its streams."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .. import toolkit
+from ..toolkit import cupy
+from . import streams
+from .array import HOST, Array, dense_strides, place_name
+from .libraries import CUPY, NUMPY, Library, libraries_with_streams
+from .metadata import Integers
+
+
+class _Thread(threading.local):
+    bound = False
+    """Whether this thread has a CUDA context, which the driver's calls do not make for themselves."""
+
+
+_thread = _Thread()
+
+
+class Side:
+    """The context of one call. All of its device work goes inside `with side:`.
+
+    `arguments` are the call's arrays by name; host metadata and None are ignored. The first chooses
+    the kind of the results, and the stream: its library's current one, or CuPy's if it has none.
+
+    A `shared` call has no data of the caller's to tell which library the caller works in, so it is
+    ordered with the current streams of both CuPy and torch.
+    """
+
+    __slots__ = ("_foreign", "_held", "_others", "_previous", "_temporary", "device", "library", "stream")
+
+    def __init__(self, arguments: dict[str, Integers | None], *, shared: bool = False) -> None:
+        first = next(iter(arguments.values()))
+        assert isinstance(first, Array)
+        self.device = device = first.device
+        self.library = first.library
+        self._foreign: list[Array] = []
+        for name, array in arguments.items():
+            if type(array) is not Array:
+                continue
+            if array.device != device:
+                raise ValueError(
+                    f"{name}: expected data on {place_name(device)}, where {next(iter(arguments))} is, "
+                    f"got data on {place_name(array.device)}"
+                )
+            if array.library.foreign:
+                self._foreign.append(array)
+        self.stream = 0
+        self._others: Sequence[int] = ()
+        if device == HOST:
+            return
+        if toolkit.import_errors:
+            toolkit.require_gpu()
+        self._held: list[Any] = []  # until the device has run this call
+        self._temporary: list[Any] = []  # until it is queued, after which the allocator's stream order protects it
+        self.stream = first.library.stream(device)
+        if shared:
+            everyone = {library.stream(device) for library in libraries_with_streams()}
+            captured = [stream for stream in everyone if streams.capturing(stream)]
+            self.stream = captured[0] if captured else self.stream
+            self._others = () if captured else tuple(everyone - {self.stream})
+
+    @property
+    def on_host(self) -> bool:
+        return self.device == HOST
+
+    def __enter__(self) -> Side:
+        if self.device == HOST:
+            return self
+        runtime = cupy.cuda.runtime
+        self._previous = runtime.getDevice()
+        if self._previous != self.device or not _thread.bound:
+            runtime.setDevice(self.device)
+            _thread.bound = True
+        for other in self._others:
+            streams.order(other, self.stream)
+        if self._foreign and not streams.capturing(self.stream):
+            streams.order(CUPY.stream(self.device), self.stream)  # the stream that their library made wait
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.device == HOST:
+            return
+        try:
+            if self._held or self._foreign:
+                streams.keep_alive((self._held, self._foreign), self.stream)
+            for other in self._others:
+                streams.order(self.stream, other)
+        finally:
+            if self._previous != self.device:
+                cupy.cuda.runtime.setDevice(self._previous)
+
+    def _needs_graph_memory(self, library: Library) -> bool:
+        """torch gives each graph a pool of its own. CuPy's pool would hand a graph's memory out again."""
+        return (library is CUPY or library.foreign) and streams.capturing(self.stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        """A new array. If it is for the caller, pass it through `result` at the end."""
+        if self.device == HOST:
+            return self.library.empty(shape, dtype, HOST)
+        if self.stream and self._needs_graph_memory(self.library):
+            with streams.outside_capture_rules():
+                made = self.library.empty(shape, dtype, self.device)
+            self._held.append(made)
+        else:
+            made = self.library.empty(shape, dtype, self.device)
+            self._temporary.append(made)
+        return made
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
+        made = self.empty(shape, dtype)
+        if self.on_host:
+            made.numpy().view(np.uint8).fill(0)
+        elif size := made.extent()[1]:
+            cupy.cuda.runtime.memsetAsync(made.ptr, 0, size, self.stream)
+        return made
+
+    def result(self, made: Array) -> Any:
+        return self.library.result(made)
+
+    def workspace(self, size: int) -> int:
+        """The address of device bytes that are this call's until its kernels have run."""
+        if not (self.stream and self._needs_graph_memory(self.library)):
+            ptr, owner = self.library.allocate(size, self.device)
+            self._temporary.append(owner)
+            return ptr
+        workspaces = streams.graph_memory(self.stream).workspaces
+        if workspaces.get(self.stream, (0, 0))[1] < size:
+            workspaces[self.stream] = self.empty((size,), "uint8").ptr, size
+        return workspaces[self.stream][0]
+
+    def upload(self, values: Sequence[np.ndarray]) -> list[Array]:
+        """Copy host arrays to this side, all at once and through pinned memory, without waiting."""
+        starts = np.cumsum([0, *(-(-each.nbytes // 16) * 16 for each in values)]).tolist()
+        size = max(starts.pop(), 16)
+        target = self.empty((size,), "uint8")
+        if self.on_host:
+            staging = target.numpy()
+        else:
+            with streams.outside_capture_rules():
+                pinned = cupy.cuda.alloc_pinned_memory(size)
+            self._held.append(pinned)
+            staging = np.frombuffer(pinned, np.uint8, size)
+        arrays = []
+        for start, each in zip(starts, values, strict=True):
+            staging[start : start + each.nbytes].view(each.dtype).reshape(each.shape)[...] = each
+            dtype = each.dtype.name
+            strides = dense_strides(each.shape, dtype)
+            arrays.append(replace(target, ptr=target.ptr + start, shape=each.shape, strides=strides, dtype=dtype))
+        if not self.on_host:
+            runtime = cupy.cuda.runtime
+            runtime.memcpyAsync(target.ptr, pinned.ptr, size, runtime.memcpyHostToDevice, self.stream)
+        return arrays
+
+    def download(self, values: Integers, name: str) -> np.ndarray:
+        """Metadata as int64 on the host. For a device array this waits for the stream."""
+        if isinstance(values, np.ndarray):
+            return values
+        if streams.capturing(self.stream):
+            raise ValueError(f"{name}: expected values on the host while a graph is captured, got a device array")
+        low, size = values.extent()
+        copy = np.empty(size, np.uint8)
+        if size:
+            runtime = cupy.cuda.runtime
+            runtime.memcpyAsync(copy.ctypes.data, low, size, runtime.memcpyDeviceToHost, self.stream)
+            self.synchronize()
+        moved = replace(values, ptr=copy.ctypes.data + values.ptr - low, device=HOST, library=NUMPY, owner=copy)
+        return moved.numpy().astype(np.int64)
+
+    def synchronize(self) -> None:
+        if not self.on_host and not streams.capturing(self.stream):
+            cupy.cuda.runtime.streamSynchronize(self.stream)

@@ -1,0 +1,235 @@
+"""The paged cache of latent rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from . import arrays, checks
+from . import pool as pools
+from .arrays import Array, Integers, Side
+from .cuda import cache as cuda
+from .formats import format_named
+from .reference import cache as reference
+
+
+class PagedCache:
+    """One layer's cached rows, a latent and a rope part for each token, in pages of `page_size`.
+
+    A slot is `page * page_size + row`. `format` is how rows are stored, and `dtype` what they read as:
+    by default the format itself, or bfloat16 for the quantised ones. Only `fp8` uses `scale`.
+    `device` is "cpu", "cuda" or "cuda:N"; None takes the GPU if there is one.
+    """
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        *,
+        latent_dim: int = 512,
+        rope_dim: int = 64,
+        format: str = "bfloat16",
+        dtype: Any = None,
+        scale: float = 1.0,
+        device: Any = None,
+    ) -> None:
+        self._scale = _positive(scale)
+        shape = checks.count(num_pages, "num_pages", 1), checks.count(page_size, "page_size", 1)
+        widths = checks.count(latent_dim, "latent_dim", 1), checks.count(rope_dim, "rope_dim")
+        self._pool = pools.allocate(
+            shape, *widths, format_named(format), dtype, self._scale, arrays.parse_device(device)
+        )
+
+    @classmethod
+    def from_rows(
+        cls, rows: Any, *, latent_dim: int = 512, format: str | None = None, scale: float = 1.0, dtype: Any = None
+    ) -> PagedCache:
+        """Use the caller's fused rows, [pages, page_size, width] or [pages, page_size, 1, width], in place."""
+        cache = cls.__new__(cls)
+        cache._scale = _positive(scale)
+        cache._pool = pools.from_rows(rows, checks.count(latent_dim, "latent_dim", 1), format, dtype, cache._scale)
+        return cache
+
+    @classmethod
+    def from_parts(
+        cls,
+        latent: Any,
+        rope: Any,
+        scales: Any = None,
+        *,
+        format: str | None = None,
+        scale: float = 1.0,
+        dtype: Any = None,
+    ) -> PagedCache:
+        """Use the caller's separate arrays, each [pages, page_size, width], in place. `rope` may be None."""
+        cache = cls.__new__(cls)
+        cache._scale = _positive(scale)
+        cache._pool = pools.from_parts(latent, rope, scales, format, dtype, cache._scale)
+        return cache
+
+    @property
+    def num_pages(self) -> int:
+        return self._pool.num_pages
+
+    @property
+    def page_size(self) -> int:
+        return self._pool.page_size
+
+    @property
+    def latent_dim(self) -> int:
+        return self._pool.latent_dim
+
+    @property
+    def rope_dim(self) -> int:
+        return self._pool.rope_dim
+
+    @property
+    def format(self) -> str:
+        return self._pool.format.name
+
+    @property
+    def dtype(self) -> str:
+        return self._pool.dtype
+
+    @property
+    def scale(self) -> float:
+        return self._scale
+
+    @property
+    def device(self) -> str:
+        return arrays.place_name(self._pool.latent.device)
+
+    @property
+    def latent(self) -> Any:
+        """The stored latents, [pages, page_size, latent_dim], as a view. CuPy shows fp8 as uint8."""
+        return _wrap(self._pool.latent)
+
+    @property
+    def rope(self) -> Any:
+        """The stored rope parts, [pages, page_size, rope_dim], as a view."""
+        return _wrap(self._pool.rope)
+
+    @property
+    def scales(self) -> Any:
+        """The group scales, [pages, page_size, groups], as a view; None if the format has none."""
+        return _wrap(self._pool.scales) if self._pool.format.group else None
+
+    def __repr__(self) -> str:
+        names = ("latent_dim", "rope_dim", "format", "dtype", "scale", "device")
+        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"PagedCache({self.num_pages}, {self.page_size}, {settings})"
+
+    def write(self, latent: Any, rope: Any, slots: Any) -> None:
+        """Store `latent [T, latent_dim]` and `rope [T, rope_dim]` in `slots [T]`, skipping negative slots."""
+        pool = self._pool
+        latent = checks.floats(latent, "latent", ("tokens",), pool.latent_dim)
+        rope = checks.rope_part(rope, "rope", latent, pool.rope_dim)
+        slots = arrays.integers(slots, "slots")
+        checks.shape(slots, "slots", latent.shape[:1])
+        for part in pool.parts:
+            checks.writable(part, "cache")
+        with Side({"latent": latent, "rope": rope, "slots": slots, "cache": pool.latent}) as side:
+            self._check_slots(side, slots)
+            if side.on_host:
+                reference.write(pool, latent.numpy(), rope.numpy(), slots)
+            else:
+                cuda.write(side, pool, latent, rope, slots)
+
+    def read(self, slots: Any, *, dtype: Any = None) -> tuple[Any, Any]:
+        """The dequantised (latent, rope) of `slots [T]`. A negative slot gives zeros."""
+        pool = self._pool
+        slots = arrays.integers(slots, "slots")
+        dtype = self._read_dtype(dtype)
+        with Side({"cache": pool.latent, "slots": slots}, shared=True) as side:
+            self._check_slots(side, slots)
+            latent, rope = self._empty_rows(side, slots.shape[0], dtype)
+            if side.on_host:
+                reference.read(pool, slots, latent.numpy(), rope.numpy())
+            else:
+                cuda.read(side, pool, slots, latent, rope)
+            return side.result(latent), side.result(rope)
+
+    def gather(
+        self, block_table: Any, cu_lens: Any, offsets: Any, *, dtype: Any = None, out: tuple[Any, Any] | None = None
+    ) -> tuple[Any, Any]:
+        """The dequantised (latent, rope) of `cu_lens[b + 1] - cu_lens[b]` tokens of each sequence, from `offsets[b]` on.
+
+        `out` is a pair of arrays; their rows past the last total become zeros. Without it, device
+        `cu_lens` must be fetched to size the result, which synchronises.
+        """
+        pool = self._pool
+        table = arrays.integers(block_table, "block_table", 2, lenient=True)
+        cu_lens, offsets = arrays.integers(cu_lens, "cu_lens"), arrays.integers(offsets, "offsets")
+        checks.shape(cu_lens, "cu_lens", (table.shape[0] + 1,))
+        checks.shape(offsets, "offsets", table.shape[:1])
+        given = {} if out is None else self._output_rows(out, dtype)
+        dtype = self._read_dtype(dtype)
+        arguments = {**given, "cache": pool.latent, "block_table": table, "cu_lens": cu_lens, "offsets": offsets}
+        with Side(arguments, shared=out is None) as side:
+            if out is None:
+                totals = side.download(cu_lens, "cu_lens")
+                self._check_gather(
+                    side, table, totals, offsets, table.shape[0] * checks.table_capacity(table, pool.page_size)
+                )
+                latent, rope = self._empty_rows(side, int(totals[-1]), dtype)
+            else:
+                latent, rope = given.values()
+                self._check_gather(side, table, checks.known(side, cu_lens, "cu_lens"), offsets, latent.shape[0])
+            if side.on_host:
+                reference.gather(pool, table, cu_lens, offsets, latent.numpy(), rope.numpy())
+            else:
+                cuda.gather(side, pool, table, cu_lens, offsets, latent, rope)
+            return (side.result(latent), side.result(rope)) if out is None else (out[0], out[1])
+
+    def _read_dtype(self, dtype: object) -> str:
+        return self.dtype if dtype is None else checks.float_dtype(dtype, "dtype")
+
+    def _empty_rows(self, side: Side, rows: int, dtype: str) -> tuple[Array, Array]:
+        return side.empty((rows, self.latent_dim), dtype), side.empty((rows, self.rope_dim), dtype)
+
+    def _output_rows(self, out: Any, dtype: object) -> dict[str, Array]:
+        if not isinstance(out, tuple | list) or len(out) != 2:
+            raise TypeError(f"out: expected a pair (latent, rope), got {type(out).__name__}")
+        latent = checks.floats(out[0], "out[0]", ("tokens",), self.latent_dim)
+        if dtype is not None and self._read_dtype(dtype) != latent.dtype:
+            raise TypeError(f"out[0]: expected {self._read_dtype(dtype)}, as dtype says, got {latent.dtype}")
+        rope = checks.rope_part(out[1], "out[1]", latent, self.rope_dim)
+        return {"out[0]": checks.writable(latent, "out[0]"), "out[1]": checks.writable(rope, "out[1]")}
+
+    def _check_slots(self, side: Side, slots: Integers) -> None:
+        values, limit = checks.known(side, slots, "slots"), self.num_pages * self.page_size
+        if values is not None and values.max(initial=-1) >= limit:
+            raise ValueError(f"slots: expected values under {limit}, the size of the cache, got {values.max()}")
+
+    def _check_gather(
+        self, side: Side, table: Integers, totals: np.ndarray | None, offsets: Integers, room: int
+    ) -> None:
+        if totals is None:
+            return
+        counts, capacity = checks.totals(totals, "cu_lens", room), checks.table_capacity(table, self.page_size)
+        starts = checks.known(side, offsets, "offsets")
+        if starts is None:
+            return
+        starts = np.where(counts > 0, starts, 0)
+        checks.within(starts, "offsets", 0, capacity, "what a row of block_table holds")
+        checks.within(starts + counts, "offsets plus lengths", 0, capacity, "what a row of block_table holds")
+        if (entries := checks.known(side, table, "block_table")) is not None:
+            checks.pages(entries, starts, starts + counts, self.page_size, self.num_pages)
+
+
+def pool_of(cache: object) -> pools.Pool:
+    if not isinstance(cache, PagedCache):
+        raise TypeError(f"cache: expected a PagedCache (see PagedCache.from_rows), got {type(cache).__name__}")
+    return cache._pool
+
+
+def _wrap(part: Array) -> Any:
+    return part.library.wrap(part)
+
+
+def _positive(scale: object) -> float:
+    value = checks.real(scale, "scale")
+    if not np.float32(value) > 0:
+        raise ValueError(f"scale: expected a positive number, got {scale}")
+    return value

@@ -1,0 +1,137 @@
+"""Argument checks that several operations share. Each error names the argument, what was expected and what came."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from . import arrays
+from .arrays import Array, Integers, Side
+from .formats import FLOATS
+from .settings import options
+
+LONGEST = 2**30
+"""Tokens in one sequence: the kernels count them in 32 bits."""
+
+
+def count(value: Any, name: str, least: int = 0) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: expected an integer, got {value!r}") from None
+    if number < least:
+        raise ValueError(f"{name}: expected at least {least}, got {number}")
+    return number
+
+
+def real(value: Any, name: str) -> float:
+    """A host scalar that is finite in float32."""
+    if type(value) is not float:
+        try:
+            if isinstance(value, str | bytes) or np.ndim(value) or np.iscomplexobj(value):
+                raise TypeError
+            value = float(np.asarray(value))
+        except (TypeError, ValueError):
+            raise TypeError(f"{name}: expected a number on the host, got {type(value).__name__}") from None
+    if not math.fabs(value) < 3.4e38:
+        raise ValueError(f"{name}: expected a finite number, got {value}")
+    return float(value)
+
+
+def float_dtype(dtype: object, name: str) -> str:
+    found = arrays.dtype_name(dtype)
+    if found not in FLOATS:
+        raise TypeError(f"{name}: expected float32, float16 or bfloat16, got {found}")
+    return found
+
+
+def shape(array: Integers, name: str, expected: tuple[int, ...]) -> None:
+    if array.shape != expected:
+        raise ValueError(f"{name}: expected shape {expected}, got {array.shape}")
+
+
+def floats(source: object, name: str, axes: tuple[str, ...], width: int) -> Array:
+    """Floating data with the named leading axes and a last one of `width`."""
+    array = arrays.view(source, name)
+    if array.dtype not in FLOATS:
+        float_dtype(array.dtype, name)
+    if len(array.shape) != len(axes) + 1 or array.shape[-1] != width:
+        raise ValueError(f"{name}: expected shape [{', '.join(axes)}, {width}], got {array.shape}")
+    return array
+
+
+def like(source: object, name: str, dtype: str, expected: tuple[int, ...]) -> Array:
+    array = arrays.view(source, name)
+    if array.dtype != dtype:
+        raise TypeError(f"{name}: expected {dtype}, got {array.dtype}")
+    shape(array, name, expected)
+    return array
+
+
+def rope_part(source: object, name: str, latent: Array, width: int) -> Array:
+    """The rope that goes with `latent`. It may be None where there is no rope."""
+    if source is None and width == 0:
+        return latent.columns(0, 0, latent.dtype)
+    return like(source, name, latent.dtype, (*latent.shape[:-1], width))
+
+
+def in_place(array: Array, name: str) -> Array:
+    """Memory that is used where it lies."""
+    if not array.last_axis_contiguous:
+        raise ValueError(f"{name}: expected a contiguous last axis, got byte strides {array.strides}")
+    return array
+
+
+def writable(array: Array, name: str) -> Array:
+    if not array.writable:
+        raise TypeError(f"{name}: expected a writable array, got a read-only one (JAX arrays are immutable)")
+    if 0 in array.strides and 0 not in array.shape and any(n > 1 and not s for n, s in zip(array.shape, array.strides)):  # noqa: B905
+        raise ValueError(f"{name}: expected distinct elements, got a broadcast array with byte strides {array.strides}")
+    return in_place(array, name)
+
+
+def known(side: Side, values: Integers | None, name: str) -> np.ndarray | None:
+    """Metadata's values, if they are on the host or the debug switch fetches them."""
+    if type(values) is Array:
+        return side.download(values, name) if options.debug else None
+    return values  # type: ignore[return-value]
+
+
+def within(values: np.ndarray, name: str, low: int, high: int, why: str) -> None:
+    bad = np.flatnonzero((values < low) | (values > high))
+    if bad.size:
+        raise ValueError(
+            f"{name}: expected values from {low} to {high} ({why}), got {values[bad[0]]} at index {bad[0]}"
+        )
+
+
+def totals(values: np.ndarray, name: str, room: int) -> np.ndarray:
+    """Check running totals that index `room` rows, and return the counts between them."""
+    if values[0] != 0:
+        raise ValueError(f"{name}: expected totals that start at 0, got {values[0]}")
+    if (falls := np.flatnonzero(values[1:] < values[:-1])).size:
+        raise ValueError(
+            f"{name}: expected totals that never fall, got {values[falls[0] + 1]} after {values[falls[0]]}"
+        )
+    if values[-1] > room:
+        raise ValueError(f"{name}: expected totals of at most {room}, got {values[-1]}")
+    return np.diff(values)
+
+
+def table_capacity(table: Integers, page_size: int) -> int:
+    """The tokens that one row of a block table can hold."""
+    return min(table.shape[1] * page_size, LONGEST)
+
+
+def pages(table: np.ndarray, starts: np.ndarray | int, ends: np.ndarray, page_size: int, num_pages: int) -> None:
+    """Check the entries that hold tokens `starts[b]` to `ends[b]`. The others may be anything."""
+    first_token = np.arange(table.shape[1]) * page_size
+    starts, ends = np.reshape(starts, (-1, 1)), ends[:, None]
+    used = (first_token < ends) & (first_token + page_size > starts) & (starts < ends)
+    for row, column in np.argwhere(used & ((table < 0) | (table >= num_pages)))[:1]:
+        entry = table[row, column]
+        got = "a number that is no int64" if entry == arrays.metadata.NOT_AN_INTEGER else entry
+        raise ValueError(f"block_table: expected pages from 0 to {num_pages - 1}, got {got} at [{row}, {column}]")

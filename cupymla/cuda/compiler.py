@@ -1,0 +1,78 @@
+"""From a .cu file and its parameters to a cubin, through NVRTC. No GPU is needed.
+
+NVRTC is called directly because CuPy would add its own `-arch`, which cannot name sm_90a, and `-ftz`.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ..toolkit import INSTALL, check, nvrtc
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+SOURCES = _PACKAGE / "kernels_cu" if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent / "kernels_cu"
+"""Inside the package once it is installed, and beside it in a checkout."""
+
+OPTIONS = ("--std=c++17", "-default-device", "--ptxas-options=-v")
+_INCLUDE = re.compile(r'#include "(.+)"')
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str
+    """With ptxas's report of registers and spills."""
+
+
+def _inline(path: Path, seen: set[str]) -> list[str]:
+    if path.name in seen:
+        return []
+    seen.add(path.name)
+    lines = [f'#line 1 "{path.name}"']
+    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
+        if match := _INCLUDE.match(line):
+            lines += [*_inline(path.with_name(match[1]), seen), f'#line {number + 1} "{path.name}"']
+        else:
+            lines.append("" if line == "#pragma once" else line)
+    return lines
+
+
+@functools.cache
+def _with_headers(path: Path) -> str:
+    return "\n".join(_inline(path, set()))
+
+
+def source(file: str, parameters: Mapping[str, object]) -> str:
+    """All that the compiler reads, in one string, so that a hash of it notices a changed header."""
+    return "".join(f"#define {name} {value}\n" for name, value in parameters.items()) + _with_headers(SOURCES / file)
+
+
+def version() -> tuple[int, int]:
+    if nvrtc is None:
+        raise RuntimeError(f"cuda-bindings is missing: {INSTALL}")
+    try:
+        major, minor = check(nvrtc.nvrtcVersion())
+    except Exception as error:  # the type depends on the version of cuda-bindings
+        raise RuntimeError(f"NVRTC cannot be loaded ({str(error).splitlines()[0]}): {INSTALL}") from error
+    return major, minor
+
+
+def compile_source(text: str, name: str, arch: str) -> Compiled:
+    version()
+    program = check(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), 0, [], []))
+    try:
+        options = [each.encode() for each in (f"--gpu-architecture={arch}", *OPTIONS)]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        buffer = bytearray(check(nvrtc.nvrtcGetProgramLogSize(program)))
+        check(nvrtc.nvrtcGetProgramLog(program, buffer))
+        log = buffer.decode(errors="replace").strip("\0")
+        if failed:
+            raise RuntimeError(f"NVRTC {version()} cannot compile {name} for {arch}:\n{log}")
+        buffer = bytearray(check(nvrtc.nvrtcGetCUBINSize(program)))
+        check(nvrtc.nvrtcGetCUBIN(program, buffer))
+        return Compiled(bytes(buffer), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

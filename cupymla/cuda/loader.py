@@ -1,0 +1,139 @@
+"""Each .cu file, at each set of parameters, as a memoised CuPy RawModule that compiles on first use."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import toolkit
+from ..arrays.streams import outside_capture_rules
+from ..settings import options
+from ..toolkit import check, cupy, driver
+from . import compiler, disk_cache
+
+
+class Target(NamedTuple):
+    """What to compile for."""
+
+    capability: int = 90
+    portable: bool = False
+
+    @property
+    def arch(self) -> str:
+        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability == 90 and not self.portable
+
+
+def target_of(device: int) -> Target:
+    capability = toolkit.capability(device)
+    if capability < 80:
+        raise RuntimeError(f"the kernels need sm_80 or newer, and {toolkit.device_name(device)} is sm_{capability}")
+    return Target(capability, options.portable)
+
+
+class Module:
+    """`THREADS`, and `SHARED_BYTES` if it is given, are both parameters of the source and the launch's settings."""
+
+    def __init__(self, file: str, target: Target, parameters: dict[str, Any]) -> None:
+        self.file, self.target, self.parameters = file, target, parameters
+        self.source = compiler.source(file, {"PORTABLE": int(target.portable), **parameters})
+        cuda_major = cupy.cuda.driver.get_build_version() // 1000 if cupy else 0
+        digest = hashlib.sha256(repr((self.source, target.arch, compiler.OPTIONS, cuda_major)).encode()).hexdigest()
+        self._path = disk_cache.directory() / f"{Path(file).stem}-{target.arch}-{digest[:32]}.cubin"
+        self.raw = cupy and cupy.RawModule(path=str(self._path))  # which reads nothing until it is asked for a kernel
+        self._kernels: dict[tuple[str, int], Kernel] = {}
+        self._lock = threading.Lock()
+
+    def compile(self) -> compiler.Compiled:
+        return compiler.compile_source(self.source, self.file, self.target.arch)
+
+    def build(self) -> None:
+        """See that the cubin is on disk."""
+        with self._lock:
+            path = disk_cache.entry(self._path.name, lambda: self.compile().cubin)
+            if path != self._path:
+                self._path, self.raw = path, cupy and cupy.RawModule(path=str(path))
+
+    def kernel(self, name: str, device: int) -> Kernel:
+        """A kernel on `device`, which must be current."""
+        if (name, device) not in self._kernels:
+            self.build()
+            with outside_capture_rules():
+                self._kernels[name, device] = Kernel(self, self.raw.get_function(name))
+        return self._kernels[name, device]
+
+
+@functools.cache
+def module(file: str, target: Target, **parameters: object) -> Module:
+    return Module(file, target, parameters)
+
+
+def build_together(*modules: Module) -> None:
+    with ThreadPoolExecutor(len(modules)) as pool:
+        list(pool.map(Module.build, modules))
+
+
+class Kernel:
+    def __init__(self, owner: Module, raw: Any) -> None:
+        self._raw = raw
+        self._function = driver.CUfunction(raw.kernel.ptr)
+        self._threads = owner.parameters["THREADS"]
+        self._shared_bytes = raw.max_dynamic_shared_size_bytes = owner.parameters.get("SHARED_BYTES", 0)
+        self._overlaps = owner.target.capability >= 90 and not owner.target.portable
+        self._config = functools.lru_cache(maxsize=256)(self._new_config)
+
+    def blocks_per_multiprocessor(self) -> int:
+        return int(
+            check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self._threads, self._shared_bytes))
+        )
+
+    def _new_config(self, stream: int, blocks: int) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes, config.hStream = self._shared_bytes, driver.CUstream(stream)
+        if self._overlaps:  # every kernel calls await_earlier_kernels()
+            early = driver.CUlaunchAttribute()
+            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        return config
+
+    def launch(self, stream: int, blocks: int, arguments: int) -> None:
+        """`arguments` comes from `Arguments.pack`."""
+        result = driver.cuLaunchKernelEx(self._config(stream, blocks), self._function, arguments, 0)
+        if result[0]:
+            check(result)
+
+
+class Block:
+    """Bytes at a fixed, aligned host address: a kernel parameter that is the same in many launches."""
+
+    def __init__(self, content: bytes) -> None:
+        self._buffer = ctypes.create_string_buffer(len(content) + 64)
+        self.address = -(-ctypes.addressof(self._buffer) // 64) * 64
+        ctypes.memmove(self.address, content, len(content))
+
+
+class Arguments(threading.local):
+    """A kernel's parameters: a struct with the `struct` layout `fields`, then `blocks` Blocks."""
+
+    def __init__(self, fields: str, blocks: int = 0) -> None:
+        self._layout = struct.Struct(f"@{1 + blocks}P{fields}0q")  # the driver's array of pointers, then the struct
+        self._buffer = ctypes.create_string_buffer(self._layout.size)
+        self._address = ctypes.addressof(self._buffer)
+        self._struct_address = self._address + 8 * (1 + blocks)
+
+    def pack(self, *values: float) -> int:
+        """Takes the Blocks' addresses, then the fields. The result is good until this thread packs again."""
+        self._layout.pack_into(self._buffer, 0, self._struct_address, *values)
+        return self._address

@@ -1,0 +1,59 @@
+"""The TMA descriptions of a pool: `PoolMaps` in tiles_sm90.cuh."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+
+from ..arrays import Array
+from ..pool import Pool
+from ..toolkit import check, driver
+from .loader import Block
+
+TUNE = {"SLABS": 2, "AHEAD": 0, "EVICT": 1, "HAND": 3, "DEFER": 1}
+PROMOTION = "CU_TENSOR_MAP_L2_PROMOTION_L2_128B"
+_ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
+
+
+def _page_stride(part: Array) -> int:
+    return part.strides[0] if part.shape[0] > 1 else part.shape[1] * part.strides[1]  # a lone page may have any
+
+
+def can_describe(pool: Pool) -> bool:
+    """Whether TMA can copy the pool's rows in whole atoms. Alignment is the caller's to check."""
+    strides = [
+        stride for part in (pool.latent, pool.rope) if part.shape[2] for stride in (_page_stride(part), part.strides[1])
+    ]
+    return pool.page_size % _ATOM_ROWS == 0 and all(0 < stride < 2**37 for stride in strides)
+
+
+def _encode(part: Array, box_rows: int, box_columns: int) -> bytes:
+    pages, page_size, width = part.shape
+    if not width:
+        return bytes(128)
+    shape = min(width, _ATOM_COLUMNS), _ATOM_ROWS, -(-width // _ATOM_COLUMNS), page_size // _ATOM_ROWS, pages
+    strides = part.strides[1], 2 * _ATOM_COLUMNS, _ATOM_ROWS * part.strides[1], _page_stride(part)
+    box = _ATOM_COLUMNS, _ATOM_ROWS, box_columns // _ATOM_COLUMNS, box_rows // _ATOM_ROWS, 1
+    encoded = check(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(shape),
+            part.ptr,
+            [driver.cuuint64_t(each) for each in shape],
+            [driver.cuuint64_t(each) for each in strides],
+            [driver.cuuint32_t(each) for each in box],
+            [driver.cuuint32_t(1) for _ in box],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapL2promotion, PROMOTION),
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), 128)
+
+
+def pool_maps(pool: Pool) -> Block:
+    box_rows = math.gcd(pool.page_size, _LARGEST_BOX_ROWS)
+    latent = _encode(pool.latent, box_rows, pool.latent_dim // TUNE["SLABS"])
+    return Block(latent + _encode(pool.rope, box_rows, _ATOM_COLUMNS) + struct.pack("@i60x", box_rows))

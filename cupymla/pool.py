@@ -1,0 +1,155 @@
+"""The memory of a paged cache: where the parts of its rows lie, in our arrays or the caller's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from . import arrays, checks
+from .arrays import ITEM_BYTES, Array, Side
+from .formats import E4M3, FLOATS, FORMATS, Format, format_named
+
+_BYTES = ("uint8", "int8")
+
+
+@dataclass(eq=False)
+class Pool:
+    """Each part is [pages, page_size, width], in its stored dtype. `scales` has width 0 where there are none."""
+
+    format: Format
+    latent: Array
+    rope: Array
+    scales: Array
+    dtype: str
+    """What rows read as."""
+    scale: float
+    """What stored values are multiplied by: 1 unless the format is scaled."""
+    prepared: dict[Any, Any] = field(default_factory=dict)
+    """Whatever the launchers work out once for this memory."""
+
+    def __post_init__(self) -> None:
+        self.num_pages, self.page_size, self.latent_dim = self.latent.shape
+        self.rope_dim = self.rope.shape[2]
+        self.parts = (self.latent, self.rope, self.scales)
+        if not self.format.scaled:
+            self.scale = 1.0
+        if max(self.num_pages, self.page_size) > checks.LONGEST:
+            raise ValueError(f"cache: expected at most 2**30 pages of at most 2**30 rows, got {self.latent.shape[:2]}")
+
+
+def _read_dtype(format: Format, dtype: object) -> str:
+    if dtype is None:
+        return format.name if format.name in FLOATS else "bfloat16"
+    return checks.float_dtype(dtype, "dtype")
+
+
+def _rope_start(format: Format, latent_dim: int) -> int:
+    return latent_dim * ITEM_BYTES[format.latent] + 4 * format.groups(latent_dim)
+
+
+def _split(rows: Array, format: Format, latent_dim: int, dtype: str, scale: float) -> Pool:
+    """Find the parts of fused rows."""
+    groups, rope_start, rope_dtype = format.groups(latent_dim), _rope_start(format, latent_dim), format.rope or dtype
+    rope_dim, rest = divmod(rows.shape[2] * ITEM_BYTES[rows.dtype] - rope_start, ITEM_BYTES[rope_dtype])
+    if rope_dim < 0 or rest:
+        raise ValueError(
+            f"rows: expected {rope_start} bytes for a {format.name} latent of {latent_dim}, then a {rope_dtype} rope, "
+            f"got rows of {rows.shape[2]} {rows.dtype}"
+        )
+    latent = rows.columns(0, latent_dim, format.latent)
+    scales = rows.columns(rope_start - 4 * groups, groups, "float32")
+    return Pool(format, latent, rows.columns(rope_start, rope_dim, rope_dtype), scales, dtype, scale)
+
+
+def allocate(
+    shape: tuple[int, int], latent_dim: int, rope_dim: int, format: Format, dtype: object, scale: float, device: int
+) -> Pool:
+    """Fused rows of zeros."""
+    read_dtype = _read_dtype(format, dtype)
+    row_bytes = _rope_start(format, latent_dim) + rope_dim * ITEM_BYTES[format.rope or read_dtype]
+    with Side({"cache": Array(0, (), (), "uint8", device, arrays.native_library(device), None)}) as side:
+        rows = side.zeros((*shape, row_bytes), "uint8")
+        side.synchronize()  # the first write may come on any stream
+    return _split(rows, format, latent_dim, read_dtype, scale)
+
+
+def _paged(source: object, name: str) -> Array:
+    """The caller's array as [pages, page_size, width]."""
+    array = arrays.view(source, name)
+    if array.library.immutable:
+        raise TypeError(f"{name}: expected a mutable array, got a JAX array")
+    shape, strides = array.shape, array.strides
+    if len(shape) == 4 and shape[2] == 1:
+        array = replace(array, shape=(*shape[:2], shape[3]), strides=(*strides[:2], strides[3]))
+    if len(array.shape) != 3 or 0 in shape[:2]:
+        raise ValueError(
+            f"{name}: expected shape [pages, page_size, width] or [pages, page_size, 1, width], got {shape}"
+        )
+    return checks.in_place(array, name)
+
+
+def _implied_format(dtype: str, name: str, has_scales: bool) -> Format:
+    for format in FORMATS.values():
+        if format.latent == dtype and bool(format.group) == has_scales:
+            return format
+    if dtype in _BYTES:
+        raise ValueError(f"format: expected one to be named, since {name} is plain {dtype}, got None")
+    if has_scales and dtype in FLOATS:
+        raise ValueError(f"scales: expected None beside a {dtype} latent, got an array")
+    raise TypeError(f"{name}: expected float32, float16, bfloat16, {E4M3} or bytes, got {dtype}")
+
+
+def from_rows(source: object, latent_dim: int, format_name: str | None, dtype: object, scale: float) -> Pool:
+    rows = _paged(source, "rows")
+    if (
+        format_name is None
+        and rows.dtype == E4M3
+        and rows.shape[2] == _rope_start(FORMATS["fp8_grouped"], latent_dim) + 128
+    ):
+        raise ValueError(
+            f"format: expected one to be named, since rows of {rows.shape[2]} may be fp8_grouped, got None"
+        )
+    format = _implied_format(rows.dtype, "rows", False) if format_name is None else format_named(format_name)
+    if rows.dtype not in (format.latent, *_BYTES):
+        raise TypeError(f"rows: expected {format.latent} or bytes for format {format.name}, got {rows.dtype}")
+    return _split(rows, format, latent_dim, _read_dtype(format, dtype), scale)
+
+
+def _part(source: object, name: str, dtype: str, latent: Array) -> Array:
+    """A part in its stored dtype, or as bytes of it. None is a part of width 0."""
+    if source is None:
+        return latent.columns(0, 0, dtype)
+    array = source if isinstance(source, Array) else _paged(source, name)
+    if array.shape[:2] != latent.shape[:2]:
+        raise ValueError(f"{name}: expected pages and rows {latent.shape[:2]}, as in latent, got {array.shape[:2]}")
+    width, rest = divmod(array.shape[2] * ITEM_BYTES[array.dtype], ITEM_BYTES[dtype])
+    if array.dtype not in (dtype, *_BYTES) or rest:
+        raise TypeError(f"{name}: expected {dtype} or its bytes, got rows of {array.shape[2]} {array.dtype}")
+    return array.columns(0, width, dtype)
+
+
+def from_parts(
+    latent_source: object,
+    rope_source: object,
+    scales_source: object,
+    format_name: str | None,
+    dtype: object,
+    scale: float,
+) -> Pool:
+    latent, has_scales = _paged(latent_source, "latent"), scales_source is not None
+    format = _implied_format(latent.dtype, "latent", has_scales) if format_name is None else format_named(format_name)
+    rope = None if rope_source is None else _paged(rope_source, "rope")
+    if dtype is None and format.rope is None and rope is not None and rope.dtype in FLOATS:
+        dtype = rope.dtype
+    read_dtype = _read_dtype(format, dtype)
+    latent = _part(latent, "latent", format.latent, latent)
+    rope = _part(rope, "rope", format.rope or read_dtype, latent)
+    scales = _part(scales_source, "scales", "float32", latent)
+    groups = format.groups(checks.count(latent.shape[2], "latent's width", 1))
+    if scales.shape[2] != groups:
+        expected = f"shape {(*latent.shape[:2], groups)}" if groups else "None"
+        raise ValueError(
+            f"scales: expected {expected} for format {format.name}, got {scales.shape if has_scales else None}"
+        )
+    Side({"latent": latent, "rope": rope, "scales": scales})  # all on one device
+    return Pool(format, latent, rope, scales, read_dtype, scale)

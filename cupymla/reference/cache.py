@@ -1,0 +1,91 @@
+"""Rows into, out of and within a pool. All arithmetic is in float32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays import DTYPES
+from ..formats import LARGEST
+from ..pool import Pool
+
+CHUNK = 4096
+"""Rows converted at once, which bounds the working memory."""
+
+
+def _stored(values: np.ndarray, dtype: str) -> np.ndarray:
+    """Round to nearest, ties to even. The 8-bit types saturate, and int8 turns NaN into 0."""
+    if dtype in LARGEST:
+        values = np.clip(values, -LARGEST[dtype], LARGEST[dtype])
+    if dtype == "int8":
+        values = np.rint(np.nan_to_num(values))
+    return values.astype(DTYPES[dtype])
+
+
+def _by_column(per_group: np.ndarray, pool: Pool) -> np.ndarray:
+    return np.repeat(per_group, pool.format.group, axis=1)[:, : pool.latent_dim]
+
+
+def quantise(pool: Pool, latent: np.ndarray, rope: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows as the pool stores them: latent, rope and group scales."""
+    latent, rope = (part.astype(np.float32) / np.float32(pool.scale) for part in (latent, rope))
+    scales = latent[:, :0]
+    if pool.format.group:
+        largest = np.float32(LARGEST[pool.latent.dtype])
+        top = np.maximum.reduceat(np.abs(latent), np.arange(0, pool.latent_dim, pool.format.group), axis=1)
+        scales = top / largest
+        spread = _by_column(scales, pool)
+        scaled = latent * _by_column(largest / top, pool) if pool.latent.dtype == "int8" else latent / spread
+        latent = np.where(spread == 0, np.float32(0), scaled)
+    return _stored(latent, pool.latent.dtype), _stored(rope, pool.rope.dtype), scales
+
+
+def load(pool: Pool, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The float32 latent and rope of slots that exist."""
+    place = np.divmod(slots, pool.page_size)
+    latent, rope, scales = (part.numpy()[place].astype(np.float32, copy=False) for part in pool.parts)
+    if pool.format.group:
+        latent *= _by_column(scales, pool)
+    if pool.format.scaled:
+        latent *= np.float32(pool.scale)
+        rope *= np.float32(pool.scale)
+    return latent, rope
+
+
+def slots_of(pool: Pool, table: np.ndarray, sequences: Any, tokens: np.ndarray) -> np.ndarray:
+    columns, rows = np.divmod(tokens, pool.page_size)
+    return np.asarray(table[sequences, columns] * pool.page_size + rows)
+
+
+@np.errstate(all="ignore")
+def write(pool: Pool, latent: np.ndarray, rope: np.ndarray, slots: Any) -> None:
+    wanted = np.flatnonzero(slots >= 0)
+    for start in range(0, len(wanted), CHUNK):
+        rows = wanted[start : start + CHUNK]
+        for part, values in zip(pool.parts, quantise(pool, latent[rows], rope[rows]), strict=True):
+            part.numpy()[np.divmod(slots[rows], pool.page_size)] = values
+
+
+@np.errstate(all="ignore")
+def read(pool: Pool, slots: Any, latent: np.ndarray, rope: np.ndarray) -> None:
+    latent[slots < 0] = rope[slots < 0] = 0
+    wanted = np.flatnonzero(slots >= 0)
+    for start in range(0, len(wanted), CHUNK):
+        rows = wanted[start : start + CHUNK]
+        latent[rows], rope[rows] = load(pool, slots[rows])
+
+
+def gather(pool: Pool, table: Any, cu_lens: Any, offsets: Any, latent: np.ndarray, rope: np.ndarray) -> None:
+    sequences = np.repeat(np.arange(len(offsets)), np.diff(cu_lens))
+    tokens = np.arange(cu_lens[-1]) - cu_lens[sequences] + offsets[sequences]
+    slots = np.full(len(latent), -1)
+    slots[: len(tokens)] = slots_of(pool, table, sequences, tokens)
+    read(pool, slots, latent, rope)
+
+
+def move(pool: Pool, sources: np.ndarray, targets: np.ndarray) -> None:
+    """Copy rows as they are stored."""
+    for part in pool.parts:
+        rows = part.numpy()
+        rows[np.divmod(targets, pool.page_size)] = rows[np.divmod(sources, pool.page_size)]

@@ -1,0 +1,70 @@
+"""Decode in float32, a block of queries against a block of keys at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..pool import Pool
+from . import cache
+
+ROWS, KEYS = 1024, 2048
+"""Query heads and keys in a block, which bound the working memory."""
+
+
+def visible(keys: np.ndarray, queries: np.ndarray, older: int, causal: bool, masks: np.ndarray | None) -> np.ndarray:
+    """[queries, keys]: what each of a sequence's queries sees. `older` keys come before the new tokens."""
+    new_token = keys - older
+    if masks is not None:
+        return np.asarray((new_token < 0) | (masks[queries, None] >> np.maximum(new_token, 0) & 1 == 1))
+    return np.asarray((new_token <= queries[:, None]) | (not causal))
+
+
+@np.errstate(all="ignore")
+def decode(
+    q_latent: np.ndarray,
+    q_rope: np.ndarray,
+    pool: Pool,
+    table: Any,
+    seq_lens: Any,
+    cu_q_lens: Any,
+    tree_mask: Any,
+    scale: float,
+    causal: bool,
+    out: np.ndarray,
+    lse: np.ndarray,
+) -> None:
+    if not lse.size:
+        return
+    tokens, heads = lse.shape
+    if cu_q_lens is None:
+        cu_q_lens = np.arange(len(seq_lens) + 1) * (tokens // len(seq_lens))
+    out[cu_q_lens[-1] :], lse[cu_q_lens[-1] :] = 0, -np.inf
+    step = max(ROWS // heads, 1)
+
+    for sequence, length in enumerate(seq_lens):
+        first, end = cu_q_lens[sequence : sequence + 2]
+        older, masks = length - (end - first), None if tree_mask is None else tree_mask[first:end]
+        for start in range(first, end, step):
+            block = slice(start, min(start + step, end))
+            queries = np.arange(block.start, block.stop) - first
+            rows = len(queries) * heads
+            q = [part[block].astype(np.float32).reshape(rows, part.shape[2]) for part in (q_latent, q_rope)]
+            top = np.full((rows, 1), np.finfo(np.float32).min)  # finite, so that an empty row never meets inf - inf
+            total, weighted = np.zeros((rows, 1), np.float32), np.zeros((rows, pool.latent_dim), np.float32)
+
+            last = older + queries[-1] + 1 if causal else length
+            for first_key in range(0, last, KEYS):
+                keys = np.arange(first_key, min(first_key + KEYS, last))
+                latent, rope = cache.load(pool, cache.slots_of(pool, table, sequence, keys))
+                scores = (q[0] @ latent.T + q[1] @ rope.T) * np.float32(scale)
+                scores[~visible(keys, queries, older, causal, masks).repeat(heads, axis=0)] = -np.inf
+                peak = np.maximum(top, scores.max(axis=1, keepdims=True))
+                weights, rescale = np.exp(scores - peak), np.exp(top - peak)
+                total = total * rescale + weights.sum(axis=1, keepdims=True)
+                weighted = weighted * rescale + weights @ latent
+                top = peak
+
+            out[block] = np.where(total == 0, 0, weighted / total).reshape(-1, heads, pool.latent_dim)
+            lse[block] = (top + np.log(total)).reshape(-1, heads)

@@ -1,0 +1,1 @@
+"""The CUDA sources, shipped as data and compiled by `cupymla.cuda.loader`."""

@@ -1,0 +1,137 @@
+// Rows into, out of and within a paged cache, in any format.
+//
+// cache_write  a warp quantises one row, eight columns a lane, so half a warp holds one group
+// cache_read   a block finds the places of READ_ROWS rows, then all its threads convert octets
+// cache_move   a block copies one chain of rows in order, each thread keeping to its own bytes
+//
+// Parameters: those of pool.cuh; IO_T and IO_ALIGN for the caller's arrays; READ_ROWS.
+// Shared memory: READ_ROWS places. Slots and pages outside the pool are skipped, or read as zeros.
+#include "pool.cuh"
+
+struct WriteArgs {
+  Matrix latent, rope;
+  Integers slots;
+  i64 rows;
+};
+
+struct ReadArgs {
+  Matrix latent, rope;
+  Integers slots;  // or, without them, the three below
+  BlockTable table;
+  Integers cu_lens, offsets;
+  i64 rows, batch, longest;  // longest: the tokens that a row of the table can hold
+};
+
+struct MoveArgs {
+  Integers from, to;
+  i64 chain;  // moves a block; a later one may overwrite the source of an earlier one
+};
+
+#if GROUP
+// Turns a lane's octet into what is stored, and returns its group's scale.
+DEVICE float quantise_group(Octet& values) {
+  u32 top_bits = 0;  // compared as integers, so that a NaN wins and marks the group
+#pragma unroll
+  for (float value : values) top_bits = max(top_bits, __float_as_uint(value) & 0x7fffffffu);
+  const float top = __uint_as_float(lanes_max<GROUP / 8>(top_bits));
+  const float scale = top / (same<LATENT_T, int8> ? 127.f : E4M3_TOP);
+#pragma unroll
+  for (float& value : values) value = scale == 0.f ? 0.f : same<LATENT_T, int8> ? value * (127.f / top) : value / scale;
+  return scale;
+}
+#endif
+
+template <class Stored> DEVICE void divide_if_fp8(Octet& values, float scale) {
+  if constexpr (same<Stored, float8_e4m3fn> && !GROUP) {
+#pragma unroll
+    for (float& value : values) value /= scale;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+cache_write(const __grid_constant__ WriteArgs args, const __grid_constant__ Pool pool) {
+  await_earlier_kernels();
+  const i64 row = i64(blockIdx.x) * (THREADS / 32) + warp_id();
+  if (row >= args.rows) return;
+  const Place place = pool.find(args.slots.at(row));
+  if (!place.exists()) return;
+
+#pragma unroll
+  for (int start = 0; start < LATENT; start += 256) {
+    const int column = start + 8 * lane_id();
+    Octet values = {};
+    if (column < LATENT) load_octet<IO_T, LATENT, IO_ALIGN>(values, args.latent.at(row), column);
+    divide_if_fp8<LATENT_T>(values, pool.scale);
+#if GROUP
+    const float scale[1] = {quantise_group(values)};
+    if (column < LATENT && column % GROUP == 0)
+      store_floats<float, POOL_ALIGN>(pool.scales.at(place.page, place.row) + column / GROUP * 4, scale);
+#endif
+    if (column < LATENT) store_octet<LATENT_T, LATENT, POOL_ALIGN>(pool.latent.at(place.page, place.row), column, values);
+  }
+  for (int column = 8 * lane_id(); column < ROPE; column += 256) {
+    Octet values;
+    load_octet<IO_T, ROPE, IO_ALIGN>(values, args.rope.at(row), column);
+    divide_if_fp8<ROPE_T>(values, pool.scale);
+    store_octet<ROPE_T, ROPE, POOL_ALIGN>(pool.rope.at(place.page, place.row), column, values);
+  }
+}
+
+// The place of packed row `row`. Rows past the last total are padding.
+DEVICE Place find_gathered(const ReadArgs& args, const Pool& pool, i64 row) {
+  int low = 0, high = args.batch;  // the first sequence that ends after the row
+  while (low < high) {
+    const int middle = (low + high) / 2;
+    if (args.cu_lens.at(middle + 1) > row) high = middle;
+    else low = middle + 1;
+  }
+  if (low == args.batch) return NOWHERE;
+  const u64 token = u64(args.offsets.at(low)) + u64(row) - u64(args.cu_lens.at(low));
+  return token < u64(args.longest) ? args.table.find(pool, low, u32(token)) : NOWHERE;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+cache_read(const __grid_constant__ ReadArgs args, const __grid_constant__ Pool pool) {
+  __shared__ Place places[READ_ROWS];
+  await_earlier_kernels();
+  const i64 first = i64(blockIdx.x) * READ_ROWS;
+  const int rows = int(least<i64>(READ_ROWS, args.rows - first));
+  if (threadIdx.x < rows) {
+    const i64 row = first + threadIdx.x;
+    places[threadIdx.x] = args.slots.data ? pool.find(args.slots.at(row)) : find_gathered(args, pool, row);
+  }
+  __syncthreads();
+
+  for (int item = threadIdx.x; item < rows * ROW_OCTETS; item += THREADS) {
+    const int row = item / ROW_OCTETS, index = item % ROW_OCTETS;
+    Octet values;
+    pool.load(values, places[row], index);
+#pragma unroll
+    for (float& value : values) value *= pool.scale;
+    if (index < LATENT_OCTETS) store_octet<IO_T, LATENT, IO_ALIGN>(args.latent.at(first + row), 8 * index, values);
+    else store_octet<IO_T, ROPE, IO_ALIGN>(args.rope.at(first + row), 8 * (index - LATENT_OCTETS), values);
+  }
+}
+
+template <int BYTES> DEVICE void move_part(const Tensor& part, Place from, Place to) {
+  constexpr int STEP = BYTES ? least(BYTES & -BYTES, POOL_ALIGN) : 1;
+  using word = typename Word<STEP>::type;
+  for (int i = threadIdx.x; i < BYTES / STEP; i += THREADS)
+    reinterpret_cast<word*>(part.at(to.page, to.row))[i] = reinterpret_cast<const word*>(part.at(from.page, from.row))[i];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+cache_move(const __grid_constant__ MoveArgs args, const __grid_constant__ Pool pool) {
+  await_earlier_kernels();
+  for (i64 move = blockIdx.x * args.chain; move < (blockIdx.x + 1) * args.chain; ++move) {
+    const Place from = pool.find(args.from.at(move)), to = pool.find(args.to.at(move));
+    if (!from.exists() || !to.exists()) continue;
+    move_part<LATENT * sizeof(LATENT_T)>(pool.latent, from, to);
+    move_part<ROPE * sizeof(ROPE_T)>(pool.rope, from, to);
+#if GROUP
+#pragma unroll
+    for (int byte = threadIdx.x; byte < ceil_div(LATENT, GROUP) * 4; byte += THREADS)
+      pool.scales.at(to.page, to.row)[byte] = pool.scales.at(from.page, from.row)[byte];
+#endif
+  }
+}

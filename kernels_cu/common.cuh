@@ -1,0 +1,98 @@
+// What every kernel needs: integer types, views of the caller's arrays, and warp helpers.
+// No kernel includes a CUDA header, so NVRTC alone can compile them.
+#pragma once
+
+// PORTABLE makes a newer GPU take the code paths of sm_80.
+#define ARCH (PORTABLE ? 800 : __CUDA_ARCH__)
+#define DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr int INT32_TOP = 0x7fffffff;
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+template <class T> DEVICE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
+template <class T> DEVICE constexpr T most(T a, T b) { return a < b ? b : a; }
+DEVICE int clamp(i64 value, int low, int high) { return int(least<i64>(most<i64>(value, low), high)); }
+
+// An array [outer, inner, width] whose last axis is contiguous. Strides are in bytes.
+struct Tensor {
+  char* data;
+  i64 outer_stride, inner_stride;
+  DEVICE char* at(i64 outer, i64 inner) const { return data + outer * outer_stride + inner * inner_stride; }
+};
+
+// An array [rows, width] whose last axis is contiguous.
+struct Matrix {
+  char* data;
+  i64 stride;
+  DEVICE char* at(i64 row) const { return data + row * stride; }
+};
+
+// A vector of int32 or int64. An optional one that was left out has no data.
+struct Integers {
+  const char* data;
+  i64 stride, item_bytes;
+  DEVICE i64 at(i64 index, i64 byte_offset = 0) const {
+    const char* item = data + byte_offset + index * stride;
+    return item_bytes == 8 ? *reinterpret_cast<const i64*>(item) : *reinterpret_cast<const int*>(item);
+  }
+};
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that all lanes agree, which keeps what follows in uniform registers.
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
+
+// Hides a value from the compiler, so that what follows from it is worked out where it is used
+// instead of being hoisted out of a loop that has no registers left to hold it.
+DEVICE int recomputed(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Sum and maximum over each run of LANES neighbouring lanes; every lane gets the result.
+template <int LANES, class T> DEVICE T lanes_sum(T value) {
+#pragma unroll
+  for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  return value;
+}
+template <int LANES, class T> DEVICE T lanes_max(T value) {
+#pragma unroll
+  for (int step = 1; step < LANES; step *= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, step));
+  return value;
+}
+
+// The sum over this lane and all lower ones.
+template <class T> DEVICE T running_sum(T value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const T below = __shfl_up_sync(ALL_LANES, value, step);
+    if (lane_id() >= step) value += below;
+  }
+  return value;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// A barrier among `threads` threads of the block. Barrier 0 is __syncthreads().
+DEVICE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Programmatic dependent launch: a kernel may start before the one ahead of it in the stream has
+// ended, and must call this before it touches global memory. It also lets the next kernel start.
+DEVICE void await_earlier_kernels() {
+#if ARCH >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

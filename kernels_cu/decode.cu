@@ -1,0 +1,167 @@
+// Decode on the tensor cores of any GPU from sm_80 up, for every cache format and page size.
+//
+// A persistent block takes its segments from decode_plan.cuh, and attends ROWS (16 or 32) query rows
+// to tiles of 32 cached rows. Four warps share each 16 query rows, so that queries and output both fit
+// in registers: each multiplies a quarter of the columns, they add their scores up in shared memory,
+// each repeats the small softmax, and each sums a quarter of the output's columns.
+// While one tile is used the next arrives, by cp.async, or converted to T if it is stored otherwise.
+//
+// Shared memory: two tiles of 32 * (2 * (LATENT + ROPE) + 16) bytes and 2 KB a warp: at most 97 KB.
+// Limits: widths are multiples of 16, up to 512 + 128; T has 16 bits.
+#include "decode_plan.cuh"
+#include "decode_store.cuh"
+#include "sm80.cuh"
+
+constexpr int KEYS = 32, WIDTH = LATENT + ROPE;
+constexpr int PITCH = 2 * WIDTH + 16;  // an odd number of 16-byte pieces, so ldmatrix meets no bank twice
+constexpr int SCORE_STEPS = ceil_div(WIDTH / 16, 4), OUT_STEPS = ceil_div(LATENT / 16, 4);  // of 16 columns, a warp
+constexpr bool STORED_AS_T = same<LATENT_T, T> && same<ROPE_T, T> && POOL_ALIGN == 16;
+static_assert(THREADS == ROWS / 16 * 128 && CLUSTER == 1);
+
+struct Shared {
+  u8 tiles[2][KEYS][PITCH];
+  float4 partial_scores[ROWS / 16][4][4][32];  // [row group][quarter][register / 4][lane]
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+constexpr int ROW_THREADS = THREADS / KEYS;  // that fetch one row
+
+DEVICE Place look_up(const DecodeArgs& args, const Pool& pool, const Segment& segment, int tile) {
+  const int key = tile * KEYS + threadIdx.x / ROW_THREADS;
+  return tile < segment.end && key < segment.length ? args.table.find(pool, segment.sequence, key) : NOWHERE;
+}
+
+DEVICE void fetch(u8 (&tile)[KEYS][PITCH], const Pool& pool, Place place) {
+  u8* row = tile[threadIdx.x / ROW_THREADS];
+#pragma unroll
+  for (int first = 0; first < ROW_OCTETS; first += ROW_THREADS) {
+    const int index = first + threadIdx.x % ROW_THREADS;
+    if (index >= ROW_OCTETS) break;
+    if constexpr (STORED_AS_T) {
+      const bool rope = index >= LATENT_OCTETS;
+      const char* from = (rope ? pool.rope : pool.latent).at(max(place.page, 0), place.row);
+      copy_async(shared_address(row + 16 * index), from + 16 * (rope ? index - LATENT_OCTETS : index), place.exists());
+    } else {
+      Octet values;
+      pool.load(values, place, index);
+      store_floats<T, 16>(reinterpret_cast<char*>(row + 16 * index), values);
+    }
+  }
+}
+
+// The warp's steps of the first product are quarter, quarter + 4, and so on.
+DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], const DecodeArgs& args, const Segment& segment, int first_row, int quarter) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + fragment_row(half);
+    const char* latent = args.row_of(args.q_latent, args.first_row(segment) + row);
+    const char* rope = args.row_of(args.q_rope, args.first_row(segment) + row);
+#pragma unroll
+    for (int step = 0; step < SCORE_STEPS; ++step) {
+      const int column = 16 * (4 * step + quarter) + 2 * (lane_id() % 4);
+      const u32* from = reinterpret_cast<const u32*>(column < LATENT ? latent + 2 * column : rope + 2 * (column - LATENT));
+      const bool exists = row < segment.rows && column < WIDTH;
+      q[step][half] = exists ? from[0] : 0;
+      q[step][half + 2] = exists ? from[4] : 0;
+    }
+  }
+}
+
+DEVICE void multiply_scores(float (&scores)[16], const u32 (&q)[SCORE_STEPS][4], u32 tile, int quarter) {
+  tile += (lane_id() % 8 + lane_id() / 16 * 8) * PITCH + lane_id() / 8 % 2 * 16 + 32 * quarter;
+#pragma unroll
+  for (int step = 0; step < SCORE_STEPS; ++step) {
+    if (16 * (4 * step + quarter) >= WIDTH) break;
+#pragma unroll
+    for (int key = 0; key < KEYS; key += 16) {
+      u32 keys[4];
+      load_matrices(keys, tile + key * PITCH + 128 * step);
+      mma<T>(&scores[key / 2], q[step], keys[0], keys[1]);
+      mma<T>(&scores[key / 2 + 4], q[step], keys[2], keys[3]);
+    }
+  }
+}
+
+// All four warps add in the same order, so they go on with identical scores.
+DEVICE void add_quarters(float (&scores)[16], float4 (&partial)[4][4][32], int quarter, int barrier, float factor) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) partial[quarter][i][lane_id()] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
+  sync_threads(barrier, 128);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float4 a = partial[0][i][lane_id()], b = partial[1][i][lane_id()], c = partial[2][i][lane_id()], d = partial[3][i][lane_id()];
+    scores[4 * i] = (a.x + b.x + c.x + d.x) * factor;
+    scores[4 * i + 1] = (a.y + b.y + c.y + d.y) * factor;
+    scores[4 * i + 2] = (a.z + b.z + c.z + d.z) * factor;
+    scores[4 * i + 3] = (a.w + b.w + c.w + d.w) * factor;
+  }
+}
+
+DEVICE void add_values(float (&out)[8 * OUT_STEPS], const float (&weights)[16], u32 tile, int first_column) {
+  tile += lane_id() % 16 * PITCH + lane_id() / 16 * 16 + 2 * first_column;
+#pragma unroll
+  for (int key = 0; key < KEYS; key += 16) {
+    u32 packed[4];
+    pack_weights<T>(packed, weights, key / 16);
+#pragma unroll
+    for (int step = 0; step < OUT_STEPS; ++step) {
+      if (LATENT % 64 && first_column + 16 * step >= LATENT) break;
+      u32 values[4];
+      load_matrices_transposed(values, tile + key * PITCH + 32 * step);
+      mma<T>(&out[8 * step], packed, values[0], values[1]);
+      mma<T>(&out[8 * step + 4], packed, values[2], values[3]);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool pool) {
+  extern __shared__ __align__(128) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int group = warp_id() / 4, quarter = warp_id() % 4;
+  const int first_row = 16 * group, first_column = 16 * OUT_STEPS * quarter;
+  await_earlier_kernels();
+
+  Plan<KEYS> plan;
+  plan.start(args, threadIdx.x == 0);
+  int buffer = 0;
+  for (Segment segment; plan.next(args, segment, threadIdx.x == 0);) {
+    fetch(shared.tiles[buffer], pool, look_up(args, pool, segment, segment.begin));
+    Place next = look_up(args, pool, segment, segment.begin + 1);
+    u32 q[SCORE_STEPS][4];
+    load_queries(q, args, segment, first_row, quarter);
+    const int doubtful_key = args.first_doubtful_key(segment);
+    Softmax softmax;
+    float out[8 * OUT_STEPS] = {}, factors[2];
+
+    for (int index = segment.begin; index < segment.end; ++index, buffer ^= 1) {
+      await_copies();
+      __syncthreads();  // this tile is whole, and nobody reads the last one any more
+      if (index + 1 < segment.end) fetch(shared.tiles[buffer ^ 1], pool, next);
+      next = look_up(args, pool, segment, index + 2);
+      if (first_row >= segment.rows) continue;
+
+      const u32 tile = shared_address(shared.tiles[buffer]);
+      float scores[16] = {};
+      multiply_scores(scores, q, tile, quarter);
+      add_quarters(scores, shared.partial_scores[group], quarter, 1 + group, args.scale * pool.scale * LOG2_E);
+      if ((index + 1) * KEYS > doubtful_key) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          mask_scores(scores, half, args.visible_keys(segment, first_row + fragment_row(half), index * KEYS));
+      }
+      softmax.update(scores, factors);
+      scale_rows(out, factors);
+      add_values(out, scores, tile, first_column);
+    }
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float lse;
+      factors[half] = softmax.finish(half, lse) * pool.scale;
+      if (quarter == 0 && lane_id() % 4 == 0) args.store_lse(segment, first_row + fragment_row(half), lse);
+    }
+    scale_rows(out, factors);
+    store_output(args, segment, first_row, first_column, LATENT - first_column, out);
+  }
+}

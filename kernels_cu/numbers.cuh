@@ -1,0 +1,140 @@
+// Element types, their conversions to and from float, and vector loads at any alignment.
+#pragma once
+#include "common.cuh"
+
+using float32 = float;
+using int8 = signed char;
+struct float16 { u16 bits; };
+struct bfloat16 { u16 bits; };
+struct float8_e4m3fn { u8 bits; };
+
+constexpr float E4M3_TOP = 448.f;
+constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LN_2 = 0.6931471805599453f;
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
+
+DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float widen(float x) { return x; }
+DEVICE float widen(int8 x) { return float(x); }
+DEVICE float widen(bfloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widen(float16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+DEVICE float widen(float8_e4m3fn x) {
+#if ARCH >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(x.bits)));
+  return widen(float16{u16(pair)});
+#else
+  // The same exponent and mantissa bits in a float16 mean 1/256 of the value, subnormals included.
+  const u32 size = x.bits & 0x7f, sign = x.bits & 0x80;
+  return widen(float16{u16(size == 0x7f ? 0x7fff : sign << 8 | size << 7)}) * 256.f;
+#endif
+}
+
+// Two floats rounded to a 16-bit type, in one register.
+template <class T> DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (same<T, bfloat16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Round to nearest, ties to even. The 8-bit types saturate; NaN stays NaN, or becomes 0 in int8.
+template <class T> DEVICE T narrow(float x) {
+  if constexpr (same<T, float>) {
+    return x;
+  } else if constexpr (same<T, int8>) {
+    return int8(min(max(__float2int_rn(x), -127), 127));
+  } else if constexpr (same<T, float8_e4m3fn>) {
+#if ARCH >= 890
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return {u8(pair)};
+#else
+    const float size = fminf(fabsf(x), E4M3_TOP);
+    const u32 bits = __float_as_uint(size), sign = __float_as_uint(x) >> 24 & 0x80;
+    const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+    return {u8(x != x ? 0x7f : sign | (size < 0x1p-6f ? __float2int_rn(size * 512.f) : normal))};
+#endif
+  } else {
+    return {u16(pack<T>(x, 0.f))};
+  }
+}
+
+template <int BYTES> struct Word;
+template <> struct Word<1> { using type = u8; };
+template <> struct Word<2> { using type = u16; };
+template <> struct Word<4> { using type = u32; };
+template <> struct Word<8> { using type = uint2; };
+template <> struct Word<16> { using type = uint4; };
+
+// N elements at an address that is a multiple of ALIGN, moved in the widest words which that allows.
+template <class T, int N, int ALIGN> union Vector {
+  static constexpr int WORD_BYTES = least<int>(sizeof(T) * N, ALIGN), WORDS = sizeof(T) * N / WORD_BYTES;
+  using word = typename Word<WORD_BYTES>::type;
+  T items[N];
+  word words[WORDS];
+};
+
+template <class T, int ALIGN, int N> DEVICE void load_floats(float (&values)[N], const char* from) {
+  using V = Vector<T, N, ALIGN>;
+  V vector;
+#pragma unroll
+  for (int i = 0; i < V::WORDS; ++i) vector.words[i] = reinterpret_cast<const typename V::word*>(from)[i];
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = widen(vector.items[i]);
+}
+
+template <class T, int ALIGN, int N> DEVICE void store_floats(char* to, const float (&values)[N]) {
+  using V = Vector<T, N, ALIGN>;
+  V vector;
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      const u32 pair = pack<T>(values[i], values[i + 1]);
+      memcpy(&vector.items[i], &pair, 4);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) vector.items[i] = narrow<T>(values[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < V::WORDS; ++i) reinterpret_cast<typename V::word*>(to)[i] = vector.words[i];
+}
+
+// Eight neighbouring columns of a row, the unit in which rows are converted.
+using Octet = float[8];
+
+// Columns past WIDTH read as zeros and are not written.
+template <class T, int WIDTH, int ALIGN> DEVICE void load_octet(Octet& values, const char* row, int column) {
+  if constexpr (WIDTH % 8 == 0) {
+    load_floats<T, ALIGN>(values, row + column * sizeof(T));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      float one[1] = {};
+      if (column + i < WIDTH) load_floats<T, ALIGN>(one, row + (column + i) * sizeof(T));
+      values[i] = one[0];
+    }
+  }
+}
+
+template <class T, int WIDTH, int ALIGN> DEVICE void store_octet(char* row, int column, const Octet& values) {
+  if constexpr (WIDTH % 8 == 0) {
+    store_floats<T, ALIGN>(row + column * sizeof(T), values);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float one[1] = {values[i]};
+      if (column + i < WIDTH) store_floats<T, ALIGN>(row + (column + i) * sizeof(T), one);
+    }
+  }
+}

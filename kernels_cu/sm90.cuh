@@ -1,0 +1,179 @@
+// The instructions of Hopper that the tuned kernels use, behind names.
+#pragma once
+#include "sm80.cuh"
+
+// ---- Barriers in shared memory
+
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+  DEVICE void arrive(bool wanted = true) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                 ::"r"(shared_address(this)), "r"(u32(wanted)) : "memory");
+  }
+  // Arrives at this barrier's twin in block `rank` of the cluster.
+  DEVICE void arrive_in(u32 rank) {
+    asm volatile("{ .reg .u32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+                 ::"r"(shared_address(this)), "r"(rank) : "memory");
+  }
+  // Arrives, and keeps the phase open until copies have delivered `bytes`.
+  DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  DEVICE bool has_passed(u32 parity) {
+    u32 passed;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(passed) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return passed;
+  }
+  DEVICE void wait(u32 parity) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+  }
+};
+
+// A position in a ring of SIZE buffers, with the parity of the barriers' phase in this lap.
+template <int SIZE> struct Ring {
+  u32 index = 0, parity = 0;
+  DEVICE void advance() {
+    if (++index == SIZE) index = 0, parity ^= 1;
+  }
+};
+
+// Makes freshly initialised barriers usable by every thread and copy of the cluster.
+template <int CLUSTER_BLOCKS> DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+  if (CLUSTER_BLOCKS > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Needed between ordinary stores to shared memory and their use by wgmma or TMA.
+DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// ---- TMA
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+};
+
+// An L2 policy: `once` for data that nothing will read again.
+DEVICE u64 eviction_policy(bool once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return once ? first : normal;
+}
+
+// Copies the box at (0, 0, c2, c3, c4) to the same address in each of the cluster's blocks, and
+// counts its bytes at their `landed`. What lies outside the tensor arrives as zeros.
+template <int CLUSTER_BLOCKS>
+DEVICE void copy_box(u32 to, const TensorMap& map, int c2, int c3, int c4, Barrier& landed, u64 policy) {
+  if constexpr (CLUSTER_BLOCKS == 1)
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {0, 0, %2, %3, %4}], [%5], %6;"
+                 ::"r"(to), "l"(&map), "r"(c2), "r"(c3), "r"(c4), "r"(shared_address(&landed)), "l"(policy) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                 " [%0], [%1, {0, 0, %2, %3, %4}], [%5], %6, %7;"
+                 ::"r"(to), "l"(&map), "r"(c2), "r"(c3), "r"(c4), "r"(shared_address(&landed)),
+                   "h"(u16((1 << CLUSTER_BLOCKS) - 1)), "l"(policy) : "memory");
+}
+
+DEVICE void prefetch_box(const TensorMap& map, int c2, int c3, int c4) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, 0, %1, %2, %3}];"
+               ::"l"(&map), "r"(c2), "r"(c3), "r"(c4) : "memory");
+}
+
+// ---- The 128-byte swizzle
+//
+// Operands lie in atoms of 8 rows by 64 16-bit columns, 1 KB each and aligned to that. Within an
+// atom, the 16-byte piece p of row r is stored at piece p ^ r.
+
+constexpr int ATOM_BYTES = 1024;
+
+// Where a piece lies in a column of atoms that follow each other.
+DEVICE u32 swizzled(int row, int piece) { return row * 128 + (piece ^ (row % 8)) * 16; }
+
+DEVICE void store_matrices(u32 address, const u32 (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+
+// ---- wgmma
+
+// Describes a swizzled operand. Atoms lie `down` bytes apart along the rows, and 1 KB along the columns.
+struct Operand {
+  u32 low, high;
+  DEVICE Operand(u32 address, u32 down) : low((address >> 4 & 0x3fff) | ATOM_BYTES >> 4 << 16), high(down >> 4 | 1u << 30) {}
+  DEVICE u64 at(u32 byte_offset) const { return u64(high) << 32 | (low + (byte_offset >> 4)); }
+};
+
+// An operand of only 16 columns is not swizzled: eight rows of its first piece, then of its second.
+DEVICE u32 narrow_operand_offset(int row, int piece) { return row / 8 * 256 + piece * 128 + row % 8 * 16; }
+DEVICE u64 narrow_operand(u32 address) { return u64(256 >> 4) << 32 | 128 >> 4 << 16 | (address >> 4 & 0x3fff); }
+
+// Keeps the compiler from moving its own uses of accumulators across the start or end of the products.
+template <int N> DEVICE void pin(float (&registers)[N]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+DEVICE void fence_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+template <int N> DEVICE void begin_products(float (&d)[N]) {
+  pin(d);
+  fence_registers();
+}
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int N> DEVICE void finish_products(float (&d)[N]) {
+  commit_products();
+  await_products<0>();
+  pin(d);
+}
+
+#define BIND8(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
+#define BIND32(C, i) BIND8(C, i), BIND8(C, i + 8), BIND8(C, i + 16), BIND8(C, i + 24)
+#define BIND64(C, i) BIND32(C, i), BIND32(C, i + 32)
+#define DECADE(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define FIRST_30 DECADE() DECADE(1) DECADE(2)
+#define FIRST_60 FIRST_30 DECADE(3) DECADE(4) DECADE(5)
+#define LIST32 "{" FIRST_30 "%30, %31}"
+#define LIST64 "{" FIRST_60 "%60, %61, %62, %63}"
+#define LIST128 "{" FIRST_60 DECADE(6) DECADE(7) DECADE(8) DECADE(9) DECADE(10) DECADE(11) \
+                "%120, %121, %122, %123, %124, %125, %126, %127}"
+#define WGMMA(COLUMNS, REST, ...)                                                                                 \
+  do {                                                                                                            \
+    if constexpr (same<Element, bfloat16>)                                                                        \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 " REST ";" : __VA_ARGS__);     \
+    else                                                                                                          \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.f16.f16 " REST ";" : __VA_ARGS__);       \
+  } while (0)
+
+// d[64 x 64] += a[64 x 16] * b[64 x 16]^T with a in registers; the first product of a sum overwrites d.
+template <class Element> DEVICE void product_nt(float (&d)[32], const u32 (&a)[4], u64 b, bool first) {
+  if (first)
+    WGMMA(64, LIST32 ", {%32, %33, %34, %35}, %36, 0, 1, 1, 0", BIND32("=f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  else
+    WGMMA(64, LIST32 ", {%32, %33, %34, %35}, %36, 1, 1, 1, 0", BIND32("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// d[64 x 64] += a[64 x 16] * b[64 x 16]^T
+template <class Element> DEVICE void product_nt(float (&d)[32], u64 a, u64 b) {
+  WGMMA(64, LIST32 ", %32, %33, 1, 1, 1, 0, 0", BIND32("+f", 0) : "l"(a), "l"(b));
+}
+
+// d[64 x 128] += a[64 x 16] * b[16 x 128]
+template <class Element> DEVICE void product_nn(float (&d)[64], u64 a, u64 b) {
+  WGMMA(128, LIST64 ", %64, %65, 1, 1, 1, 0, 1", BIND64("+f", 0) : "l"(a), "l"(b));
+}
+
+// d[64 x 256] += a[64 x 16] * b[16 x 256]
+template <class Element> DEVICE void product_nn(float (&d)[128], u64 a, u64 b) {
+  WGMMA(256, LIST128 ", %128, %129, 1, 1, 1, 0, 1", BIND64("+f", 0), BIND64("+f", 64) : "l"(a), "l"(b));
+}

@@ -1,0 +1,1 @@
+"""Times cupymla beside its peers. Run by scripts/benchmark."""

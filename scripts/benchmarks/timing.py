@@ -1,0 +1,76 @@
+"""How everything is timed, and the hardware's limits by the same method."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import cupy
+import torch
+
+Calls = Sequence[Callable[[], object]]
+"""The same call on each of several copies of its data."""
+
+ROUNDS, REPLAYS, WARM_UP, LEAST_CALLS = 3, 6, 2, 4
+REST_SECONDS = 0.05
+
+
+def copies(size: int) -> int:
+    """How many copies of `size` bytes to rotate through, so that none is still in L2 when its turn comes."""
+    return math.ceil(8 * torch.cuda.get_device_properties().L2_cache_size / size)
+
+
+def _capture(calls: Calls) -> tuple[torch.cuda.CUDAGraph, int]:
+    calls = list(calls) * math.ceil(LEAST_CALLS / len(calls))
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph, len(calls)
+
+
+def microseconds(contenders: Mapping[str, Calls]) -> dict[str, float]:
+    """The median time of one call of each. They take turns, and each turn starts on a rested GPU."""
+    graphs = {name: _capture(calls) for name, calls in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(ROUNDS):
+        for name, (graph, count) in graphs.items():
+            time.sleep(REST_SECONDS)
+            marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UP + REPLAYS)]
+            for mark in marks:
+                graph.replay()
+                mark.record()
+            torch.cuda.synchronize()
+            samples[name] += [1e3 * marks[i - 1].elapsed_time(marks[i]) / count for i in range(WARM_UP, len(marks))]
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+@functools.cache
+def _streaming_us(size: int) -> float:
+    kernel = cupy.RawKernel(Path(__file__).with_name("stream.cu").read_text(), "stream")
+    sink, words = cupy.empty(1, "uint32"), size // 16
+    buffers = [cupy.from_dlpack(torch.randn(size // 4, device="cuda")) for _ in range(copies(size))]
+
+    def read(buffer: cupy.ndarray) -> None:
+        with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
+            kernel((math.ceil(words / 2048),), (512,), (buffer, words, sink))
+
+    return microseconds({"": [functools.partial(read, buffer) for buffer in buffers]})[""]
+
+
+@functools.cache
+def matrix_rate() -> float:
+    """FLOP a microsecond in a large bfloat16 product."""
+    a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    return 2 * 8192**3 / microseconds({"": [lambda: a @ b.T]})[""]
+
+
+def limit_us(size: int, flop: int) -> float:
+    """The longer of the times to only read `size` bytes and to only multiply."""
+    return max(_streaming_us(size), flop / matrix_rate())

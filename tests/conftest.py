@@ -1,0 +1,63 @@
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "2")  # the tests run in several processes
+
+import numpy as np
+import pytest
+from support import Place
+
+import cupymla
+from cupymla import toolkit
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, where there is no GPU")
+    parser.addoption("--require-nvrtc", action="store_true", help="fail, instead of skipping, where there is no NVRTC")
+    parser.addoption("--no-memory-pool", action="store_true", help="give every CuPy array its own allocation")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-memory-pool") and not toolkit.why_no_gpu():
+        toolkit.cupy.cuda.set_allocator(None)
+
+
+@pytest.fixture(autouse=True)
+def gpu_or_skip(request):
+    if request.node.get_closest_marker("gpu") and (reason := toolkit.why_no_gpu()):
+        if request.config.getoption("--require-gpu"):
+            pytest.fail(f"--require-gpu, but {reason}", pytrace=False)
+        pytest.skip(f"needs a GPU: {reason}")
+
+
+@pytest.fixture
+def nvrtc(request):
+    try:
+        return cupymla.cuda.compiler.version()
+    except RuntimeError as error:
+        (pytest.fail if request.config.getoption("--require-nvrtc") else pytest.skip)(f"needs NVRTC: {error}")
+
+
+_ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable")]
+
+
+def _place(request, monkeypatch):
+    monkeypatch.setattr(cupymla.options, "portable", request.param == "portable")
+    monkeypatch.setattr(cupymla.options, "debug", False)
+    return Place("cpu" if request.param == "cpu" else "cuda")
+
+
+@pytest.fixture(params=["cpu", *_ON_GPU])
+def place(request, monkeypatch, gpu_or_skip):
+    """Runs a test in NumPy, on the GPU's best kernels, and on the portable ones."""
+    return _place(request, monkeypatch)
+
+
+@pytest.fixture(params=_ON_GPU)
+def gpu(request, monkeypatch, gpu_or_skip):
+    return _place(request, monkeypatch)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(2026)

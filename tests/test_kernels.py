@@ -1,0 +1,86 @@
+"""Compiles every kernel for the oldest, the tuned and the newest architecture. No GPU is needed."""
+
+import re
+
+import pytest
+from support import FLOATS, FORMATS
+
+from cupymla import PagedCache
+from cupymla.cache import pool_of
+from cupymla.cuda import blocks, cache, compiler, decode, inputs
+from cupymla.cuda.loader import Target
+from cupymla.cuda.pool import RowType, describe
+
+SHARED_LIMIT = {False: 99 * 1024, True: 227 * 1024}  # sm_86, sm_89 and sm_120; Hopper
+
+
+def row_of(format, latent_dim=512, rope_dim=64):
+    return describe(pool_of(PagedCache(2, 8, latent_dim=latent_dim, rope_dim=rope_dim, format=format, device="cpu")))[0]
+
+
+def modules_for(target):
+    yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
+    yield cache.module(target, row_of("int8_grouped", 261, 7), "float32", 4)
+    variants = decode.variants(decode.PORTABLE, target, row_of("bfloat16", 80, 16)._replace(alignment=2), "bfloat16", 2)
+    for format in FORMATS:
+        dtype = format if format in FLOATS else "bfloat16"
+        yield cache.module(target, row_of(format), dtype)
+        variants += decode.variants(
+            decode.FLOAT32 if dtype == "float32" else decode.PORTABLE, target, row_of(format), dtype
+        )
+    variants += decode.variants(decode.PORTABLE, target, RowType(512, 128))
+    variants += decode.variants(decode.FLOAT32, target, RowType(512, 128), "float32")
+    if target.hopper:
+        variants += decode.variants(decode.HOPPER, target, row_of("float16"), "float16")
+        for widths in ((latent, rope) for latent in (256, 512) for rope in (0, 32, 64)):
+            variants += decode.variants(decode.HOPPER, target, RowType(*widths))
+    yield from (module for variant in variants for module in variant)
+
+
+MODULES = list(dict.fromkeys(module for capability in (80, 90, 120) for module in modules_for(Target(capability))))
+
+
+def label(module):
+    return "-".join([module.file, module.target.arch, *map(str, module.parameters.values())])
+
+
+def test_every_source_is_covered():
+    assert {module.file for module in MODULES} == {path.name for path in compiler.SOURCES.glob("*.cu")}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("module", MODULES, ids=label)
+def test_compiles_within_its_budget(nvrtc, module):
+    log, tuned = module.compile().log, module.file.endswith("_sm90.cu")
+    assert "warning" not in log.lower() and "Performance Loss" not in log, log
+    static = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
+    assert static + module.parameters.get("SHARED_BYTES", 0) <= SHARED_LIMIT[tuned]
+    local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
+    assert local_bytes, "ptxas gave no report"
+    if tuned:
+        assert set(local_bytes) == {"0"}, log
+        assert "Used 168 registers" in log, "setmaxnreg would wait for ever for registers that the block lacks"
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype", "target", "kernel"),
+    [
+        ({}, "bfloat16", Target(90), decode.HOPPER),
+        (
+            {"page_size": 8, "latent_dim": 256, "rope_dim": 32, "format": "float16"},
+            "float16",
+            Target(90),
+            decode.HOPPER,
+        ),
+        ({"rope_dim": 0, "page_size": 128}, "bfloat16", Target(90), decode.HOPPER),
+        ({}, "bfloat16", Target(90, portable=True), decode.PORTABLE),
+        ({}, "bfloat16", Target(120), decode.PORTABLE),
+        ({}, "float16", Target(90), decode.PORTABLE),
+        ({"page_size": 1}, "bfloat16", Target(90), decode.PORTABLE),
+        ({"format": "fp8"}, "bfloat16", Target(90), decode.PORTABLE),
+        ({}, "float32", Target(90), decode.FLOAT32),
+    ],
+)
+def test_choice_of_kernel(settings, dtype, target, kernel):
+    made = PagedCache(**{"num_pages": 2, "page_size": 64, "device": "cpu", **settings})
+    assert decode.choose(target, pool_of(made), dtype) == kernel

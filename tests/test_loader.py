@@ -1,0 +1,114 @@
+"""Modules and their disk cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from support import Batch
+
+from cupymla.cuda import compiler, disk_cache
+from cupymla.cuda.loader import Module, Target
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUPYMLA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    names, original = [], compiler.compile_source
+    monkeypatch.setattr(compiler, "compile_source", lambda *all: names.append(all[1]) or original(*all))
+    return names
+
+
+def build():
+    """As a new process would."""
+    Module("blocks.cu", Target(80), {"THREADS": 32}).build()
+
+
+def test_a_later_process_does_not_compile(nvrtc, folder, compiles):
+    build()
+    build()
+    (entry,) = folder.iterdir()
+    assert compiles == ["blocks.cu"] and entry.read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:900] + bytes([b[900] ^ 1]) + b[901:]]
+)
+def test_a_damaged_entry_is_made_again(nvrtc, folder, damage):
+    build()
+    (entry,) = folder.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    build()
+    assert entry.read_bytes() == whole
+
+
+def test_a_changed_header_is_noticed(nvrtc, folder, compiles, monkeypatch):
+    build()
+    edited = shutil.copytree(compiler.SOURCES, folder.parent / "sources")
+    with (edited / "common.cuh").open("a") as header:
+        header.write("#error edited\n")
+    monkeypatch.setattr(compiler, "SOURCES", edited)
+    with pytest.raises(RuntimeError, match=r"common.cuh\(\d+\).*edited"):
+        build()
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_an_unwritable_home(nvrtc, folder, compiles, monkeypatch):
+    folder.write_text("nothing can be made under a file, not even by root")
+    monkeypatch.delenv("CUPYMLA_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(folder))
+    build()
+    build()
+    assert compiles == ["blocks.cu"]
+
+
+def test_a_spare_folder_that_others_can_write_is_not_trusted(folder):
+    folder.touch()
+    spare = folder.parent / f"cupymla-{os.getuid()}"
+    spare.mkdir()
+    spare.chmod(0o777)
+    path = disk_cache.entry("kernel", lambda: b"code")
+    assert path.parent != spare and path.read_bytes().startswith(b"code")
+
+
+def test_concurrent_processes(folder):
+    program = """if True:
+        import os
+        from cupymla.cuda import disk_cache
+        for index in range(100):
+            entry = disk_cache.entry(str(index), lambda: os.urandom(1) * 200_000).read_bytes()
+            assert entry[:-32] == entry[:1] * 200_000
+    """
+    processes = [subprocess.Popen([sys.executable, "-c", program]) for _ in range(4)]
+    assert [process.wait() for process in processes] == [0] * 4
+    assert sorted(path.name for path in folder.iterdir()) == sorted(map(str, range(100)))
+
+
+def test_import_makes_a_raw_module_of_every_source_and_compiles_none(folder):
+    pytest.importorskip("cupy")
+    program = """if True:
+        import gc, cupy, cupymla
+        from cupymla.cuda import compiler, loader
+        loaded = {m.file for m in gc.get_objects() if type(m) is loader.Module and type(m.raw) is cupy.RawModule}
+        assert loaded == {path.name for path in compiler.SOURCES.glob("*.cu")}, loaded
+    """
+    subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+    assert not folder.exists()
+
+
+def test_other_batches_never_compile(gpu, rng, monkeypatch):
+    Batch(gpu, rng, [3]).check()
+    monkeypatch.setattr(Module, "__init__", None)
+    monkeypatch.setattr(compiler, "compile_source", None)
+    Batch(gpu, rng, [900, 1, 70], queries=2, heads=128, page_size=16).check()

@@ -1,0 +1,152 @@
+"""The caller's stream, CUDA graphs and threads."""
+
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import BF16, Batch, assert_close, get
+
+from cupymla import BlockManager, decode
+from cupymla.arrays import streams
+from cupymla.toolkit import cupy
+
+
+@pytest.fixture
+def torch(gpu):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs torch with CUDA")
+    return torch
+
+
+def capture(call):
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        result = call()
+        return stream.end_capture(), result, stream
+
+
+def replay(graph):
+    graph.launch()
+    cupy.cuda.Device().synchronize()
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_graph_replays_at_other_lengths(gpu, rng, heads):
+    batch = Batch(gpu, rng, [4096, 700], [1, 2], heads)
+    *arguments, _ = batch.arguments()
+    lengths, totals = gpu.put([64, 64]), gpu.put([0, 3, 3])
+    graph, result, _ = capture(lambda: decode(*arguments, lengths, scale=batch.scale, cu_q_lens=totals))
+    lengths.set(np.array(batch.lengths))
+    totals.set(batch.totals)
+    replay(graph)
+    batch.assert_right(result)
+    assert_close(result[0], batch.decode()[0])
+
+
+def test_two_graphs_keep_their_memory(gpu, rng):
+    """Host metadata is frozen; and the workspace, the copies and a dropped `lse` belong to their graph."""
+    batches, graphs, bystanders = [Batch(gpu, rng, [3000, 90]) for _ in range(2)], [], []
+    for batch in batches:
+        q, table = batch.arguments()[:2], batch.table.copy()
+        graphs.append(capture(lambda: decode(*q, batch.cache, table, batch.lengths, scale=batch.scale)[0]) + (q,))  # noqa: B023, RUF005
+        table[:] = 0
+        gc.collect()
+        with graphs[-1][2]:  # CuPy's pool hands memory out again on the stream that freed it
+            bystanders += [cupy.zeros(size, np.uint8) for size in (64, 128, 512, 2**15, 2**20, 2**23, 2**24) * 2]
+        assert_close(batch.cache.read([-1] * 50)[1], 0)
+    cupy.cuda.Device().synchronize()
+    for graph, *_ in graphs * 2:
+        replay(graph)
+    for batch, (_, out, *_) in zip(batches, graphs, strict=True):
+        assert_close(out, batch.decode()[0])
+    assert not any(get(each).any() for each in bystanders)
+
+
+def test_a_graphs_memory_goes_with_it(gpu, rng):
+    batch = Batch(gpu, rng, [100])
+    arguments, before = batch.arguments(), set(streams._graphs)
+    graph, *_ = capture(lambda: [decode(*arguments, scale=1) for _ in range(3)])
+    (mine,) = set(streams._graphs) - before
+    assert len(streams._graphs[mine].workspaces) == 1
+    replay(graph)
+    batch.cache.read([0])  # any call with host metadata lets go of what has finished
+    assert mine in streams._graphs
+    del graph
+    deadline = time.monotonic() + 5
+    while mine in streams._graphs and time.monotonic() < deadline:
+        batch.cache.read([0])
+    assert mine not in streams._graphs
+
+
+def test_gather_under_capture_needs_out(gpu):
+    cache, metadata = gpu.cache(1), [gpu.put(each) for each in ([[0]], [0, 2], [0])]
+    out = gpu.put(np.ones((2, 512), BF16)), gpu.put(np.ones((2, 64), BF16))
+
+    def calls():
+        with pytest.raises(ValueError, match="cu_lens: expected values on the host while a graph is captured"):
+            cache.gather(*metadata)
+        cache.gather(*metadata, out=out)
+
+    replay(capture(calls)[0])
+    assert_close(out[0], 0)
+
+
+def test_a_torch_graph_of_a_whole_step(gpu, torch):
+    cache = gpu.cache(70)
+    rows, q = (torch.zeros(shape, dtype=torch.bfloat16, device="cuda") for shape in ((4096, 576), (1, 16, 576)))
+    slots, lengths = torch.arange(4096, device="cuda"), torch.tensor([64], device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        cache.write(rows[:, :512], rows[:, 512:], slots)
+        out, lse = decode(q[..., :512], q[..., 512:], cache, [range(64)], lengths, scale=1)
+        first, _ = cache.read([4095])
+    rows[3072:], lengths[0] = 1, 4096
+    graph.replay()
+    assert_close(out, 0.25)
+    assert_close(lse, np.log(4096), 1e-5)
+    assert_close(first, 1)
+
+
+def test_work_follows_a_busy_torch_stream_without_waiting_for_it(gpu, torch):
+    cache, stream = gpu.cache(4), torch.cuda.Stream()
+    manager = BlockManager(cache)
+    rows, q = (torch.zeros(shape, dtype=torch.bfloat16, device="cuda") for shape in ((3, 576), (1, 16, 576)))
+
+    def step_of(seq_id, value):
+        step = manager.advance({seq_id: 3})
+        rows.fill_(value)
+        cache.write(rows[:, :512], rows[:, 512:], step.slots)
+        return decode(q[..., :512], q[..., 512:], cache, step.block_table, step.seq_lens, scale=1)[0]
+
+    with torch.cuda.stream(stream):
+        for _ in range(3):  # so that every kernel is loaded and every pool has memory
+            step_of("warm", 1)
+        stream.synchronize()
+        torch.cuda._sleep(2 * 10**9)
+        outs = [step_of("a", 5), step_of("b", 7)]
+        assert not stream.query()
+        stream.synchronize()
+    assert_close(outs[0], 5)
+    assert_close(outs[1], 7)
+
+
+@pytest.mark.parametrize("own_streams", [True, False])
+def test_threads(gpu, rng, own_streams):
+    batches = [Batch(gpu, rng, [2000 + 500 * index, 70]) for index in range(3)]
+    arguments = [batch.arguments() for batch in batches]
+    cupy.cuda.Device().synchronize()
+
+    def work(index):
+        with cupy.cuda.Stream(non_blocking=True) if own_streams else cupy.cuda.Stream.null as stream:
+            results = [decode(*arguments[index], scale=batches[index].scale) for _ in range(50)]
+            stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(3) as pool:
+        for batch, results in zip(batches, pool.map(work, range(3)), strict=True):
+            batch.assert_right(results[0])
+            assert len({get(out).tobytes() for out, _ in results}) == 1
