@@ -90,11 +90,11 @@ class BlockManager:
     def length(self, seq_id: Hashable) -> int:
         return self._find(seq_id, "seq_id").length
 
-    def pages_needed(self, new_tokens: Mapping[Hashable, int]) -> int:
+    def pages_needed(self, new_tokens: Mapping[Any, int]) -> int:
         """The free pages that `advance(new_tokens)` would take, copies of shared pages included."""
         return self._pages_needed(*self._requests(new_tokens))
 
-    def advance(self, new_tokens: Mapping[Hashable, int], *, parents: Any = None) -> Step:
+    def advance(self, new_tokens: Mapping[Any, int], *, parents: Any = None) -> Step:
         """Make room for each sequence's new tokens, starting the sequences that are new.
 
         The step's rows follow the order of `new_tokens`. `parents` has a row for each, with the index of
@@ -168,7 +168,7 @@ class BlockManager:
             raise ValueError(f"{name}: expected the id of a live sequence, got {seq_id!r}")
         return self._sequences[seq_id]
 
-    def _requests(self, new_tokens: Mapping[Hashable, int]) -> tuple[list[_Sequence], list[int]]:
+    def _requests(self, new_tokens: Mapping[Any, int]) -> tuple[list[_Sequence], list[int]]:
         if not isinstance(new_tokens, Mapping):
             raise TypeError(f"new_tokens: expected a dict of sequence id to count, got {type(new_tokens).__name__}")
         counts = [

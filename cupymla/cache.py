@@ -153,7 +153,7 @@ class PagedCache:
     def gather(
         self, block_table: Any, cu_lens: Any, offsets: Any, *, dtype: Any = None, out: tuple[Any, Any] | None = None
     ) -> tuple[Any, Any]:
-        """The dequantised (latent, rope) of `cu_lens[b + 1] - cu_lens[b]` tokens of each sequence, from `offsets[b]` on.
+        """The dequantised (latent, rope) of `cu_lens[b + 1] - cu_lens[b]` tokens a sequence, from `offsets[b]` on.
 
         `out` is a pair of arrays; their rows past the last total become zeros. Without it, device
         `cu_lens` must be fetched to size the result, which synchronises.

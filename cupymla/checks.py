@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from typing import Any
 
@@ -36,9 +35,9 @@ def real(value: Any, name: str) -> float:
             value = float(np.asarray(value))
         except (TypeError, ValueError):
             raise TypeError(f"{name}: expected a number on the host, got {type(value).__name__}") from None
-    if not math.fabs(value) < 3.4e38:
+    if not -3.4e38 < value < 3.4e38:
         raise ValueError(f"{name}: expected a finite number, got {value}")
-    return float(value)
+    return value  # type: ignore[no-any-return]
 
 
 def float_dtype(dtype: object, name: str) -> str:

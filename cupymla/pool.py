@@ -26,6 +26,8 @@ class Pool:
     """What stored values are multiplied by: 1 unless the format is scaled."""
     prepared: dict[Any, Any] = field(default_factory=dict)
     """Whatever the launchers work out once for this memory."""
+    decodes: dict[Any, Any] = field(default_factory=dict)
+    """Earlier calls, by the layouts of their arrays."""
 
     def __post_init__(self) -> None:
         self.num_pages, self.page_size, self.latent_dim = self.latent.shape

@@ -45,6 +45,7 @@ struct Integers {
     const char* item = data + byte_offset + index * stride;
     return item_bytes == 8 ? *reinterpret_cast<const i64*>(item) : *reinterpret_cast<const int*>(item);
   }
+  DEVICE void prefetch(i64 index) const { asm volatile("prefetch.global.L1 [%0];" ::"l"(data + index * stride)); }
 };
 
 DEVICE int lane_id() { return threadIdx.x % 32; }

@@ -25,7 +25,12 @@ struct alignas(16) Part {
 struct Slot {
   Part part;
   float lse[ROWS];  // in base 2
-  alignas(128) float out[ROWS][LATENT];
+  // In the order in which tensor-core fragments fill whole cache lines without a shuffle: a float4
+  // holds columns 2i, 2i + 1, 2i + 8 and 2i + 9 of a run of 16, and two rows share a line.
+  alignas(128) float4 out[ROWS / 2][LATENT / 16][2][4];
+
+  DEVICE float4& four(int row, int column) { return out[row / 2][column / 16][row % 2][column % 8 / 2]; }
+  DEVICE float2& pair(int row, int column) { return reinterpret_cast<float2*>(&four(row, column))[column % 16 / 8]; }
 };
 static_assert(sizeof(Slot) == SLOT_BYTES, "the launcher sizes the workspace");
 

@@ -9,7 +9,10 @@
 #include "decode_args.cuh"
 #include "softmax.cuh"
 
-constexpr int FOURS = LATENT / 4;  // a row
+// Items are the float4s of Slot::out, in order.
+constexpr int PAIR_ITEMS = 2 * LATENT / 4;  // in a pair of rows
+DEVICE int item_row(u32 item) { return item / PAIR_ITEMS * 2 + item / 4 % 2; }
+DEVICE int item_column(u32 item) { return item % PAIR_ITEMS / 8 * 16 + item % 4 * 2; }
 
 // The merge of some parts, for four columns of one row.
 struct State {
@@ -24,15 +27,15 @@ struct State {
   }
 
   // Parts `index`, `index + step` and so on, all loaded before the first is used.
-  template <int BATCH> DEVICE void add(const Slot* first, const Part& part, int row, int column, int index, int step) {
+  template <int BATCH> DEVICE void add(const Slot* first, const Part& part, u32 item, int index, int step) {
     float lse[BATCH], values[BATCH][4] = {}, peak = top;
 #pragma unroll
     for (int i = 0; i < BATCH; ++i, index += step) {
       lse[i] = minus_infinity();
       if (index >= part.count) continue;
       const Slot& slot = first[index ? 2 * index * part.block_step : 1];
-      lse[i] = slot.lse[row];
-      load_floats<float, 16>(values[i], reinterpret_cast<const char*>(&slot.out[row][column]));
+      lse[i] = slot.lse[item_row(item)];
+      load_floats<float, 16>(values[i], reinterpret_cast<const char*>(slot.out) + 16 * item);
     }
 #pragma unroll
     for (float value : lse) peak = fmaxf(peak, value);
@@ -62,7 +65,7 @@ struct State {
 // ITEMS runs of four columns at once, to keep as many loads in flight with few parts as with many.
 template <int BATCH, int ITEMS> DEVICE void combine(const DecodeArgs& args, const Part& part) {
   const Slot* first = args.slots + 2 * (blockIdx.x - part.index * part.block_step);
-  const int total = part.rows * FOURS, each = ceil_div<u32>(total, 2 * part.count) * 2;  // whole sectors
+  const int total = ceil_div(part.rows, 2) * PAIR_ITEMS, each = ceil_div<u32>(total, 2 * part.count) * 2;  // whole sectors
   const int begin = part.index * each, end = min(begin + each, total);
   int ways_log = 0;
   while (ways_log < 4 && BATCH << ways_log < part.count) ++ways_log;
@@ -74,18 +77,20 @@ template <int BATCH, int ITEMS> DEVICE void combine(const DecodeArgs& args, cons
 #pragma unroll
       for (int i = 0; i < ITEMS; ++i) {
         const u32 item = min(start + i * stride + (lane_id() & (width - 1)), end - 1);
-        states[i].template add<BATCH>(first, part, item / FOURS, item % FOURS * 4, index, 1 << ways_log);
+        states[i].template add<BATCH>(first, part, item, index, 1 << ways_log);
       }
     }
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
       State& state = states[i];
       if (ITEMS == 1) state.merge_lanes(width);
-      const u32 item = start + i * stride + lane_id(), row = part.first_row + item / FOURS, column = item % FOURS * 4;
-      if (way > 0 || item >= end) continue;
+      const u32 item = start + i * stride + lane_id(), row = part.first_row + item_row(item), column = item_column(item);
+      if (way > 0 || item >= end || item_row(item) >= part.rows) continue;
 #pragma unroll
       for (float& value : state.out) value *= normaliser(state.sum);
-      store_floats<T, OUT_ALIGN>(args.row_of(args.out, row) + column * sizeof(T), state.out);
+      char* to = args.row_of(args.out, row) + column * sizeof(T);
+      store_floats<T, OUT_ALIGN>(to, {state.out[0], state.out[1]});
+      store_floats<T, OUT_ALIGN>(to + 8 * sizeof(T), {state.out[2], state.out[3]});
       if (column == 0) args.lse[row] = (state.top + __log2f(state.sum)) * LN_2;
     }
   }

@@ -92,13 +92,18 @@ decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ 
 
     if (!exists) continue;
     if (lane_id() == 0) args.store_lse(segment, row, top + log2f(sum));
-    char* to = segment.slot < 0 ? args.row_of(args.out, args.first_row(segment) + row)
-                                : reinterpret_cast<char*>(args.slots[segment.slot].out[row]);
 #pragma unroll
     for (int step = 0; step < OUT_STEPS; ++step) {
+      const int column = column_of(step);
+      if (column >= LATENT) break;
 #pragma unroll
       for (float& value : out[step]) value *= normaliser(sum) * pool.scale;
-      if (column_of(step) < LATENT) store_floats<float, OUT_ALIGN>(to + 4 * column_of(step), out[step]);
+      if (segment.slot < 0) {
+        store_floats<float, OUT_ALIGN>(args.row_of(args.out, args.first_row(segment) + row) + 4 * column, out[step]);
+      } else {
+        args.slots[segment.slot].pair(row, column) = {out[step][0], out[step][1]};
+        args.slots[segment.slot].pair(row, column + 2) = {out[step][2], out[step][3]};
+      }
     }
   }
 }

@@ -52,7 +52,7 @@ template <int KEYS> class Plan {
     int fewest = INT32_TOP, most_tiles = 0;
     u32 factors = LARGEST_TEAM;  // its lowest bit divides every sequence's groups
     bool threes = true;
-#pragma unroll 2
+#pragma unroll 1
     for (int index = lane_id(); index <= args.batch; index += 32) {
       const Sequence s = read(args, index);
       passes += s.groups;
@@ -108,6 +108,12 @@ template <int KEYS> class Plan {
   }
 
  public:
+  // The planning warp reads 32 lengths at a time. Other threads can bring the later ones into L1 meanwhile.
+  static DEVICE void prefetch(const DecodeArgs& args) {
+    if (threadIdx.x < args.batch) args.seq_lens.prefetch(threadIdx.x);
+    if (threadIdx.x <= args.batch && args.cu_q_lens.data) args.cu_q_lens.prefetch(threadIdx.x);
+  }
+
   // All lanes of a warp call this. One thread of the block `records` what its slots hold.
   DEVICE void start(const DecodeArgs& args, bool records) {
     if (records) args.slots[2 * blockIdx.x].part.count = args.slots[2 * blockIdx.x + 1].part.count = 0;

@@ -26,7 +26,7 @@ constexpr int SCORER_BARRIER = 1, FEEDER = 11;
 constexpr int SCORER_REGISTERS = 184, MIXER_REGISTERS = 160, HELD_COLUMNS = LATENT - 16;
 static_assert(ROWS == 64 && THREADS == 384 && ROPE <= 64 && sizeof(T) == 2);
 
-// The next tile to fetch. It lives in shared memory because the feeder has no registers to spare.
+// The first of the tiles that were last looked up. It lives in shared memory because the feeder has no registers to spare.
 struct Cursor {
   Plan<KEYS> plan;
   int post, tile;
@@ -45,7 +45,7 @@ struct Shared {
   Note notes[2];
   Segment segments[POSTS];  // one without tiles ends the list
   Cursor cursor;
-  Barrier posted[POSTS], landed[STAGES][Tile::SLABS], freed[STAGES];
+  Barrier posted[POSTS], landed[STAGES], freed[STAGES];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
@@ -60,41 +60,48 @@ template <class Attend> DEVICE void for_each_segment(Shared& shared, Attend atte
 
 // ---- Feeder
 
-// Moves the cursor to the next tile, posting its segment if that is new, and looks up its rows.
-DEVICE Source::Lookup look_ahead(Shared& shared, const DecodeArgs& args, const Source& source) {
-  Cursor& cursor = shared.cursor;
-  __syncwarp();
-  if (lane_id() == 0 && ++cursor.tile == shared.segments[cursor.post].end) {
-    cursor.post = cursor.post + 1 == POSTS ? 0 : cursor.post + 1;
-    Segment& segment = shared.segments[cursor.post];
-    if (!cursor.plan.next(args, segment, true)) segment.begin = segment.end = 0;
-    cursor.tile = segment.begin;
-    shared.posted[cursor.post].arrive();
-  }
-  __syncwarp();
-  return source.look_up(shared.segments[cursor.post], cursor.tile);
-}
+// Its warp's next product waits for whatever it does, so most tiles cost it only the copy itself.
+struct Feeder {
+  Source::Lookup lookup;
+  int tiles;  // looked up and not yet fetched; 0 when the block's work has all been fetched
 
-// Starts the copy of the cursor's tile, if there is one left, into a stage that nobody reads any more.
-DEVICE void feed(Shared& shared, const DecodeArgs& args, const Source& source, Source::Lookup& lookup, int stage) {
-  const Segment& segment = shared.segments[shared.cursor.post];
-  if (segment.end == 0) return;
-  source.fill(shared.tiles[stage], shared.landed[stage], segment, lookup);
-  lookup = look_ahead(shared, args, source);
-}
-
-DEVICE Source::Lookup start_feeding(Shared& shared, const DecodeArgs& args, const Source& source) {
-  Plan<KEYS> plan;
-  plan.start(args, lane_id() == 0);
-  if (lane_id() == 0) {
-    shared.cursor = {plan, POSTS - 1, -1};  // as if on the last tile of a segment before the first
-    shared.segments[POSTS - 1].end = 0;
+  // Moves the cursor to the next run of tiles, posting their segment if that is new, and looks them up.
+  DEVICE void look_ahead(Shared& shared, const DecodeArgs& args, const Source& source) {
+    Cursor& cursor = shared.cursor;
+    __syncwarp();
+    if (lane_id() == 0 && (cursor.tile += source.reach()) >= shared.segments[cursor.post].end) {
+      const int post = cursor.post = cursor.post + 1 == POSTS ? 0 : cursor.post + 1;
+      Segment segment = {};
+      cursor.plan.next(args, segment, true);
+      shared.segments[post] = segment;
+      shared.posted[post].arrive();
+      cursor.tile = segment.begin;
+    }
+    __syncwarp();
+    const Segment& segment = shared.segments[cursor.post];
+    tiles = uniform(min(source.reach(), segment.end - cursor.tile));
+    lookup = source.look_up(segment, cursor.tile);
   }
-  Source::Lookup lookup = look_ahead(shared, args, source);
+
+  // Starts the copy of the next tile, if there is one, into a stage that nobody reads any more.
+  DEVICE void feed(Shared& shared, const DecodeArgs& args, const Source& source, int stage) {
+    if (tiles == 0) return;
+    source.fill(shared.tiles[stage], shared.landed[stage], lookup);
+    if (--tiles == 0) look_ahead(shared, args, source);
+  }
+
+  DEVICE void start(Shared& shared, const DecodeArgs& args, const Source& source) {
+    Plan<KEYS> plan;
+    plan.start(args, lane_id() == 0);
+    if (lane_id() == 0) {
+      shared.cursor = {plan, POSTS - 1, 0};  // as if at the end of a segment before the first
+      shared.segments[POSTS - 1].end = 0;
+    }
+    look_ahead(shared, args, source);
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; ++stage) feed(shared, args, source, lookup, stage);
-  return lookup;
-}
+    for (int stage = 0; stage < STAGES; ++stage) feed(shared, args, source, stage);
+  }
+};
 
 // ---- Scorer
 
@@ -134,23 +141,18 @@ DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, con
 
 // scores = queries * tile^T. `near_end` is called shortly before the products end.
 template <class Callback>
-DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& shared, Ring<STAGES> stage, Callback near_end) {
-  const Tile& tile = shared.tiles[stage.index];
+DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& shared, const Tile& tile, Callback near_end) {
   const Operand keys(shared_address(tile.latent), Tile::DOWN), keys_rope(shared_address(tile.rope), ATOM_BYTES);
   const Operand q_rope(shared_address(shared.q_rope), ATOM_BYTES);
+  fence_registers();
 #pragma unroll
   for (int column = 0; column < HELD_COLUMNS; column += 16) {
-    if (column % Tile::SLAB_COLUMNS == 0) {
-      shared.landed[stage.index][column / Tile::SLAB_COLUMNS].wait(stage.parity);
-      fence_registers();
-    }
     product_nt<T>(scores, q[column / 16], keys.at(Tile::column_offset(column)), column == 0);
-    if (column == HELD_COLUMNS - 16 * TUNE_HAND) near_end();
+    if (column == HELD_COLUMNS - 48) near_end();
   }
   product_nt<T>(scores, narrow_operand(shared_address(shared.q_last)), keys.at(Tile::column_offset(HELD_COLUMNS)));
 #pragma unroll
   for (int column = 0; column < ROPE; column += 16) product_nt<T>(scores, q_rope.at(2 * column), keys_rope.at(2 * column));
-  if (TUNE_HAND == 0) near_end();
   finish_products(scores);
 }
 
@@ -161,7 +163,7 @@ DEVICE void clear_stale_rows(Tile& tile, int rows) {
 #pragma unroll 1
   for (u32 item = rows * PIECES + recomputed(threadIdx.x); item < end * PIECES; item += 128) {
     const u32 row = item / PIECES, column = item % PIECES * 8;
-    *reinterpret_cast<uint4*>(tile.latent[0][row / 8] + Tile::column_offset(column) + row % 8 * 128) = {};
+    *reinterpret_cast<uint4*>(tile.latent[row / 8] + Tile::column_offset(column) + row % 8 * 128) = {};
   }
 }
 
@@ -203,9 +205,12 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
 
     for (int index = uniform(segment.begin); index < end; ++index, stage.advance()) {
       Tile& tile = shared.tiles[stage.index];
-      if (!TUNE_DEFER || !shared.landed[stage.index][0].has_passed(stage.parity)) send_note();  // never hold it while idle
+      if (!shared.landed[stage.index].has_passed(stage.parity)) {
+        send_note();  // never hold it while idle
+        shared.landed[stage.index].wait(stage.parity);
+      }
       float scores[32];
-      multiply_scores(scores, q, shared, stage, send_note);
+      multiply_scores(scores, q, shared, tile, send_note);
       sync_threads(SCORER_BARRIER, 128);  // no warp reads the tile's keys any more
 
 #pragma unroll
@@ -236,8 +241,8 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
 // ---- Mixers
 
 DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, int first_row, int first_column, bool feeds) {
-  Source::Lookup lookup = {};
-  if (feeds) lookup = start_feeding(shared, args, source);
+  Feeder feeder = {};
+  if (feeds) feeder.start(shared, args, source);
   Ring<STAGES> stage;
   Ring<2> note;
 
@@ -267,7 +272,7 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, in
       else if (lane_id() < CLUSTER) shared.freed[stage.index].arrive_in(lane_id());
       if (feeds) {  // waiting after the last tile too, the block outlives its partner's arrivals here
         shared.freed[stage.index].wait(stage.parity);
-        feed(shared, args, source, lookup, stage.index);
+        feeder.feed(shared, args, source, stage.index);
       }
     }
     apply_note();
@@ -290,12 +295,13 @@ decode_sm90(const __grid_constant__ DecodeArgs args, const __grid_constant__ Poo
     for (Barrier& posted : shared.posted) posted.init(1);
     for (Note& note : shared.notes) note.sent.init(4), note.read.init(8);
     for (int stage = 0; stage < STAGES; ++stage) {
-      for (Barrier& landed : shared.landed[stage]) landed.init(Source::ARRIVALS);
+      shared.landed[stage].init(Source::ARRIVALS);
       shared.freed[stage].init(8 * CLUSTER);
     }
   }
   publish_barriers<CLUSTER>();
   await_earlier_kernels();
+  Plan<KEYS>::prefetch(args);
 
   if (warp < 4) {
     take_registers<SCORER_REGISTERS>();

@@ -3,27 +3,18 @@
 #include "decode_args.cuh"
 #include "softmax.cuh"
 
-// One row half of `values` to a row of Elements. Neighbouring lanes first trade
-// pairs of columns, so that each stores four and a quad fills whole sectors.
-template <class Element, int ALIGN, int N>
-DEVICE void store_row_half(char* row, bool wanted, int columns, const float (&values)[N], int half) {
-  const bool odd = lane_id() % 2;
-  row += (odd * 8 + lane_id() % 4 / 2 * 4) * sizeof(Element);
-#pragma unroll
-  for (int step = 0; step < N / 8; ++step) {
-    const float* pair = &values[8 * step + 2 * half];  // and the pair eight columns on, at pair[4]
-    const float mine[4] = {pair[0], pair[1], pair[4], pair[5]};
-    char* to = row + 16 * step * sizeof(Element);
-    if constexpr (sizeof(Element) == 2 && ALIGN >= 8) {
-      const u32 low = pack<Element>(mine[0], mine[1]), high = pack<Element>(mine[2], mine[3]);
-      const u32 theirs = __shfl_xor_sync(ALL_LANES, odd ? low : high, 1);
-      if (wanted && 16 * step < columns) *reinterpret_cast<uint2*>(to) = {odd ? theirs : low, odd ? high : theirs};
-    } else {
-      const float a = __shfl_xor_sync(ALL_LANES, odd ? mine[0] : mine[2], 1);
-      const float b = __shfl_xor_sync(ALL_LANES, odd ? mine[1] : mine[3], 1);
-      const float four[4] = {odd ? a : mine[0], odd ? b : mine[1], odd ? mine[2] : a, odd ? mine[3] : b};
-      if (wanted && 16 * step < columns) store_floats<Element, ALIGN>(to, four);
-    }
+// Sixteen columns of a row: a lane has the pair `low`, and the pair `high` eight columns on.
+DEVICE void store_sixteen(char* to, bool wanted, const float (&low)[2], const float (&high)[2]) {
+  const int lane = lane_id() % 4;
+  if constexpr (OUT_ALIGN >= 8) {
+    // Neighbouring lanes trade pairs, so that each stores four columns and a quad fills a sector.
+    const bool odd = lane % 2;
+    const u32 a = pack<T>(low[0], low[1]), b = pack<T>(high[0], high[1]);
+    const u32 theirs = __shfl_xor_sync(ALL_LANES, odd ? a : b, 1);
+    if (wanted) reinterpret_cast<uint2*>(to)[2 * odd + lane / 2] = {odd ? theirs : a, odd ? b : theirs};
+  } else if (wanted) {
+    store_floats<T, OUT_ALIGN>(to + 4 * lane, low);
+    store_floats<T, OUT_ALIGN>(to + 4 * lane + 16, high);
   }
 }
 
@@ -36,12 +27,18 @@ DEVICE void store_output(const DecodeArgs& args, const Segment& segment, int fir
     if (first_row + 8 * half >= segment.rows) break;
     const int row = first_row + fragment_row(half);
     const bool wanted = row < segment.rows;
+    const float* v = values + 2 * half;
     if (segment.slot < 0) {
-      char* to = args.row_of(args.out, args.first_row(segment) + row) + first_column * sizeof(T);
-      store_row_half<T, OUT_ALIGN>(to, wanted, columns, values, half);
+      char* to = args.row_of(args.out, args.first_row(segment) + row) + 2 * first_column;
+#pragma unroll
+      for (int i = 0; i < N; i += 8) store_sixteen(to + 4 * i, wanted && 2 * i < columns, {v[i], v[i + 1]}, {v[i + 4], v[i + 5]});
     } else {
-      char* to = reinterpret_cast<char*>(&args.slots[segment.slot].out[row][first_column]);
-      store_row_half<float, 16>(to, wanted, columns, values, half);
+      float4* to = &args.slots[segment.slot].four(row, first_column + 2 * (lane_id() % 4));
+#pragma unroll
+      for (int i = 0; i < N && 2 * i < columns; i += 8) {
+        if (wanted) to[i] = {v[i], v[i + 1], v[i + 4], v[i + 5]};
+        if (i % 16) __syncwarp();  // or ptxas gathers so many float4s ahead that it spills
+      }
     }
   }
 }

@@ -71,24 +71,19 @@ DEVICE u64 eviction_policy(bool once) {
   return once ? first : normal;
 }
 
-// Copies the box at (0, 0, c2, c3, c4) to the same address in each of the cluster's blocks, and
+// Copies the box at (0, 0, 0, c3, c4) to the same address in each of the cluster's blocks, and
 // counts its bytes at their `landed`. What lies outside the tensor arrives as zeros.
 template <int CLUSTER_BLOCKS>
-DEVICE void copy_box(u32 to, const TensorMap& map, int c2, int c3, int c4, Barrier& landed, u64 policy) {
+DEVICE void copy_box(u32 to, const TensorMap& map, int c3, int c4, Barrier& landed, u64 policy) {
   if constexpr (CLUSTER_BLOCKS == 1)
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {0, 0, %2, %3, %4}], [%5], %6;"
-                 ::"r"(to), "l"(&map), "r"(c2), "r"(c3), "r"(c4), "r"(shared_address(&landed)), "l"(policy) : "memory");
+                 " [%0], [%1, {0, 0, 0, %2, %3}], [%4], %5;"
+                 ::"r"(to), "l"(&map), "r"(c3), "r"(c4), "r"(shared_address(&landed)), "l"(policy) : "memory");
   else
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-                 " [%0], [%1, {0, 0, %2, %3, %4}], [%5], %6, %7;"
-                 ::"r"(to), "l"(&map), "r"(c2), "r"(c3), "r"(c4), "r"(shared_address(&landed)),
+                 " [%0], [%1, {0, 0, 0, %2, %3}], [%4], %5, %6;"
+                 ::"r"(to), "l"(&map), "r"(c3), "r"(c4), "r"(shared_address(&landed)),
                    "h"(u16((1 << CLUSTER_BLOCKS) - 1)), "l"(policy) : "memory");
-}
-
-DEVICE void prefetch_box(const TensorMap& map, int c2, int c3, int c4) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, 0, %1, %2, %3}];"
-               ::"l"(&map), "r"(c2), "r"(c3), "r"(c4) : "memory");
 }
 
 // ---- The 128-byte swizzle

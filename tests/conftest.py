@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "2")  # the tests run in several processes
+os.environ.setdefault("OMP_NUM_THREADS", "2")
 
 import numpy as np
 import pytest

@@ -15,7 +15,7 @@ TOKENS = 150
 
 @functools.cache
 def deepseek(heads):
-    """Runs DeepseekV3Attention on two sequences. Returns its absorbed queries, its rows, the way out, and its output."""
+    """DeepseekV3Attention on two sequences: its absorbed queries, its rows, the way out, and its output."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     from transformers.models.deepseek_v3 import modeling_deepseek_v3 as modeling
 

@@ -9,7 +9,7 @@ import pytest
 from support import BF16, Batch, assert_close, get
 
 from cupymla import BlockManager, decode
-from cupymla.arrays import streams
+from cupymla.arrays import Side, streams
 from cupymla.toolkit import cupy
 
 
@@ -150,3 +150,27 @@ def test_threads(gpu, rng, own_streams):
         for batch, results in zip(batches, pool.map(work, range(3)), strict=True):
             batch.assert_right(results[0])
             assert len({get(out).tobytes() for out, _ in results}) == 1
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_repeated_calls_follow_their_arrays(gpu, rng, library, request, monkeypatch):
+    """A call with the layouts of an earlier one skips the checks, and must differ from it in nothing else."""
+    convert = request.getfixturevalue("torch").from_dlpack if library == "torch" else lambda array: array
+    batch, results = Batch(gpu, rng, [900, 70], [2, 1]), []
+
+    def call(shift=0, into=False, **keywords):
+        batch.q = rng.standard_normal(batch.q.shape, "f").astype(BF16)
+        q = convert(gpu.put(np.r_[np.zeros(shift, BF16), batch.q.ravel()]))[shift:].reshape(batch.q.shape)
+        table, lengths, totals = (convert(gpu.put(each)) for each in (batch.table, batch.lengths, batch.totals))
+        out = convert(gpu.put(np.zeros((3, 16, 512), BF16))) if into else None
+        keywords = {"scale": batch.scale, **keywords}
+        result = decode(*batch.halves(q), batch.cache, table, lengths, cu_q_lens=totals, out=out, **keywords)
+        assert type(result[0]) is type(result[1]) is type(q) and (result[0] is out) == into
+        batch.assert_right(result, **keywords)
+        results.append((q, table, lengths, totals, result))  # so that the next call's lie elsewhere
+
+    for keywords in ({}, {"into": True}, {"causal": False}, {"shift": 1}, {"shift": 1}):
+        call(**keywords)
+    monkeypatch.setattr(Side, "__enter__", None)
+    for keywords in ({}, {"into": True}, {"causal": False}, {"scale": 0.05}, {"shift": 8}):
+        call(**keywords)

@@ -6,6 +6,7 @@
 from .array import DTYPES, HOST, ITEM_BYTES, Array, dtype_name, parse_device, place_name
 from .libraries import native_library, view
 from .metadata import Integers, bit_masks, integers
+from .repeats import Repeat, glance
 from .side import Side
 
 __all__ = [
@@ -14,9 +15,11 @@ __all__ = [
     "ITEM_BYTES",
     "Array",
     "Integers",
+    "Repeat",
     "Side",
     "bit_masks",
     "dtype_name",
+    "glance",
     "integers",
     "native_library",
     "parse_device",

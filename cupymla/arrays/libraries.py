@@ -6,6 +6,7 @@ torch and JAX are never imported here. An array of theirs can only come from a c
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,10 @@ class Library:
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
         return native_library(device).empty(shape, dtype, device)
+
+    def maker(self, shape: tuple[int, ...], dtype: str) -> Callable[[], tuple[Any, int]]:
+        """The quickest way to make many such arrays on the current device, each with its address."""
+        raise NotImplementedError
 
     def result(self, made: Array) -> Any:
         """What the caller gets for an array from `empty`, once the work on it is queued."""
@@ -87,6 +92,10 @@ class _CuPy(Library):
         made = cupy.ndarray(shape, DTYPES[dtype])
         return Array(made.data.ptr, shape, dense_strides(shape, dtype), dtype, device, self, made)
 
+    def maker(self, shape: tuple[int, ...], dtype: str) -> Callable[[], tuple[Any, int]]:
+        new, numpy_dtype = cupy.ndarray, DTYPES[dtype]
+        return lambda: (made := new(shape, numpy_dtype), made.data.ptr)
+
     def wrap(self, array: Array) -> Any:
         dtype = DTYPES["uint8" if array.dtype == "float8_e4m3fn" else array.dtype]  # CuPy has no fp8
         low, size = array.extent()
@@ -110,7 +119,11 @@ class _Torch(Library):
         self.dtypes = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
         self.names = {dtype: name for name, dtype in self.dtypes.items()}
         self.devices: dict[int, Any] = {HOST: torch.device("cpu")}
-        # The public way builds a Stream object, which costs more than a kernel launch.
+        # What torch's compiled code calls, where it is there: the public ways each cost more than a launch.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        self.empty_strided = getattr(guards, "_empty_strided_cuda", None) or (
+            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+        )
         self.raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
             lambda device: torch.cuda.current_stream(device).cuda_stream
         )
@@ -140,6 +153,11 @@ class _Torch(Library):
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
         made = self.torch.empty(*shape, dtype=self.dtypes[dtype], device=self._device(device))
         return Array(made.data_ptr(), shape, dense_strides(shape, dtype), dtype, device, self, made)
+
+    def maker(self, shape: tuple[int, ...], dtype: str) -> Callable[[], tuple[Any, int]]:
+        like = self.torch.empty(shape, dtype=self.dtypes[dtype], device="meta")
+        new, strides, torch_dtype = self.empty_strided, like.stride(), like.dtype
+        return lambda: (made := new(shape, strides, torch_dtype), made.data_ptr())
 
     def wrap(self, array: Array) -> Any:
         dtype, device, size = self.dtypes[array.dtype], self._device(array.device), ITEM_BYTES[array.dtype]

@@ -20,9 +20,11 @@ from .metadata import Integers
 class _Thread(threading.local):
     bound = False
     """Whether this thread has a CUDA context, which the driver's calls do not make for themselves."""
+    workspace: tuple[int, int, int, int, Any] = (HOST, 0, 0, 0, None)
+    """Device, stream, size, address and owner of the last one used outside a graph."""
 
 
-_thread = _Thread()
+this_thread = _Thread()
 
 
 class Side:
@@ -77,9 +79,9 @@ class Side:
             return self
         runtime = cupy.cuda.runtime
         self._previous = runtime.getDevice()
-        if self._previous != self.device or not _thread.bound:
+        if self._previous != self.device or not this_thread.bound:
             runtime.setDevice(self.device)
-            _thread.bound = True
+            this_thread.bound = True
         for other in self._others:
             streams.order(other, self.stream)
         if self._foreign and not streams.capturing(self.stream):
@@ -128,10 +130,13 @@ class Side:
 
     def workspace(self, size: int) -> int:
         """The address of device bytes that are this call's until its kernels have run."""
-        if not (self.stream and self._needs_graph_memory(self.library)):
-            ptr, owner = self.library.allocate(size, self.device)
-            self._temporary.append(owner)
-            return ptr
+        if not streams.capturing(self.stream):
+            device, stream, have, *_ = this_thread.workspace
+            if (device, stream) != (self.device, self.stream) or have < size:
+                this_thread.workspace = self.device, self.stream, size, *self.library.allocate(size, self.device)
+            return this_thread.workspace[3]
+        if not self._needs_graph_memory(self.library):
+            return self.empty((size,), "uint8").ptr
         workspaces = streams.graph_memory(self.stream).workspaces
         if workspaces.get(self.stream, (0, 0))[1] < size:
             workspaces[self.stream] = self.empty((size,), "uint8").ptr, size

@@ -95,7 +95,6 @@ def _run(device: int, format: str, heads: int, batch: int, typical_length: int) 
     seconds = _seconds(attend, wait, 1 if on_host else 20)
     row_bytes = sum(part.shape[2] * arrays.ITEM_BYTES[part.dtype] for part in pool_of(cache).parts)
     read, flop = sum(lengths) * row_bytes, 2 * sum(lengths) * heads * (2 * LATENT + ROPE)
-    print(
-        f"rate     {seconds * 1e6:,.0f} us a step: {read / seconds / 1e9:,.1f} GB/s, {flop / seconds / 1e12:,.2f} TFLOP/s"
-    )
+    rates = f"{read / seconds / 1e9:,.1f} GB/s, {flop / seconds / 1e12:,.2f} TFLOP/s"
+    print(f"rate     {seconds * 1e6:,.0f} us a step: {rates}")
     return 0 if error <= tolerance else 1

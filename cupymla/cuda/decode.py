@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import checks, toolkit
-from ..arrays import Array, Integers, Side
+from ..arrays import Array, Integers, Repeat, Side
 from ..pool import Pool
 from ..settings import options
 from . import inputs, loader, tensor_maps
-from .inputs import INTEGERS
 from .loader import Block, Kernel, Module, Target
-from .pool import TABLE, RowType, describe
+from .pool import RowType, describe
 
 HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"
-_ARGUMENTS = loader.Arguments(f"9q2q{TABLE}{INTEGERS}{INTEGERS}{INTEGERS}6if", blocks=2)
+# DecodeArgs. Each array is its address, then the rest of its Tensor, BlockTable or Integers as bytes.
+_ARGUMENTS = loader.Arguments(f"{'q16s' * 3} 2q q32s {'q16s' * 3} 24s f", blocks=2)
 _MOST_ROWS = 2**30
 _HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -49,10 +50,8 @@ def variants(name: str, target: Target, row: RowType, dtype: str = "bfloat16", a
         ]
     tile, rest = 128 * (row.latent_dim + 64), 11 * 1024
     stages = min((_HOPPER_SHARED_BYTES - rest) // tile, 4)
-    tune = {f"TUNE_{k}": v for k, v in tensor_maps.TUNE.items()}
     return [
-        _variant(*common, 64, THREADS=384, CLUSTER=n, STAGES=stages, SHARED_BYTES=stages * tile + rest, **tune)
-        for n in (1, 2)
+        _variant(*common, 64, THREADS=384, CLUSTER=n, STAGES=stages, SHARED_BYTES=stages * tile + rest) for n in (1, 2)
     ]
 
 
@@ -118,6 +117,40 @@ def _route(device: int, pool: Pool, dtype: str, alignment: int) -> _Route:
     return _Route(launches[0], launches[-1], choices[0].attend.parameters["ROWS"], pool_struct, maps)
 
 
+class Call:
+    """A decode, ready but for its addresses and its scale."""
+
+    def __init__(self, route: _Route, launch: _Launch, fields: list[tuple[int, ...]], sizes: tuple[int, ...]) -> None:
+        self._launch = launch
+        self._pool, self._maps = route.pool.address, route.maps.address
+        self._layouts = [struct.pack(f"{len(each) - 1}q", *each[1:]) for each in fields]
+        self._sizes = struct.pack("6i", *sizes)
+
+    def launch(self, stream: int, addresses: list[int], lse: int, workspace: int, scale: float) -> None:
+        """`addresses` are those of q_latent, q_rope, the table, seq_lens, cu_q_lens, tree_mask and out."""
+        q, rope, table, lens, totals, masks, out = addresses
+        q_rest, rope_rest, table_rest, lens_rest, totals_rest, masks_rest, out_rest = self._layouts
+        _ARGUMENTS.write(
+            self._pool, self._maps, q, q_rest, rope, rope_rest, out, out_rest, lse, workspace,
+            table, table_rest, lens, lens_rest, totals, totals_rest, masks, masks_rest, self._sizes, scale,
+        )  # fmt: skip
+        launch, arguments = self._launch, _ARGUMENTS.address
+        launch.attend.launch(stream, launch.blocks, arguments)
+        launch.combine.launch(stream, launch.blocks, arguments)
+
+    def again(self, repeat: Repeat, addresses: list[int], scale: float, out: Any) -> tuple[Any, Any] | None:
+        """(out, lse) for arrays of the same layouts, or None if the short cut cannot be taken now."""
+        prepared = repeat.prepare(self._launch.workspace_bytes)
+        if prepared is None:
+            return None
+        new_out, new_lse = repeat.makers
+        if out is None:
+            out, addresses[6] = new_out()
+        lse, lse_address = new_lse()
+        self.launch(prepared[0], addresses, lse_address, prepared[1], scale)
+        return out, lse
+
+
 def decode(
     side: Side,
     q_latent: Array,
@@ -131,30 +164,26 @@ def decode(
     causal: bool,
     out: Array,
     lse: Array,
-) -> None:
+) -> Call | None:
+    """Returns the call if it read every array where the caller has it, so that it can be repeated."""
     (tokens, heads), batch = lse.shape, seq_lens.shape[0]
-    if not 0 < tokens * heads <= _MOST_ROWS:
-        if tokens * heads:
-            raise ValueError(f"q_latent: expected at most 2**30 tokens times heads on a GPU, got {tokens} x {heads}")
-        return
+    if tokens * heads > _MOST_ROWS:
+        raise ValueError(f"q_latent: expected at most 2**30 tokens times heads on a GPU, got {tokens} x {heads}")
+    if not tokens * heads:
+        return None
     key = out.dtype, out.alignment, options.portable
-    route = pool.prepared.get(key)
-    if route is None:
-        route = pool.prepared[key] = _route(side.device, pool, key[0], key[1])
+    if key not in pool.prepared:
+        pool.prepared[key] = _route(side.device, pool, out.dtype, out.alignment)
+    route: _Route = pool.prepared[key]
     # The wide variant takes groups of rows in pairs, which wastes too much of a small odd number.
     groups = -(-tokens * heads // (route.rows * (batch or 1)))
     launch = route.wide if groups % 2 == 0 or groups > 5 else route.narrow
 
-    q_latent, q_rope = inputs.rows(side, q_latent), inputs.rows(side, q_rope)
-    table_fields, lens_fields, totals_fields, mask_fields = inputs.integers(side, table, seq_lens, cu_q_lens, tree_mask)
-    arguments = _ARGUMENTS.pack(
-        route.pool.address, route.maps.address,
-        q_latent.ptr, q_latent.strides[0], q_latent.strides[1],
-        q_rope.ptr, q_rope.strides[0], q_rope.strides[1],
-        out.ptr, out.strides[0], out.strides[1],
-        lse.ptr, side.workspace(launch.workspace_bytes),
-        *table_fields, *lens_fields, *totals_fields, *mask_fields,
-        batch, tokens, heads, causal, tokens // (batch or 1), checks.table_capacity(table, pool.page_size), scale,
-    )  # fmt: skip
-    launch.attend.launch(side.stream, launch.blocks, arguments)
-    launch.combine.launch(side.stream, launch.blocks, arguments)
+    given = q_latent, q_rope, table, seq_lens, cu_q_lens, tree_mask, out
+    tensors = [(each.ptr, *each.strides[:2]) for each in (inputs.rows(side, q_latent), inputs.rows(side, q_rope), out)]
+    fields = [*tensors[:2], *inputs.integers(side, table, seq_lens, cu_q_lens, tree_mask), tensors[2]]
+    sizes = batch, tokens, heads, causal, tokens // (batch or 1), checks.table_capacity(table, pool.page_size)
+    call = Call(route, launch, fields, sizes)
+    addresses = [each[0] for each in fields]
+    call.launch(side.stream, addresses, lse.ptr, side.workspace(launch.workspace_bytes), scale)
+    return call if addresses == [each.ptr if isinstance(each, Array) else 0 for each in given] else None

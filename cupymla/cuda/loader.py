@@ -128,12 +128,12 @@ class Arguments(threading.local):
     """A kernel's parameters: a struct with the `struct` layout `fields`, then `blocks` Blocks."""
 
     def __init__(self, fields: str, blocks: int = 0) -> None:
-        self._layout = struct.Struct(f"@{1 + blocks}P{fields}0q")  # the driver's array of pointers, then the struct
-        self._buffer = ctypes.create_string_buffer(self._layout.size)
-        self._address = ctypes.addressof(self._buffer)
-        self._struct_address = self._address + 8 * (1 + blocks)
+        layout = struct.Struct(f"@{1 + blocks}P{fields}0q")  # the driver's array of pointers, then the struct
+        buffer = ctypes.create_string_buffer(layout.size)
+        self.address = ctypes.addressof(buffer)
+        self.write = functools.partial(layout.pack_into, buffer, 0, self.address + 8 * (1 + blocks))
 
-    def pack(self, *values: float) -> int:
+    def pack(self, *values: float | bytes) -> int:
         """Takes the Blocks' addresses, then the fields. The result is good until this thread packs again."""
-        self._layout.pack_into(self._buffer, 0, self._struct_address, *values)
-        return self._address
+        self.write(*values)
+        return self.address

@@ -11,8 +11,6 @@ from ..pool import Pool
 from ..toolkit import check, driver
 from .loader import Block
 
-TUNE = {"SLABS": 2, "AHEAD": 0, "EVICT": 1, "HAND": 3, "DEFER": 1}
-PROMOTION = "CU_TENSOR_MAP_L2_PROMOTION_L2_128B"
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
 
 
@@ -28,13 +26,13 @@ def can_describe(pool: Pool) -> bool:
     return pool.page_size % _ATOM_ROWS == 0 and all(0 < stride < 2**37 for stride in strides)
 
 
-def _encode(part: Array, box_rows: int, box_columns: int) -> bytes:
+def _encode(part: Array, box_rows: int) -> bytes:
     pages, page_size, width = part.shape
     if not width:
         return bytes(128)
     shape = min(width, _ATOM_COLUMNS), _ATOM_ROWS, -(-width // _ATOM_COLUMNS), page_size // _ATOM_ROWS, pages
     strides = part.strides[1], 2 * _ATOM_COLUMNS, _ATOM_ROWS * part.strides[1], _page_stride(part)
-    box = _ATOM_COLUMNS, _ATOM_ROWS, box_columns // _ATOM_COLUMNS, box_rows // _ATOM_ROWS, 1
+    box = _ATOM_COLUMNS, _ATOM_ROWS, shape[2], box_rows // _ATOM_ROWS, 1
     encoded = check(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -46,7 +44,7 @@ def _encode(part: Array, box_rows: int, box_columns: int) -> bytes:
             [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            getattr(driver.CUtensorMapL2promotion, PROMOTION),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
@@ -55,5 +53,4 @@ def _encode(part: Array, box_rows: int, box_columns: int) -> bytes:
 
 def pool_maps(pool: Pool) -> Block:
     box_rows = math.gcd(pool.page_size, _LARGEST_BOX_ROWS)
-    latent = _encode(pool.latent, box_rows, pool.latent_dim // TUNE["SLABS"])
-    return Block(latent + _encode(pool.rope, box_rows, _ATOM_COLUMNS) + struct.pack("@i60x", box_rows))
+    return Block(_encode(pool.latent, box_rows) + _encode(pool.rope, box_rows) + struct.pack("@i60x", box_rows))

@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from .. import arrays, checks
-from ..arrays import Integers, Side
+from ..arrays import Integers, Repeat, Side
 from ..blocks import LARGEST_TREE
 from ..cache import PagedCache, pool_of
 from ..cuda import decode as cuda
 from ..pool import Pool
 from ..reference import decode as reference
+from ..settings import options
 
 _AXES = ("tokens", "heads")
+_MOST_LAYOUTS = 256
 
 
 def decode(
@@ -48,7 +50,12 @@ def decode(
         `out` in the queries' dtype, and float32 `lse [T, H]`, the natural log of the sum of
         exp(scale * score). A query that sees no key gives 0 and -inf.
     """
-    pool = pool_of(cache)
+    pool, scale, causal = pool_of(cache), checks.real(scale, "scale"), bool(causal) and tree_mask is None
+    layouts, addresses = arrays.glance(q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, out)
+    key = layouts, causal, options.portable, options.debug
+    if (earlier := pool.decodes.get(key)) and (results := earlier[0].again(earlier[1], addresses, scale, out)):
+        return results  # type: ignore[no-any-return]
+
     q = checks.floats(q_latent, "q_latent", _AXES, pool.latent_dim)
     rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
     given = None if out is None else checks.writable(checks.like(out, "out", q.dtype, q.shape), "out")
@@ -56,7 +63,6 @@ def decode(
     lens = arrays.integers(seq_lens, "seq_lens")
     totals = None if cu_q_lens is None else arrays.integers(cu_q_lens, "cu_q_lens")
     masks = None if tree_mask is None else arrays.bit_masks(tree_mask, "tree_mask")
-    scale, causal = checks.real(scale, "scale"), bool(causal) and masks is None
 
     side = Side(
         {
@@ -79,7 +85,11 @@ def decode(
                 q.numpy(), rope.numpy(), pool, table, lens, totals, masks, scale, causal, result.numpy(), lse.numpy()
             )
         else:
-            cuda.decode(side, q, rope, pool, table, lens, totals, masks, scale, causal, result, lse)
+            call = cuda.decode(side, q, rope, pool, table, lens, totals, masks, scale, causal, result, lse)
+            if call and layouts and not options.debug and not earlier:
+                if len(pool.decodes) >= _MOST_LAYOUTS:
+                    pool.decodes.clear()
+                pool.decodes[key] = call, Repeat(side, result, lse)
         return out if given else side.result(result), side.result(lse)
 
 

@@ -21,7 +21,7 @@ REST_SECONDS = 0.05
 
 def copies(size: int) -> int:
     """How many copies of `size` bytes to rotate through, so that none is still in L2 when its turn comes."""
-    return math.ceil(8 * torch.cuda.get_device_properties().L2_cache_size / size)
+    return math.ceil(8 * int(torch.cuda.get_device_properties().L2_cache_size) / size)
 
 
 def _capture(calls: Calls) -> tuple[torch.cuda.CUDAGraph, int]:
