@@ -61,10 +61,11 @@ def version() -> tuple[int, int]:
 
 
 def compile_source(text: str, name: str, arch: str) -> Compiled:
-    version()
+    # NVRTC's own cache, new in 12.9, would only hold second copies, and gives no report on a hit.
+    uncached = ["--no-cache"] if version() >= (12, 9) else []
     program = check(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), 0, [], []))
     try:
-        options = [each.encode() for each in (f"--gpu-architecture={arch}", *OPTIONS)]
+        options = [each.encode() for each in (f"--gpu-architecture={arch}", *OPTIONS, *uncached)]
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         buffer = bytearray(check(nvrtc.nvrtcGetProgramLogSize(program)))
         check(nvrtc.nvrtcGetProgramLog(program, buffer))
