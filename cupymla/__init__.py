@@ -2,8 +2,26 @@
 
 from .blocks import BlockManager, OutOfPages, Step
 from .cache import PagedCache
+from .ops.attention import attention
 from .ops.decode import decode
+from .ops.merge import merge_states
+from .ops.plans import ChunkPlan, TilePlan, plan_chunks, plan_tiles
+from .ops.prefill import prefill
 from .settings import options
 
 __version__ = "0.1.0.dev0"
-__all__ = ["BlockManager", "OutOfPages", "PagedCache", "Step", "decode", "options"]
+__all__ = [
+    "BlockManager",
+    "ChunkPlan",
+    "OutOfPages",
+    "PagedCache",
+    "Step",
+    "TilePlan",
+    "attention",
+    "decode",
+    "merge_states",
+    "options",
+    "plan_chunks",
+    "plan_tiles",
+    "prefill",
+]

@@ -123,7 +123,7 @@ class PagedCache:
     def write(self, latent: Any, rope: Any, slots: Any) -> None:
         """Store `latent [T, latent_dim]` and `rope [T, rope_dim]` in `slots [T]`, skipping negative slots."""
         pool = self._pool
-        latent = checks.floats(latent, "latent", ("tokens",), pool.latent_dim)
+        latent = checks.floats(latent, "latent", ("tokens", pool.latent_dim))
         rope = checks.rope_part(rope, "rope", latent, pool.rope_dim)
         slots = arrays.integers(slots, "slots")
         checks.shape(slots, "slots", latent.shape[:1])
@@ -191,9 +191,9 @@ class PagedCache:
     def _output_rows(self, out: Any, dtype: object) -> dict[str, Array]:
         if not isinstance(out, tuple | list) or len(out) != 2:
             raise TypeError(f"out: expected a pair (latent, rope), got {type(out).__name__}")
-        latent = checks.floats(out[0], "out[0]", ("tokens",), self.latent_dim)
-        if dtype is not None and self._read_dtype(dtype) != latent.dtype:
-            raise TypeError(f"out[0]: expected {self._read_dtype(dtype)}, as dtype says, got {latent.dtype}")
+        latent = checks.floats(
+            out[0], "out[0]", ("tokens", self.latent_dim), None if dtype is None else self._read_dtype(dtype)
+        )
         rope = checks.rope_part(out[1], "out[1]", latent, self.rope_dim)
         return {"out[0]": checks.writable(latent, "out[0]"), "out[1]": checks.writable(rope, "out[1]")}
 

@@ -52,29 +52,29 @@ def shape(array: Integers, name: str, expected: tuple[int, ...]) -> None:
         raise ValueError(f"{name}: expected shape {expected}, got {array.shape}")
 
 
-def floats(source: object, name: str, axes: tuple[str, ...], width: int) -> Array:
-    """Floating data with the named leading axes and a last one of `width`."""
+def floats(source: object, name: str, axes: tuple[int | str, ...], dtype: str | None = None) -> Array:
+    """Floating data, of `dtype` if that is given. An axis with a name instead of a size may have any."""
     array = arrays.view(source, name)
-    if array.dtype not in FLOATS:
-        float_dtype(array.dtype, name)
-    if len(array.shape) != len(axes) + 1 or array.shape[-1] != width:
-        raise ValueError(f"{name}: expected shape [{', '.join(axes)}, {width}], got {array.shape}")
-    return array
-
-
-def like(source: object, name: str, dtype: str, expected: tuple[int, ...]) -> Array:
-    array = arrays.view(source, name)
-    if array.dtype != dtype:
+    if dtype and array.dtype != dtype:
         raise TypeError(f"{name}: expected {dtype}, got {array.dtype}")
-    shape(array, name, expected)
+    float_dtype(array.dtype, name)
+    if len(array.shape) != len(axes) or any(
+        want != size for want, size in zip(axes, array.shape, strict=True) if type(want) is not str
+    ):
+        raise ValueError(f"{name}: expected shape ({', '.join(map(str, axes))}), got {array.shape}")
     return array
+
+
+def output(source: object, name: str, dtype: str | None, axes: tuple[int, ...]) -> Array | None:
+    """An optional array to write into."""
+    return None if source is None else writable(floats(source, name, axes, dtype), name)
 
 
 def rope_part(source: object, name: str, latent: Array, width: int) -> Array:
     """The rope that goes with `latent`. It may be None where there is no rope."""
     if source is None and width == 0:
         return latent.columns(0, 0, latent.dtype)
-    return like(source, name, latent.dtype, (*latent.shape[:-1], width))
+    return floats(source, name, (*latent.shape[:-1], width), latent.dtype)
 
 
 def in_place(array: Array, name: str) -> Array:
@@ -84,12 +84,16 @@ def in_place(array: Array, name: str) -> Array:
     return array
 
 
-def writable(array: Array, name: str) -> Array:
+def mutable(array: Array, name: str) -> Array:
     if not array.writable:
         raise TypeError(f"{name}: expected a writable array, got a read-only one (JAX arrays are immutable)")
     if 0 in array.strides and 0 not in array.shape and any(n > 1 and not s for n, s in zip(array.shape, array.strides)):  # noqa: B905
         raise ValueError(f"{name}: expected distinct elements, got a broadcast array with byte strides {array.strides}")
-    return in_place(array, name)
+    return array
+
+
+def writable(array: Array, name: str) -> Array:
+    return in_place(mutable(array, name), name)
 
 
 def known(side: Side, values: Integers | None, name: str) -> np.ndarray | None:
@@ -105,6 +109,14 @@ def within(values: np.ndarray, name: str, low: int, high: int, why: str) -> None
         raise ValueError(
             f"{name}: expected values from {low} to {high} ({why}), got {values[bad[0]]} at index {bad[0]}"
         )
+
+
+def some_totals(source: object, name: str) -> Integers:
+    """Running totals, whose length says how many sequences there are."""
+    values = arrays.integers(source, name)
+    if not values.shape[0]:
+        raise ValueError(f"{name}: expected totals that start at 0, got none")
+    return values
 
 
 def totals(values: np.ndarray, name: str, room: int) -> np.ndarray:
@@ -134,3 +146,21 @@ def pages(table: np.ndarray, starts: np.ndarray | int, ends: np.ndarray, page_si
         entry = table[row, column]
         got = "a number that is no int64" if entry == arrays.metadata.NOT_AN_INTEGER else entry
         raise ValueError(f"block_table: expected pages from 0 to {num_pages - 1}, got {got} at [{row}, {column}]")
+
+
+def batch(table: Integers, seq_lens: Integers, cu_q_lens: Integers | None) -> int:
+    """The number of sequences, on which these must agree."""
+    size = seq_lens.shape[0]
+    if table.shape[0] != size:
+        raise ValueError(f"block_table: expected {size} rows, one for each of seq_lens, got shape {table.shape}")
+    if cu_q_lens is not None:
+        shape(cu_q_lens, "cu_q_lens", (size + 1,))
+    return size
+
+
+def sequences(side: Side, table: Integers, seq_lens: Integers, page_size: int, num_pages: int) -> None:
+    """Check that the table holds sequences of these lengths, as far as the values are known."""
+    if (lengths := known(side, seq_lens, "seq_lens")) is not None:
+        within(lengths, "seq_lens", 0, table_capacity(table, page_size), "what a row of block_table holds")
+        if (entries := known(side, table, "block_table")) is not None:
+            pages(entries, 0, lengths, page_size, num_pages)

@@ -69,7 +69,7 @@ def allocate(
     """Fused rows of zeros."""
     read_dtype = _read_dtype(format, dtype)
     row_bytes = _rope_start(format, latent_dim) + rope_dim * ITEM_BYTES[format.rope or read_dtype]
-    with Side({"cache": Array(0, (), (), "uint8", device, arrays.native_library(device), None)}) as side:
+    with Side.on(device) as side:
         rows = side.zeros((*shape, row_bytes), "uint8")
         side.synchronize()  # the first write may come on any stream
     return _split(rows, format, latent_dim, read_dtype, scale)

@@ -79,15 +79,10 @@ cache_write(const __grid_constant__ WriteArgs args, const __grid_constant__ Pool
 
 // The place of packed row `row`. Rows past the last total are padding.
 DEVICE Place find_gathered(const ReadArgs& args, const Pool& pool, i64 row) {
-  int low = 0, high = args.batch;  // the first sequence that ends after the row
-  while (low < high) {
-    const int middle = (low + high) / 2;
-    if (args.cu_lens.at(middle + 1) > row) high = middle;
-    else low = middle + 1;
-  }
-  if (low == args.batch) return NOWHERE;
-  const u64 token = u64(args.offsets.at(low)) + u64(row) - u64(args.cu_lens.at(low));
-  return token < u64(args.longest) ? args.table.find(pool, low, u32(token)) : NOWHERE;
+  const int sequence = args.cu_lens.part_holding(row, args.batch);
+  if (sequence == args.batch) return NOWHERE;
+  const u64 token = u64(args.offsets.at(sequence)) + u64(row) - u64(args.cu_lens.at(sequence));
+  return token < u64(args.longest) ? args.table.find(pool, sequence, u32(token)) : NOWHERE;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -102,14 +97,23 @@ cache_read(const __grid_constant__ ReadArgs args, const __grid_constant__ Pool p
   }
   __syncthreads();
 
-  for (int item = threadIdx.x; item < rows * ROW_OCTETS; item += THREADS) {
-    const int row = item / ROW_OCTETS, index = item % ROW_OCTETS;
-    Octet values;
-    pool.load(values, places[row], index);
+  constexpr int AT_ONCE = 3;  // loads that a thread has in flight
+  for (int start = threadIdx.x; start < rows * ROW_OCTETS; start += AT_ONCE * THREADS) {
+    Octet values[AT_ONCE];
 #pragma unroll
-    for (float& value : values) value *= pool.scale;
-    if (index < LATENT_OCTETS) store_octet<IO_T, LATENT, IO_ALIGN>(args.latent.at(first + row), 8 * index, values);
-    else store_octet<IO_T, ROPE, IO_ALIGN>(args.rope.at(first + row), 8 * (index - LATENT_OCTETS), values);
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const u32 item = min(start + i * THREADS, rows * ROW_OCTETS - 1);
+      pool.load(values[i], places[item / ROW_OCTETS], item % ROW_OCTETS);
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const u32 item = start + i * THREADS, row = item / ROW_OCTETS, index = item % ROW_OCTETS;
+      if (row >= rows) break;
+#pragma unroll
+      for (float& value : values[i]) value *= pool.scale;
+      if (index < LATENT_OCTETS) store_octet<IO_T, LATENT, IO_ALIGN>(args.latent.at(first + row), 8 * index, values[i]);
+      else store_octet<IO_T, ROPE, IO_ALIGN>(args.rope.at(first + row), 8 * (index - LATENT_OCTETS), values[i]);
+    }
   }
 }
 

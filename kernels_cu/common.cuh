@@ -45,6 +45,16 @@ struct Integers {
     const char* item = data + byte_offset + index * stride;
     return item_bytes == 8 ? *reinterpret_cast<const i64*>(item) : *reinterpret_cast<const int*>(item);
   }
+  // Of `count` + 1 running totals: the first part that ends after `position`, or `count` if none does.
+  DEVICE int part_holding(i64 position, int count) const {
+    int low = 0;
+    while (low < count) {
+      const int middle = u32(low + count) / 2;
+      if (at(middle + 1) > position) count = middle;
+      else low = middle + 1;
+    }
+    return low;
+  }
   DEVICE void prefetch(i64 index) const { asm volatile("prefetch.global.L1 [%0];" ::"l"(data + index * stride)); }
 };
 
@@ -82,11 +92,28 @@ template <class T> DEVICE T running_sum(T value) {
   return value;
 }
 
+// The same over a block of up to 1024 threads, all of which call it. `total` is the last thread's result.
+template <class Number> DEVICE Number block_running_sum(Number value, Number& total) {
+  __shared__ Number warp_sums[32];
+  value = running_sum(value);
+  __syncthreads();  // an earlier call has finished with them
+  if (lane_id() == 31) warp_sums[warp_id()] = value;
+  __syncthreads();
+  const Number theirs = lane_id() < blockDim.x / 32 ? warp_sums[lane_id()] : 0;
+  total = lanes_sum<32>(theirs);
+  return value + lanes_sum<32>(lane_id() < warp_id() ? theirs : 0);
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // A barrier among `threads` threads of the block. Barrier 0 is __syncthreads().
 DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Counts toward such a barrier without waiting at it.
+DEVICE void arrive_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Programmatic dependent launch: a kernel may start before the one ahead of it in the stream has

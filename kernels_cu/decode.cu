@@ -10,10 +10,10 @@
 // Limits: widths are multiples of 16, up to 512 + 128; T has 16 bits.
 #include "decode_plan.cuh"
 #include "decode_store.cuh"
-#include "sm80.cuh"
+#include "rows_sm80.cuh"
 
 constexpr int KEYS = 32, WIDTH = LATENT + ROPE;
-constexpr int PITCH = 2 * WIDTH + 16;  // an odd number of 16-byte pieces, so ldmatrix meets no bank twice
+constexpr int PITCH = 2 * WIDTH + 16;
 constexpr int SCORE_STEPS = ceil_div(WIDTH / 16, 4), OUT_STEPS = ceil_div(LATENT / 16, 4);  // of 16 columns, a warp
 constexpr bool STORED_AS_T = same<LATENT_T, T> && same<ROPE_T, T> && POOL_ALIGN == 16;
 static_assert(THREADS == ROWS / 16 * 128 && CLUSTER == 1);
@@ -58,26 +58,8 @@ DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], const DecodeArgs& args, const
     const char* rope = args.row_of(args.q_rope, args.first_row(segment) + row);
 #pragma unroll
     for (int step = 0; step < SCORE_STEPS; ++step) {
-      const int column = 16 * (4 * step + quarter) + 2 * (lane_id() % 4);
-      const u32* from = reinterpret_cast<const u32*>(column < LATENT ? latent + 2 * column : rope + 2 * (column - LATENT));
-      const bool exists = row < segment.rows && column < WIDTH;
-      q[step][half] = exists ? from[0] : 0;
-      q[step][half + 2] = exists ? from[4] : 0;
-    }
-  }
-}
-
-DEVICE void multiply_scores(float (&scores)[16], const u32 (&q)[SCORE_STEPS][4], u32 tile, int quarter) {
-  tile += (lane_id() % 8 + lane_id() / 16 * 8) * PITCH + lane_id() / 8 % 2 * 16 + 32 * quarter;
-#pragma unroll
-  for (int step = 0; step < SCORE_STEPS; ++step) {
-    if (16 * (4 * step + quarter) >= WIDTH) break;
-#pragma unroll
-    for (int key = 0; key < KEYS; key += 16) {
-      u32 keys[4];
-      load_matrices(keys, tile + key * PITCH + 128 * step);
-      mma<T>(&scores[key / 2], q[step], keys[0], keys[1]);
-      mma<T>(&scores[key / 2 + 4], q[step], keys[2], keys[3]);
+      const int column = 16 * (4 * step + quarter);
+      load_query_step(q[step], half, column < LATENT ? latent + 2 * column : rope + 2 * (column - LATENT), row < segment.rows && column < WIDTH);
     }
   }
 }
@@ -94,23 +76,6 @@ DEVICE void add_quarters(float (&scores)[16], float4 (&partial)[4][4][32], int q
     scores[4 * i + 1] = (a.y + b.y + c.y + d.y) * factor;
     scores[4 * i + 2] = (a.z + b.z + c.z + d.z) * factor;
     scores[4 * i + 3] = (a.w + b.w + c.w + d.w) * factor;
-  }
-}
-
-DEVICE void add_values(float (&out)[8 * OUT_STEPS], const float (&weights)[16], u32 tile, int first_column) {
-  tile += lane_id() % 16 * PITCH + lane_id() / 16 * 16 + 2 * first_column;
-#pragma unroll
-  for (int key = 0; key < KEYS; key += 16) {
-    u32 packed[4];
-    pack_weights<T>(packed, weights, key / 16);
-#pragma unroll
-    for (int step = 0; step < OUT_STEPS; ++step) {
-      if (LATENT % 64 && first_column + 16 * step >= LATENT) break;
-      u32 values[4];
-      load_matrices_transposed(values, tile + key * PITCH + 32 * step);
-      mma<T>(&out[8 * step], packed, values[0], values[1]);
-      mma<T>(&out[8 * step + 4], packed, values[2], values[3]);
-    }
   }
 }
 
@@ -143,7 +108,9 @@ decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool poo
 
       const u32 tile = shared_address(shared.tiles[buffer]);
       float scores[16] = {};
-      multiply_scores(scores, q, tile, quarter);
+#pragma unroll
+      for (int step = 0; step < SCORE_STEPS; ++step)
+        if (16 * (4 * step + quarter) < WIDTH) add_scores<T, PITCH>(scores, q[step], tile + 32 * (4 * step + quarter));
       add_quarters(scores, shared.partial_scores[group], quarter, 1 + group, args.scale * pool.scale * LOG2_E);
       if ((index + 1) * KEYS > doubtful_key) {
 #pragma unroll
@@ -152,16 +119,13 @@ decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool poo
       }
       softmax.update(scores, factors);
       scale_rows(out, factors);
-      add_values(out, scores, tile, first_column);
+      add_values<T, PITCH>(out, scores, tile + 2 * first_column, LATENT % 64 ? LATENT - first_column : LATENT);
     }
 
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float lse;
-      factors[half] = softmax.finish(half, lse) * pool.scale;
-      if (quarter == 0 && lane_id() % 4 == 0) args.store_lse(segment, first_row + fragment_row(half), lse);
-    }
-    scale_rows(out, factors);
+    const auto store_lse = [&](int row, float lse) {
+      if (quarter == 0) args.store_lse(segment, first_row + row, lse);
+    };
+    softmax.normalise(out, store_lse, pool.scale);
     store_output(args, segment, first_row, first_column, LATENT - first_column, out);
   }
 }

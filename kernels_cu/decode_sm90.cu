@@ -147,12 +147,12 @@ DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& share
   fence_registers();
 #pragma unroll
   for (int column = 0; column < HELD_COLUMNS; column += 16) {
-    product_nt<T>(scores, q[column / 16], keys.at(Tile::column_offset(column)), column == 0);
+    product<T, AS_KEYS>(scores, q[column / 16], keys.at(Tile::column_offset(column)), column == 0);
     if (column == HELD_COLUMNS - 48) near_end();
   }
-  product_nt<T>(scores, narrow_operand(shared_address(shared.q_last)), keys.at(Tile::column_offset(HELD_COLUMNS)));
+  product<T, AS_KEYS>(scores, narrow_operand(shared_address(shared.q_last)), keys.at(Tile::column_offset(HELD_COLUMNS)));
 #pragma unroll
-  for (int column = 0; column < ROPE; column += 16) product_nt<T>(scores, q_rope.at(2 * column), keys_rope.at(2 * column));
+  for (int column = 0; column < ROPE; column += 16) product<T, AS_KEYS>(scores, q_rope.at(2 * column), keys_rope.at(2 * column));
   finish_products(scores);
 }
 
@@ -265,11 +265,10 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, in
       apply_note();
       begin_products(out);
 #pragma unroll
-      for (int key = 0; key < KEYS; key += 16) product_nn<T>(out, weights.at(2 * key), values.at(key / 8 * Tile::DOWN));
+      for (int key = 0; key < KEYS; key += 16) product<T, AS_VALUES>(out, weights.at(2 * key), values.at(key / 8 * Tile::DOWN));
       finish_products(out);
 
-      if (CLUSTER == 1) shared.freed[stage.index].arrive(lane_id() == 0);
-      else if (lane_id() < CLUSTER) shared.freed[stage.index].arrive_in(lane_id());
+      shared.freed[stage.index].arrive_everywhere<CLUSTER>();
       if (feeds) {  // waiting after the last tile too, the block outlives its partner's arrivals here
         shared.freed[stage.index].wait(stage.parity);
         feeder.feed(shared, args, source, stage.index);

@@ -1,21 +1,26 @@
-// Copies an input that the other kernels cannot take as it is into a dense array: one thread an element.
+// Copies an array that the other kernels cannot take as it lies, at any strides: one thread an element.
 //
 // Parameters: FROM_T and TO_T, integer types. No shared memory.
 #include "common.cuh"
 
-struct CopyArgs {
-  TO_T* to;
-  const char* from;
-  i64 shape[3], strides[3];
+struct Strided {
+  char* data;
+  i64 strides[3];
+  DEVICE char* at(i64 i, i64 j, i64 k) const { return data + i * strides[0] + j * strides[1] + k * strides[2]; }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) copy_dense(const __grid_constant__ CopyArgs args) {
+struct CopyArgs {
+  Strided from, to;
+  i64 shape[3];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) copy_strided(const __grid_constant__ CopyArgs args) {
   await_earlier_kernels();
-  const i64 item = i64(blockIdx.x) * THREADS + threadIdx.x;
-  const i64 row = item / args.shape[2], outer = row / args.shape[1];
-  if (outer >= args.shape[0]) return;
-  FROM_T value;  // the source may not even be aligned to its elements
-  memcpy(&value, args.from + outer * args.strides[0] + row % args.shape[1] * args.strides[1] + item % args.shape[2] * args.strides[2],
-         sizeof(value));
-  args.to[item] = value;
+  const i64 item = i64(blockIdx.x) * THREADS + threadIdx.x, row = item / args.shape[2];
+  const i64 i = row / args.shape[1], j = row % args.shape[1], k = item % args.shape[2];
+  if (i >= args.shape[0]) return;
+  FROM_T value;  // either array may not even be aligned to its elements
+  memcpy(&value, args.from.at(i, j, k), sizeof(value));
+  const TO_T converted = value;
+  memcpy(args.to.at(i, j, k), &converted, sizeof(converted));
 }

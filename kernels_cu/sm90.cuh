@@ -19,6 +19,11 @@ struct Barrier {
     asm volatile("{ .reg .u32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
                  ::"r"(shared_address(this)), "r"(rank) : "memory");
   }
+  // A warp's arrival at this barrier in every block of the cluster.
+  template <int CLUSTER_BLOCKS> DEVICE void arrive_everywhere() {
+    if (CLUSTER_BLOCKS == 1) arrive(lane_id() == 0);
+    else if (lane_id() < CLUSTER_BLOCKS) arrive_in(lane_id());
+  }
   // Arrives, and keeps the phase open until copies have delivered `bytes`.
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
@@ -58,6 +63,13 @@ template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.
 
 // ---- TMA
 
+// True in one lane of a whole warp. The compiler then knows that what the lane issues is uniform.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
@@ -71,19 +83,25 @@ DEVICE u64 eviction_policy(bool once) {
   return once ? first : normal;
 }
 
-// Copies the box at (0, 0, 0, c3, c4) to the same address in each of the cluster's blocks, and
-// counts its bytes at their `landed`. What lies outside the tensor arrives as zeros.
+// Copies the box at these coordinates to the same address in each of the cluster's blocks, and counts
+// its bytes at their `landed`. What lies outside the tensor arrives as zeros.
 template <int CLUSTER_BLOCKS>
-DEVICE void copy_box(u32 to, const TensorMap& map, int c3, int c4, Barrier& landed, u64 policy) {
-  if constexpr (CLUSTER_BLOCKS == 1)
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {0, 0, 0, %2, %3}], [%4], %5;"
-                 ::"r"(to), "l"(&map), "r"(c3), "r"(c4), "r"(shared_address(&landed)), "l"(policy) : "memory");
-  else
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-                 " [%0], [%1, {0, 0, 0, %2, %3}], [%4], %5, %6;"
-                 ::"r"(to), "l"(&map), "r"(c3), "r"(c4), "r"(shared_address(&landed)),
-                   "h"(u16((1 << CLUSTER_BLOCKS) - 1)), "l"(policy) : "memory");
+DEVICE void copy_box(u32 to, const TensorMap& map, const int (&at)[5], Barrier& landed, u64 policy) {
+#define COPY_BOX(MULTICAST, MASK)                                                                              \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST         \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], " MASK "%8;"                           \
+               ::"r"(to), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),               \
+                 "r"(shared_address(&landed)), "l"(policy), "h"(u16((1 << CLUSTER_BLOCKS) - 1)) : "memory")
+  if constexpr (CLUSTER_BLOCKS == 1) COPY_BOX("", "");
+  else COPY_BOX(".multicast::cluster", "%9, ");
+#undef COPY_BOX
+}
+
+// Stores a word at the same address in block `rank` of the cluster, and counts it at that block's `landed`.
+DEVICE void send_word(u32 rank, const void* to, u32 word, Barrier& landed) {
+  asm volatile("{ .reg .u32 to, landed; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 landed, %1, %2;"
+               " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [to], %3, [landed]; }"
+               ::"r"(shared_address(to)), "r"(shared_address(&landed)), "r"(rank), "r"(word) : "memory");
 }
 
 // ---- The 128-byte swizzle
@@ -103,10 +121,11 @@ DEVICE void store_matrices(u32 address, const u32 (&from)[4]) {
 
 // ---- wgmma
 
-// Describes a swizzled operand. Atoms lie `down` bytes apart along the rows, and 1 KB along the columns.
+// Describes a swizzled operand. Atoms lie `down` bytes apart along the rows, and `across` along the columns.
 struct Operand {
   u32 low, high;
-  DEVICE Operand(u32 address, u32 down) : low((address >> 4 & 0x3fff) | ATOM_BYTES >> 4 << 16), high(down >> 4 | 1u << 30) {}
+  DEVICE Operand(u32 address, u32 down, u32 across = ATOM_BYTES)
+      : low((address >> 4 & 0x3fff) | across >> 4 << 16), high(down >> 4 | 1u << 30) {}
   DEVICE u64 at(u32 byte_offset) const { return u64(high) << 32 | (low + (byte_offset >> 4)); }
 };
 
@@ -126,6 +145,12 @@ template <int N> DEVICE void begin_products(float (&d)[N]) {
 }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// ptxas moves a wait up past any arithmetic, which then no longer overlaps the products. It cannot move
+// it past a branch on that arithmetic's result, though the branch is never taken.
+DEVICE void finish_first(float never_negative) {
+  if (never_negative < 0.f) __nanosleep(0);
+  __syncwarp();
+}
 template <int N> DEVICE void finish_products(float (&d)[N]) {
   commit_products();
   await_products<0>();
@@ -142,33 +167,33 @@ template <int N> DEVICE void finish_products(float (&d)[N]) {
 #define LIST64 "{" FIRST_60 "%60, %61, %62, %63}"
 #define LIST128 "{" FIRST_60 DECADE(6) DECADE(7) DECADE(8) DECADE(9) DECADE(10) DECADE(11) \
                 "%120, %121, %122, %123, %124, %125, %126, %127}"
-#define WGMMA(COLUMNS, REST, ...)                                                                                 \
-  do {                                                                                                            \
-    if constexpr (same<Element, bfloat16>)                                                                        \
-      asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 " REST ";" : __VA_ARGS__);     \
-    else                                                                                                          \
-      asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.f16.f16 " REST ";" : __VA_ARGS__);       \
+#define BIND128(C, i) BIND64(C, i), BIND64(C, i + 64)
+#define WGMMA(COLUMNS, REST, ...)                                                                             \
+  do {                                                                                                        \
+    if constexpr (same<Element, bfloat16>)                                                                    \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 " REST ";" : __VA_ARGS__); \
+    else                                                                                                      \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.f16.f16 " REST ";" : __VA_ARGS__);   \
   } while (0)
 
-// d[64 x 64] += a[64 x 16] * b[64 x 16]^T with a in registers; the first product of a sum overwrites d.
-template <class Element> DEVICE void product_nt(float (&d)[32], const u32 (&a)[4], u64 b, bool first) {
-  if (first)
-    WGMMA(64, LIST32 ", {%32, %33, %34, %35}, %36, 0, 1, 1, 0", BIND32("=f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-  else
-    WGMMA(64, LIST32 ", {%32, %33, %34, %35}, %36, 1, 1, 1, 0", BIND32("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-}
+// How b lies in shared memory: keys have a row for each column of d, values one for each column of a.
+enum Layout { AS_KEYS, AS_VALUES };
 
-// d[64 x 64] += a[64 x 16] * b[64 x 16]^T
-template <class Element> DEVICE void product_nt(float (&d)[32], u64 a, u64 b) {
-  WGMMA(64, LIST32 ", %32, %33, 1, 1, 1, 0, 0", BIND32("+f", 0) : "l"(a), "l"(b));
-}
-
-// d[64 x 128] += a[64 x 16] * b[16 x 128]
-template <class Element> DEVICE void product_nn(float (&d)[64], u64 a, u64 b) {
-  WGMMA(128, LIST64 ", %64, %65, 1, 1, 1, 0, 1", BIND64("+f", 0) : "l"(a), "l"(b));
-}
-
-// d[64 x 256] += a[64 x 16] * b[16 x 256]
-template <class Element> DEVICE void product_nn(float (&d)[128], u64 a, u64 b) {
-  WGMMA(256, LIST128 ", %128, %129, 1, 1, 1, 0, 1", BIND64("+f", 0), BIND64("+f", 64) : "l"(a), "l"(b));
-}
+// product<Element, layout>(d, a, b, first): d[64 x COLUMNS] += a[64 x 16] * b, where a is in registers or
+// an operand in shared memory. The `first` product of a sum overwrites d.
+#define DEFINE_PRODUCTS(COLUMNS, N, I0, I1, I2, I3, I4, I5)                                                       \
+  template <class Element, Layout B> DEVICE void product(float (&d)[N], const u32 (&a)[4], u64 b, bool first = false) { \
+    if (first)                                                                                                    \
+      WGMMA(COLUMNS, LIST##N ", {%" #I0 ", %" #I1 ", %" #I2 ", %" #I3 "}, %" #I4 ", 0, 1, 1, %" #I5,              \
+            BIND##N("=f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B)));                  \
+    else                                                                                                          \
+      WGMMA(COLUMNS, LIST##N ", {%" #I0 ", %" #I1 ", %" #I2 ", %" #I3 "}, %" #I4 ", 1, 1, 1, %" #I5,              \
+            BIND##N("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B)));                  \
+  }                                                                                                               \
+  template <class Element, Layout B> DEVICE void product(float (&d)[N], u64 a, u64 b, bool first = false) {       \
+    if (first) WGMMA(COLUMNS, LIST##N ", %" #I0 ", %" #I1 ", 0, 1, 1, 0, %" #I2, BIND##N("=f", 0) : "l"(a), "l"(b), "n"(int(B))); \
+    else WGMMA(COLUMNS, LIST##N ", %" #I0 ", %" #I1 ", 1, 1, 1, 0, %" #I2, BIND##N("+f", 0) : "l"(a), "l"(b), "n"(int(B))); \
+  }
+DEFINE_PRODUCTS(64, 32, 32, 33, 34, 35, 36, 37)
+DEFINE_PRODUCTS(128, 64, 64, 65, 66, 67, 68, 69)
+DEFINE_PRODUCTS(256, 128, 128, 129, 130, 131, 132, 133)

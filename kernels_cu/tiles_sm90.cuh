@@ -57,13 +57,14 @@ struct PagedSource {
   }
 
   DEVICE void fill(Tile& tile, Barrier& landed, Lookup& lookup) const {
-    const u32 row = lookup.row, group = u32(lookup.place.row) / 8;
+    const u32 row = lookup.row;
+    const int box[5] = {0, 0, 0, lookup.place.row >> 3, lookup.place.page};
     const u64 policy = eviction_policy(lookup.once);
     if (lane_id() == 0) landed.arrive_expecting(sizeof(tile.latent) + (ROPE ? sizeof(tile.rope) : 0));
     __syncwarp();
     if (row < Tile::KEYS) {
-      copy_box<CLUSTER>(shared_address(tile.latent[row / 8]), maps.latent, group, lookup.place.page, landed, policy);
-      if (ROPE) copy_box<CLUSTER>(shared_address(tile.rope + row * 128), maps.rope, group, lookup.place.page, landed, policy);
+      copy_box<CLUSTER>(shared_address(tile.latent[row / 8]), maps.latent, box, landed, policy);
+      if (ROPE) copy_box<CLUSTER>(shared_address(tile.rope + row * 128), maps.rope, box, landed, policy);
     }
     __syncwarp();
     lookup.row -= Tile::KEYS;

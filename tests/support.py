@@ -59,11 +59,12 @@ def attend(q, rows, latent_dim, scale, visible, rounded=lambda x: x):
 
 
 def visibility(queries, length, causal=True, masks=None):
-    visible = np.ones((queries, length), bool)
+    visible, first = np.ones((queries, length), bool), max(queries - length, 0)
     for query in range(queries):
-        for token in range(max(queries - length, 0), queries):
-            seen = int(masks[query]) >> token & 1 if masks is not None else token <= query or not causal
-            visible[query, length - queries + token] = seen
+        for token in range(first, queries) if masks is not None else ():
+            visible[query, length - queries + token] = int(masks[query]) >> token & 1
+        if causal and masks is None:
+            visible[query, max(length - queries + query + 1, 0) :] = False
     return visible
 
 
@@ -123,10 +124,24 @@ class Batch:
         exact = self.dtype == "float32" or self.cache.format in (self.dtype, "fp8")
         assert_close(lse, want_lse, 2e-4 if exact else TOLERANCE[self.dtype], 1e-6)
         if self.dtype != "float32":
-            plain, _ = self.expected(**keywords, rounded=lambda x: x.astype(self.dtype).astype(np.float64))
+            plain, _ = self.expected(**keywords, rounded=rounding_to(self.dtype))
             assert rms(get(out).astype(np.float64) - want) <= 2 * rms(plain - want)
 
     def check(self, **keywords):
         result = self.decode(**keywords)
         assert result[0].dtype == self.q.dtype and result[1].dtype == np.float32
         self.assert_right(result, **keywords)
+
+
+def attend_heads(q, k, v, scale, causal=True, rounded=lambda x: x):
+    """One sequence's multi-head attention in float64: each head is `attend` on its own rows [v | k]."""
+    visible, out, lse = visibility(len(q), len(k), causal), np.zeros((*q.shape[:2], v.shape[2])), np.zeros(q.shape[:2])
+    q = np.concatenate([np.zeros_like(out), q.astype(np.float64)], 2)
+    for head in range(q.shape[1] if len(q) else 0):
+        rows = np.hstack([v[:, head], k[:, head]])
+        out[:, [head]], lse[:, [head]] = attend(q[:, [head]], rows, v.shape[2], scale, visible, rounded)
+    return out, lse
+
+
+def rounding_to(dtype):
+    return lambda values: values.astype(dtype).astype(np.float64)

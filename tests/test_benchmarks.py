@@ -26,4 +26,4 @@ def test_a_table_with_peers_missing():
     ]
     table = report.tables({"rows": rows})["decode"]
     assert [line[-1] for line in table[1:]] == ["2.00", "8.00", "", "4.00"]
-    assert table[2] == ["b", "10.0", "", "80.0", "5.0", "8.00"]
+    assert table[2] == ["b", "10.0", "", "80.0", "5.0", "50%", "8.00"]

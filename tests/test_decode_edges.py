@@ -205,7 +205,7 @@ def test_the_debug_switch_checks_device_values(gpu):
 
 BAD = [
     ("q_latent", lambda p: p.put(np.zeros((2, 16, 512))), TypeError, "q_latent: expected float32.*got float64"),
-    ("q_latent", lambda p: p.put(np.zeros((2, 16, 576), BF16)), ValueError, r"q_latent: .*512\], got \(2, 16, 576\)"),
+    ("q_latent", lambda p: p.put(np.zeros((2, 16, 576), BF16)), ValueError, r"q_latent: .*512\), got \(2, 16, 576\)"),
     ("q_latent", lambda p: [[[0.0] * 512]], TypeError, "q_latent: expected a NumPy.*got list"),
     ("q_rope", lambda p: p.put(np.zeros((2, 8, 64), BF16)), ValueError, r"q_rope: expected shape \(2, 16, 64\)"),
     ("q_rope", lambda p: p.put(np.zeros((2, 16, 64), np.float16)), TypeError, "q_rope: expected bfloat16, got float16"),

@@ -7,7 +7,7 @@ from support import FLOATS, FORMATS
 
 from cupymla import PagedCache
 from cupymla.cache import pool_of
-from cupymla.cuda import blocks, cache, compiler, decode, inputs
+from cupymla.cuda import attention, blocks, cache, compiler, decode, inputs, merge, plans
 from cupymla.cuda.loader import Target
 from cupymla.cuda.pool import RowType, describe
 
@@ -20,6 +20,19 @@ def row_of(format, latent_dim=512, rope_dim=64):
 
 def modules_for(target):
     yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
+    yield from (plans.module(target), merge.module(target), merge.module(target, 7, FLOATS, 2, pairs=True))
+    for widths in (
+        (192, 0, 128),
+        (256, 0, 256),
+        (128, 0, 128),
+        (96, 0, 64),
+        (128, 64, 128),
+        (192, 64, 256),
+        (64, 32, 64),
+    ):
+        yield attention.module(target, attention.Widths(*widths))
+    for settings in (("float16", 16, False), ("float16", 2), ("float32",)):
+        yield attention.module(target, attention.Widths(), *settings)
     yield cache.module(target, row_of("int8_grouped", 261, 7), "float32", 4)
     variants = decode.variants(decode.PORTABLE, target, row_of("bfloat16", 80, 16)._replace(alignment=2), "bfloat16", 2)
     for format in FORMATS:

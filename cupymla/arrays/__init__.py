@@ -4,7 +4,7 @@
 """
 
 from .array import DTYPES, HOST, ITEM_BYTES, Array, dtype_name, parse_device, place_name
-from .libraries import native_library, view
+from .libraries import view
 from .metadata import Integers, bit_masks, integers
 from .repeats import Repeat, glance
 from .side import Side
@@ -21,7 +21,6 @@ __all__ = [
     "dtype_name",
     "glance",
     "integers",
-    "native_library",
     "parse_device",
     "place_name",
     "view",

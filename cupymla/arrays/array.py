@@ -26,6 +26,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     )
 }
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
 ITEM_BYTES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 
 
@@ -67,6 +68,17 @@ class Array:
             dtype=dtype,
         )
 
+    def __getitem__(self, rows: slice) -> Array:
+        """A run along the first axis."""
+        start, stop, _ = rows.indices(self.shape[0])
+        ptr, shape = self.ptr + start * self.strides[0], (stop - start, *self.shape[1:])
+        return Array(ptr, shape, self.strides, self.dtype, self.device, self.library, self.owner, self.writable)
+
+    def transposed(self) -> Array:
+        """With the last two axes swapped."""
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
     def extent(self) -> tuple[int, int]:
         """The address of the lowest byte, and the number of bytes from there through the highest."""
         if 0 in self.shape:
@@ -104,7 +116,8 @@ def dtype_name(dtype: object) -> str:
     if isinstance(dtype, str):
         return dtype
     try:
-        return np.dtype(dtype).name  # type: ignore[call-overload,no-any-return]
+        found = np.dtype(dtype)  # type: ignore[call-overload]
+        return NAMES.get(found) or str(found.name)
     except TypeError:
         return str(dtype).removeprefix("torch.")
 

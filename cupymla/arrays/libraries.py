@@ -14,9 +14,7 @@ import numpy as np
 from .. import toolkit
 from ..toolkit import cupy
 from . import dlpack
-from .array import DTYPES, HOST, ITEM_BYTES, Array, dense_strides
-
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+from .array import DTYPES, HOST, ITEM_BYTES, NAMES, Array, dense_strides
 
 
 def _unsupported(name: str, dtype: object) -> TypeError:
@@ -67,9 +65,9 @@ class _NumPy(Library):
     foreign = False
 
     def view(self, source: Any, name: str) -> Array:
-        if source.dtype not in _NAMES:
+        if source.dtype not in NAMES:
             raise _unsupported(name, source.dtype)
-        ptr, dtype = source.ctypes.data, _NAMES[source.dtype]
+        ptr, dtype = source.ctypes.data, NAMES[source.dtype]
         return Array(ptr, source.shape, source.strides, dtype, HOST, self, source, source.flags.writeable)
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
@@ -83,7 +81,7 @@ class _CuPy(Library):
     foreign = False
 
     def view(self, source: Any, name: str) -> Array:
-        data, dtype = source.data, _NAMES.get(source.dtype)
+        data, dtype = source.data, NAMES.get(source.dtype)
         if dtype is None:
             raise _unsupported(name, source.dtype)
         return Array(data.ptr, source.shape, source.strides, dtype, data.device_id, self, source)

@@ -12,8 +12,8 @@ import numpy as np
 from .. import toolkit
 from ..toolkit import cupy
 from . import streams
-from .array import HOST, Array, dense_strides, place_name
-from .libraries import CUPY, NUMPY, Library, libraries_with_streams
+from .array import HOST, Array, dense_strides, dtype_name, place_name
+from .libraries import CUPY, NUMPY, Library, libraries_with_streams, library_of, native_library
 from .metadata import Integers
 
 
@@ -37,7 +37,17 @@ class Side:
     ordered with the current streams of both CuPy and torch.
     """
 
-    __slots__ = ("_foreign", "_held", "_others", "_previous", "_temporary", "device", "library", "stream")
+    __slots__ = (
+        "_foreign",
+        "_graph_workspace",
+        "_held",
+        "_others",
+        "_previous",
+        "_temporary",
+        "device",
+        "library",
+        "stream",
+    )
 
     def __init__(self, arguments: dict[str, Integers | None], *, shared: bool = False) -> None:
         first = next(iter(arguments.values()))
@@ -63,12 +73,24 @@ class Side:
             toolkit.require_gpu()
         self._held: list[Any] = []  # until the device has run this call
         self._temporary: list[Any] = []  # until it is queued, after which the allocator's stream order protects it
+        self._graph_workspace: Array | None = None
         self.stream = first.library.stream(device)
         if shared:
             everyone = {library.stream(device) for library in libraries_with_streams()}
             captured = [stream for stream in everyone if streams.capturing(stream)]
             self.stream = captured[0] if captured else self.stream
             self._others = () if captured else tuple(everyone - {self.stream})
+
+    @classmethod
+    def on(cls, device: int, library: Library | None = None) -> Side:
+        """For a call that has no array yet."""
+        return cls({"": Array(0, (), (), "uint8", device, library or native_library(device), None)})
+
+    @classmethod
+    def of_metadata(cls, arguments: dict[str, Integers], first_source: object) -> Side:
+        """For a call that has only metadata: where any of it is on a device, or else on the host."""
+        on_device: dict[str, Integers | None] = {name: each for name, each in arguments.items() if type(each) is Array}
+        return cls(on_device) if on_device else cls.on(HOST, library_of(first_source))
 
     @property
     def on_host(self) -> bool:
@@ -129,14 +151,16 @@ class Side:
         return self.library.result(made)
 
     def workspace(self, size: int) -> int:
-        """The address of device bytes that are this call's until its kernels have run."""
+        """The address of device bytes that the next kernels may use. Asking again may give the same ones."""
         if not streams.capturing(self.stream):
             device, stream, have, *_ = this_thread.workspace
             if (device, stream) != (self.device, self.stream) or have < size:
                 this_thread.workspace = self.device, self.stream, size, *self.library.allocate(size, self.device)
             return this_thread.workspace[3]
         if not self._needs_graph_memory(self.library):
-            return self.empty((size,), "uint8").ptr
+            if self._graph_workspace is None or self._graph_workspace.shape[0] < size:
+                self._graph_workspace = self.empty((size,), "uint8")
+            return self._graph_workspace.ptr
         workspaces = streams.graph_memory(self.stream).workspaces
         if workspaces.get(self.stream, (0, 0))[1] < size:
             workspaces[self.stream] = self.empty((size,), "uint8").ptr, size
@@ -147,23 +171,35 @@ class Side:
         starts = np.cumsum([0, *(-(-each.nbytes // 16) * 16 for each in values)]).tolist()
         size = max(starts.pop(), 16)
         target = self.empty((size,), "uint8")
+        self._send(values, starts, target, size)
+        arrays = []
+        for start, each in zip(starts, values, strict=True):
+            dtype = dtype_name(each.dtype)
+            layout = each.shape, dense_strides(each.shape, dtype), dtype
+            arrays.append(Array(target.ptr + start, *layout, self.device, target.library, target.owner))
+        return arrays
+
+    def _send(self, values: Sequence[np.ndarray], starts: Sequence[int], target: Array, size: int) -> None:
+        if not size:
+            return
         if self.on_host:
-            staging = target.numpy()
+            staging = target.numpy().reshape(-1).view(np.uint8)
         else:
             with streams.outside_capture_rules():
                 pinned = cupy.cuda.alloc_pinned_memory(size)
             self._held.append(pinned)
             staging = np.frombuffer(pinned, np.uint8, size)
-        arrays = []
         for start, each in zip(starts, values, strict=True):
             staging[start : start + each.nbytes].view(each.dtype).reshape(each.shape)[...] = each
-            dtype = each.dtype.name
-            strides = dense_strides(each.shape, dtype)
-            arrays.append(replace(target, ptr=target.ptr + start, shape=each.shape, strides=strides, dtype=dtype))
         if not self.on_host:
             runtime = cupy.cuda.runtime
             runtime.memcpyAsync(target.ptr, pinned.ptr, size, runtime.memcpyHostToDevice, self.stream)
-        return arrays
+
+    def place(self, values: np.ndarray) -> Array:
+        """A host array's copy on this side, fit for `result`."""
+        made = self.empty(values.shape, values.dtype.name)
+        self._send([values], [0], made, values.nbytes)
+        return made
 
     def download(self, values: Integers, name: str) -> np.ndarray:
         """Metadata as int64 on the host. For a device array this waits for the stream."""

@@ -17,8 +17,6 @@ from .pool import RowType, describe
 HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"
 # DecodeArgs. Each array is its address, then the rest of its Tensor, BlockTable or Integers as bytes.
 _ARGUMENTS = loader.Arguments(f"{'q16s' * 3} 2q q32s {'q16s' * 3} 24s f", blocks=2)
-_MOST_ROWS = 2**30
-_HOPPER_SHARED_BYTES = 227 * 1024
 
 
 class Variant(NamedTuple):
@@ -49,7 +47,7 @@ def variants(name: str, target: Target, row: RowType, dtype: str = "bfloat16", a
             _variant(*common, rows, THREADS=8 * rows, CLUSTER=1, SHARED_BYTES=tiles + 512 * rows) for rows in (16, 32)
         ]
     tile, rest = 128 * (row.latent_dim + 64), 11 * 1024
-    stages = min((_HOPPER_SHARED_BYTES - rest) // tile, 4)
+    stages = min((loader.HOPPER_SHARED_BYTES - rest) // tile, 4)
     return [
         _variant(*common, 64, THREADS=384, CLUSTER=n, STAGES=stages, SHARED_BYTES=stages * tile + rest) for n in (1, 2)
     ]
@@ -62,10 +60,14 @@ DEFAULT = [
 ]
 
 
+def takes(pool: Pool) -> bool:
+    return pool.latent_dim % 16 == pool.rope_dim % 16 == 0 and pool.latent_dim <= 512 and pool.rope_dim <= 128
+
+
 def choose(target: Target, pool: Pool, dtype: str, alignment: int = 16) -> str:
     """The kernel for queries of `dtype` and an output of that alignment."""
     row, _ = describe(pool)
-    if row.latent_dim % 16 or row.rope_dim % 16 or row.latent_dim > 512 or row.rope_dim > 128:
+    if not takes(pool):
         raise ValueError(
             "cache: expected widths that are multiples of 16, up to 512 + 128, for decode on a GPU, "
             f"got {row.latent_dim} + {row.rope_dim}"
@@ -167,9 +169,7 @@ def decode(
 ) -> Call | None:
     """Returns the call if it read every array where the caller has it, so that it can be repeated."""
     (tokens, heads), batch = lse.shape, seq_lens.shape[0]
-    if tokens * heads > _MOST_ROWS:
-        raise ValueError(f"q_latent: expected at most 2**30 tokens times heads on a GPU, got {tokens} x {heads}")
-    if not tokens * heads:
+    if not inputs.count_rows(tokens, heads, "q_latent"):
         return None
     key = out.dtype, out.alignment, options.portable
     if key not in pool.prepared:
@@ -180,7 +180,7 @@ def decode(
     launch = route.wide if groups % 2 == 0 or groups > 5 else route.narrow
 
     given = q_latent, q_rope, table, seq_lens, cu_q_lens, tree_mask, out
-    tensors = [(each.ptr, *each.strides[:2]) for each in (inputs.rows(side, q_latent), inputs.rows(side, q_rope), out)]
+    tensors = [inputs.tensor(each) for each in (inputs.rows(side, q_latent), inputs.rows(side, q_rope), out)]
     fields = [*tensors[:2], *inputs.integers(side, table, seq_lens, cu_q_lens, tree_mask), tensors[2]]
     sizes = batch, tokens, heads, causal, tokens // (batch or 1), checks.table_capacity(table, pool.page_size)
     call = Call(route, launch, fields, sizes)

@@ -11,7 +11,7 @@ from .loader import Module, Target
 THREADS = 256
 _C_TYPES = {"int8": "signed char", "int16": "short", "int32": "int", "uint8": "u8", "uint16": "u16", "uint32": "u32"}
 _READ_IN_PLACE = {"int32": 4, "int64": 8, "uint64": 8}
-_ARGUMENTS = loader.Arguments("8q")
+_ARGUMENTS = loader.Arguments("11q")
 
 INTEGERS = "3q"
 """The layout of `Integers` in common.cuh."""
@@ -24,22 +24,52 @@ def module(target: Target, source: str = "u16", result: str = "u16") -> Module:
 DEFAULT = module(Target())
 
 
-def _copy(side: Side, array: Array, dtype: str, c_types: tuple[str, str]) -> Array:
-    copy = side.empty(array.shape, dtype)
-    if count := math.prod(array.shape):
-        padding = 3 - len(array.shape)
-        arguments = _ARGUMENTS.pack(copy.ptr, array.ptr, *[1] * padding, *array.shape, *[0] * padding, *array.strides)
-        kernel = module(loader.target_of(side.device), *c_types).kernel("copy_dense", side.device)
-        kernel.launch(side.stream, -(-count // THREADS), arguments)
-    return copy
+def copy(side: Side, source: Array, target: Array) -> Array:
+    """Between arrays of one shape, of up to three axes. Integers may change their type."""
+    if count := math.prod(source.shape):
+        bits, padding = f"u{8 * ITEM_BYTES[source.dtype]}", 3 - len(source.shape)
+        c_types = (bits, bits) if source.dtype == target.dtype else (_C_TYPES.get(source.dtype, "i64"), "i64")
+        kernel = module(loader.target_of(side.device), *c_types).kernel("copy_strided", side.device)
+        layouts = [field for each in (source, target) for field in (each.ptr, *[0] * padding, *each.strides)]
+        kernel.launch(side.stream, -(-count // THREADS), _ARGUMENTS.pack(*layouts, *[1] * padding, *source.shape))
+    return target
 
 
-def rows(side: Side, array: Array) -> Array:
-    """Floating data with a contiguous last axis, aligned to 16 bytes if its width allows."""
-    if array.last_axis_contiguous and (array.alignment == 16 or array.shape[-1] * ITEM_BYTES[array.dtype] % 16):
+def dense(side: Side, array: Array) -> Array:
+    return copy(side, array, side.empty(array.shape, array.dtype))
+
+
+def rows(side: Side, array: Array, *, forward: bool = False) -> Array:
+    """Floating data with a contiguous last axis, aligned to 16 bytes if its width allows.
+
+    With `forward`, also with strides that TMA can take, as a reversed or broadcast array's are not.
+    """
+    fit = array.last_axis_contiguous and (array.alignment == 16 or array.shape[-1] * ITEM_BYTES[array.dtype] % 16)
+    if forward:
+        fit = fit and all(
+            size <= 1 or 0 < stride < 2**32 for size, stride in zip(array.shape, array.strides, strict=True)
+        )
+    return array if fit else dense(side, array)
+
+
+def tensor(array: Array) -> tuple[int, ...]:
+    """The fields of `Tensor` in common.cuh."""
+    return array.ptr, *array.strides[:2]
+
+
+def count_rows(tokens: int, heads: int, name: str) -> int:
+    """The kernels number rows in 32 bits."""
+    if tokens * heads > 2**30:
+        raise ValueError(f"{name}: expected at most 2**30 tokens times heads on a GPU, got {tokens} x {heads}")
+    return tokens * heads
+
+
+def readable(side: Side, array: Array) -> Array:
+    """Integers as int32 or int64, at their natural alignment."""
+    size = _READ_IN_PLACE.get(array.dtype)
+    if size and not (array.ptr | array.strides[0] | array.strides[-1]) % size:
         return array
-    bits = f"u{8 * ITEM_BYTES[array.dtype]}"
-    return _copy(side, array, array.dtype, (bits, bits))
+    return copy(side, array, side.empty(array.shape, "int64"))
 
 
 def integers(side: Side, *metadata: Integers | None) -> list[tuple[int, ...]]:
@@ -51,11 +81,8 @@ def integers(side: Side, *metadata: Integers | None) -> list[tuple[int, ...]]:
         if each is None:
             fields.append((0, 0, 0))
             continue
-        array: Array = each if type(each) is Array else uploaded.pop(0)  # type: ignore[assignment]
-        size, strides = _READ_IN_PLACE.get(array.dtype), array.strides
-        if size is None or (array.ptr | strides[0] | strides[-1]) % size:
-            array = _copy(side, array, "int64", (_C_TYPES.get(array.dtype, "i64"), "i64"))
-            size, strides = 8, array.strides
-        vector = array.ptr, strides[-1], size
+        array = readable(side, each if type(each) is Array else uploaded.pop(0))  # type: ignore[arg-type]
+        strides = array.strides
+        vector = array.ptr, strides[-1], ITEM_BYTES[array.dtype]
         fields.append(vector if len(strides) == 1 else (*vector, strides[0], array.shape[1]))
     return fields

@@ -17,6 +17,10 @@ from ..settings import options
 from ..toolkit import check, cupy, driver
 from . import compiler, disk_cache
 
+HOPPER_SHARED_BYTES = 227 * 1024
+PORTABLE_SHARED_BYTES = 99 * 1024
+"""What a block may have on sm_86, sm_89 and sm_120."""
+
 
 class Target(NamedTuple):
     """What to compile for."""

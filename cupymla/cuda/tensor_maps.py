@@ -1,10 +1,12 @@
-"""The TMA descriptions of a pool: `PoolMaps` in tiles_sm90.cuh."""
+"""The descriptions of arrays from which TMA copies."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import struct
+from collections.abc import Sequence
 
 from ..arrays import Array
 from ..pool import Pool
@@ -26,18 +28,14 @@ def can_describe(pool: Pool) -> bool:
     return pool.page_size % _ATOM_ROWS == 0 and all(0 < stride < 2**37 for stride in strides)
 
 
-def _encode(part: Array, box_rows: int) -> bytes:
-    pages, page_size, width = part.shape
-    if not width:
-        return bytes(128)
-    shape = min(width, _ATOM_COLUMNS), _ATOM_ROWS, -(-width // _ATOM_COLUMNS), page_size // _ATOM_ROWS, pages
-    strides = part.strides[1], 2 * _ATOM_COLUMNS, _ATOM_ROWS * part.strides[1], _page_stride(part)
-    box = _ATOM_COLUMNS, _ATOM_ROWS, shape[2], box_rows // _ATOM_ROWS, 1
+@functools.lru_cache(maxsize=256)
+def _encode(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
+    """A map of 16-bit elements with the 128-byte swizzle. Axes go from the contiguous one up."""
     encoded = check(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             len(shape),
-            part.ptr,
+            ptr,
             [driver.cuuint64_t(each) for each in shape],
             [driver.cuuint64_t(each) for each in strides],
             [driver.cuuint32_t(each) for each in box],
@@ -51,6 +49,33 @@ def _encode(part: Array, box_rows: int) -> bytes:
     return ctypes.string_at(encoded.getPtr(), 128)
 
 
+def _paged_map(part: Array, box_rows: int) -> bytes:
+    pages, page_size, width = part.shape
+    if not width:
+        return bytes(128)
+    shape = min(width, _ATOM_COLUMNS), _ATOM_ROWS, -(-width // _ATOM_COLUMNS), page_size // _ATOM_ROWS, pages
+    strides = part.strides[1], 2 * _ATOM_COLUMNS, _ATOM_ROWS * part.strides[1], _page_stride(part)
+    return _encode(part.ptr, shape, strides, (_ATOM_COLUMNS, _ATOM_ROWS, shape[2], box_rows // _ATOM_ROWS, 1))
+
+
 def pool_maps(pool: Pool) -> Block:
+    """`PoolMaps` in tiles_sm90.cuh."""
     box_rows = math.gcd(pool.page_size, _LARGEST_BOX_ROWS)
-    return Block(_encode(pool.latent, box_rows) + _encode(pool.rope, box_rows) + struct.pack("@i60x", box_rows))
+    return Block(_paged_map(pool.latent, box_rows) + _paged_map(pool.rope, box_rows) + struct.pack("@i60x", box_rows))
+
+
+def _token_map(array: Array | None, box_rows: int, spare: int) -> bytes:
+    if array is None:
+        return bytes(128)
+    tokens, heads, width = array.shape
+    step, head_step = (
+        stride if size > 1 and tokens else 16 for size, stride in zip(array.shape[:2], array.strides, strict=False)
+    )
+    origin = (array.ptr if tokens else spare) - box_rows * step  # row `box_rows` of start 0 would be token 0
+    shape, box = (width, box_rows, tokens + 2 * box_rows, heads, 1), (_ATOM_COLUMNS, box_rows, 1, 1, 1)
+    return _encode(origin, shape, (step, step, head_step, head_step), box)
+
+
+def token_maps(arrays: Sequence[Array | None], box_rows: Sequence[int], spare: int) -> Block:
+    """`Maps` in attention_sm90.cu, of arrays [tokens, heads, width]. An empty array's map points at `spare`."""
+    return Block(b"".join(_token_map(array, rows, spare) for array, rows in zip(arrays, box_rows, strict=True)))

@@ -13,7 +13,6 @@ from ..pool import Pool
 from ..reference import decode as reference
 from ..settings import options
 
-_AXES = ("tokens", "heads")
 _MOST_LAYOUTS = 256
 
 
@@ -56,9 +55,9 @@ def decode(
     if (earlier := pool.decodes.get(key)) and (results := earlier[0].again(earlier[1], addresses, scale, out)):
         return results  # type: ignore[no-any-return]
 
-    q = checks.floats(q_latent, "q_latent", _AXES, pool.latent_dim)
+    q = checks.floats(q_latent, "q_latent", ("tokens", "heads", pool.latent_dim))
     rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
-    given = None if out is None else checks.writable(checks.like(out, "out", q.dtype, q.shape), "out")
+    given = checks.output(out, "out", q.dtype, q.shape)
     table = arrays.integers(block_table, "block_table", 2, lenient=True)
     lens = arrays.integers(seq_lens, "seq_lens")
     totals = None if cu_q_lens is None else arrays.integers(cu_q_lens, "cu_q_lens")
@@ -102,9 +101,7 @@ def _check_metadata(
     totals: Integers | None,
     masks: Integers | None,
 ) -> None:
-    batch = lens.shape[0]
-    if table.shape[0] != batch:
-        raise ValueError(f"block_table: expected {batch} rows, one for each of seq_lens, got shape {table.shape}")
+    batch = checks.batch(table, lens, totals)
     if totals is None:
         if tokens % batch if batch else tokens:
             raise ValueError(
@@ -112,16 +109,10 @@ def _check_metadata(
             )
         most_queries = tokens // batch if batch else 0
     else:
-        checks.shape(totals, "cu_q_lens", (batch + 1,))
         values = checks.known(side, totals, "cu_q_lens")
         most_queries = 0 if values is None else checks.totals(values, "cu_q_lens", tokens).max(initial=0)
     if masks is not None:
         checks.shape(masks, "tree_mask", (tokens,))
         if most_queries > LARGEST_TREE:
             raise ValueError(f"tree_mask: expected at most {LARGEST_TREE} new tokens a sequence, got {most_queries}")
-    if (lengths := checks.known(side, lens, "seq_lens")) is not None:
-        checks.within(
-            lengths, "seq_lens", 0, checks.table_capacity(table, pool.page_size), "what a row of block_table holds"
-        )
-        if (entries := checks.known(side, table, "block_table")) is not None:
-            checks.pages(entries, 0, lengths, pool.page_size, pool.num_pages)
+    checks.sequences(side, table, lens, pool.page_size, pool.num_pages)

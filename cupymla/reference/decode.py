@@ -8,6 +8,7 @@ import numpy as np
 
 from ..pool import Pool
 from . import cache
+from .softmax import RunningAttention
 
 ROWS, KEYS = 1024, 2048
 """Query heads and keys in a block, which bound the working memory."""
@@ -51,20 +52,13 @@ def decode(
             queries = np.arange(block.start, block.stop) - first
             rows = len(queries) * heads
             q = [part[block].astype(np.float32).reshape(rows, part.shape[2]) for part in (q_latent, q_rope)]
-            top = np.full((rows, 1), np.finfo(np.float32).min)  # finite, so that an empty row never meets inf - inf
-            total, weighted = np.zeros((rows, 1), np.float32), np.zeros((rows, pool.latent_dim), np.float32)
+            state = RunningAttention((rows,), pool.latent_dim)
 
             last = older + queries[-1] + 1 if causal else length
             for first_key in range(0, last, KEYS):
                 keys = np.arange(first_key, min(first_key + KEYS, last))
                 latent, rope = cache.load(pool, cache.slots_of(pool, table, sequence, keys))
                 scores = (q[0] @ latent.T + q[1] @ rope.T) * np.float32(scale)
-                scores[~visible(keys, queries, older, causal, masks).repeat(heads, axis=0)] = -np.inf
-                peak = np.maximum(top, scores.max(axis=1, keepdims=True))
-                weights, rescale = np.exp(scores - peak), np.exp(top - peak)
-                total = total * rescale + weights.sum(axis=1, keepdims=True)
-                weighted = weighted * rescale + weights @ latent
-                top = peak
+                state.add(scores, visible(keys, queries, older, causal, masks).repeat(heads, axis=0), latent)
 
-            out[block] = np.where(total == 0, 0, weighted / total).reshape(-1, heads, pool.latent_dim)
-            lse[block] = (top + np.log(total)).reshape(-1, heads)
+            out[block], lse[block] = state.out().reshape(-1, heads, pool.latent_dim), state.lse().reshape(-1, heads)

@@ -17,8 +17,8 @@ from . import report
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description="Times cupymla beside its peers, in µs.")
     parser.add_argument("--peers", type=Path, metavar="DIR", help="an unpacked vLLM wheel, for FlashMLA and FA3")
-    parser.add_argument("--case", action="append", help="batch,heads,new tokens,length; may be repeated")
-    parser.add_argument("--quick", action="store_true", help="leave out other page sizes and widths, and host costs")
+    parser.add_argument("--op", action="append", help="only this table of docs/performance.md; may be repeated")
+    parser.add_argument("--case", action="append", help="with --op, this case instead of its usual ones")
     parser.add_argument(
         "--output", type=Path, metavar="JSON", help="default: docs/h100.json for a whole run on an H100"
     )
@@ -34,10 +34,12 @@ def main() -> None:
             parser.error(f"the benchmark needs a GPU, but {reason}")
         if arguments.peers and not arguments.peers.is_dir():
             parser.error(f"--peers: {arguments.peers} is not a folder")
+        if arguments.case and not arguments.op:
+            parser.error("--case needs --op")
         from . import measure
 
-        results = measure.run(arguments.case, arguments.peers, not arguments.quick)
-        whole = "H100" in results["device"] and not arguments.case and not arguments.quick
+        results = measure.run(arguments.op, arguments.case, arguments.peers)
+        whole = "H100" in results["device"] and not arguments.op
         output = arguments.output or (published if whole else Path("build/benchmark.json"))
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
@@ -52,7 +54,7 @@ def main() -> None:
     if output.resolve() == published:
         page = published.with_name("performance.md")
         page.write_text(report.with_tables(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    print(f"Results are in {output} and {output.with_suffix('.png')}")
+    print(f"Results are in {output}")
 
 
 main()

@@ -28,6 +28,12 @@ CASES = (
 """Batch, heads, new tokens, length. `skew` is one sequence of 131,072 tokens among others of 512."""
 
 
+def assert_near(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: float = 0.01) -> None:
+    error = ((got.float() - want).norm() / want.norm()).item()
+    if not error < tolerance:
+        raise ArithmeticError(f"{name} is off by {error:.2g} of the norm")
+
+
 class Workload:
     """Random bfloat16 rows on shuffled pages, in enough copies to defeat L2."""
 
@@ -37,7 +43,6 @@ class Workload:
         self.lengths = [131072] + [512] * (self.batch - 1) if length == "skew" else [int(length)] * self.batch
         self.page_size, self.latent = page_size, latent
         self.page_counts = [-(-each // page_size) for each in self.lengths]
-        torch.manual_seed(0)
         self.pages = torch.randperm(sum(self.page_counts), dtype=torch.int32)
         self.table = torch.nn.utils.rnn.pad_sequence(self.pages.split(self.page_counts), batch_first=True).cuda()
         self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32, device="cuda")
@@ -59,23 +64,10 @@ class Workload:
             scores = self.q[index * self.queries :][: self.queries].float() @ rows.T * SCALE
             for query in range(self.queries):
                 scores[query, :, length - self.queries + query + 1 :] = -torch.inf
-            want = scores.softmax(-1) @ rows[:, : self.latent]
-            error = ((out[index] - want).norm() / want.norm()).item()
-            if not error < 0.01:
-                raise ArithmeticError(f"{name} is off by {error:.2g} of the norm on sequence {index}")
-
-
-Contender = Callable[[Workload, torch.Tensor], Callable[[], torch.Tensor]]
-"""Prepares a call on one pool."""
+            assert_near(name, out[index], scores.softmax(-1) @ rows[:, : self.latent])
 
 
 def ours(work: Workload, pool: torch.Tensor) -> Callable[[], torch.Tensor]:
     cache = cupymla.PagedCache.from_rows(pool, latent_dim=work.latent)
     q_latent, q_rope = work.q[..., : work.latent], work.q[..., work.latent :]
     return lambda: cupymla.decode(q_latent, q_rope, cache, work.table, work.seq_lens, scale=SCALE)[0]
-
-
-def checked_calls(name: str, contender: Contender, work: Workload) -> timing.Calls:
-    calls = [contender(work, pool) for pool in work.pools]
-    work.check(name, calls[0]())
-    return calls

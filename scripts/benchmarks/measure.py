@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ from rich.progress import track
 
 import cupymla
 
-from . import decode, overheads, peers, timing
+from . import decode, overheads, peers, prefill, timing
 from .report import Results
 
+Row = dict[str, Any]
 VARIATIONS: dict[str, dict[str, int]] = {
     "pages of 16": {"page_size": 16},
     "pages of 64": {},
@@ -25,45 +28,93 @@ VARIATIONS: dict[str, dict[str, int]] = {
 }
 
 
-def _variations(case: str) -> dict[str, float]:
-    works = {name: decode.Workload(case, **changes) for name, changes in VARIATIONS.items()}
-    times = timing.microseconds({name: decode.checked_calls(name, decode.ours, work) for name, work in works.items()})
+@contextlib.contextmanager
+def _portable() -> Iterator[None]:
     before, cupymla.options.portable = cupymla.options.portable, True
     try:
-        calls = decode.checked_calls("portable", decode.ours, works["pages of 64"])
-        return times | timing.microseconds({"portable": calls})
+        yield
     finally:
         cupymla.options.portable = before
 
 
-def _decode(case: str, others: dict[str, decode.Contender], thorough: bool) -> dict[str, Any]:
-    work = decode.Workload(case)
-    contenders = {"cupymla": decode.checked_calls("cupymla", decode.ours, work)}
-    for name, contender in others.items():
+def _checked(name: str, work: Any, prepare: Callable[..., Any]) -> timing.Calls:
+    """Decode rotates through its pools. The other cases are each several times the size of L2."""
+    calls = [prepare(work, pool) for pool in work.pools] if isinstance(work, decode.Workload) else [prepare(work)]
+    work.check(name, calls[0]())
+    return calls
+
+
+def _race(work: Any, ours: Callable[..., Any], others: dict[str, Callable[..., Any]]) -> Row:
+    contenders = {"cupymla": _checked("cupymla", work, ours)}
+    for name, prepare in others.items():
         try:
-            contenders[name] = decode.checked_calls(name, contender, work)
+            contenders[name] = _checked(name, work, prepare)
         except Exception as error:
-            print(f"{name} is left out of {case}: {error!r}")
-    times = {name: round(us, 2) for name, us in timing.microseconds(contenders).items()}
-    limit = round(timing.limit_us(work.bytes, work.flop), 2)
-    row = {"op": "decode", "case": case, "us": times.pop("cupymla"), "limit_us": limit, "peers": times}
-    if thorough:
-        row["variations"] = {name: round(us, 2) for name, us in _variations(case).items()}
-    return row
+            print(f"{name} is left out: {str(error).splitlines()[0][:100]}")
+    times = timing.microseconds(contenders)
+    return {"us": times.pop("cupymla"), "limit_us": timing.limit_us(work.bytes, work.flop), "peers": times}
 
 
-def run(cases: Sequence[str] | None, peer_folder: Path | None, thorough: bool) -> Results:
+def _decode_variations(case: str) -> dict[str, float]:
+    works = {name: decode.Workload(case, **changes) for name, changes in VARIATIONS.items()}
+    times = timing.microseconds({name: _checked(name, work, decode.ours) for name, work in works.items()})
+    with _portable():
+        return times | timing.microseconds({"portable": _checked("portable", works["pages of 64"], decode.ours)})
+
+
+def _attention_variations(case: str) -> dict[str, float]:
+    with _portable():
+        return timing.microseconds({"portable": _checked("portable", prefill.Attention(case), prefill.Attention.ours)})
+
+
+def _forms(case: str) -> dict[str, float]:
+    work, forms = prefill.Prefill(case), {"expanded": "expanded", "absorbed": "absorbed", "by default": None}
+    return timing.microseconds(
+        {name: _checked(name, work, functools.partial(prefill.Prefill.ours, form=form)) for name, form in forms.items()}
+    )
+
+
+RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
+    "decode": (decode.CASES, decode.Workload, decode.ours),
+    "attention": (prefill.ATTENTION_CASES, prefill.Attention, prefill.Attention.ours),
+    "attention_widths": (prefill.WIDTH_CASES, prefill.Attention, prefill.Attention.ours),
+    "merge": (prefill.MERGE_CASES, prefill.Merge, prefill.Merge.ours),
+    "gather": (prefill.GATHER_CASES, prefill.Gather, prefill.Gather.ours),
+    "prefill": (prefill.PREFILL_CASES, prefill.Prefill, prefill.Prefill.ours),
+}
+"""Against the peers: an operation's cases, its workload and our call."""
+COMPARISONS: dict[str, tuple[Sequence[str], Callable[[str], dict[str, float]]]] = {
+    "decode_variations": (decode.CASES, _decode_variations),
+    "attention_variations": (prefill.ATTENTION_CASES, _attention_variations),
+    "prefill_forms": (prefill.FORM_CASES, _forms),
+}
+"""Among our own settings."""
+
+
+def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Path | None) -> Results:
+    if unknown := set(ops or ()) - {*RACES, *COMPARISONS, "host"}:
+        raise SystemExit(f"--op: expected some of {', '.join([*RACES, *COMPARISONS, 'host'])}, got {unknown}")
     others = peers.find(peer_folder)
-    print(f"{torch.cuda.get_device_name()}; peers: {', '.join(others) or 'none'}")
+    print(f"{torch.cuda.get_device_name()}; peers: {', '.join(sorted({n for each in others.values() for n in each}))}")
     results: Results = {
         "device": torch.cuda.get_device_name(),
         "versions": {"cupy": cupy.__version__, "torch": torch.__version__, "cuda": torch.version.cuda},
         "matrix_tflops": round(timing.matrix_rate() / 1e6),
-        "rows": [_decode(case, others, thorough) for case in track(cases or decode.CASES, "decode")],
+        "rows": [],
+        "comparisons": {},
     }
-    if thorough:
+    every = {op: each[0] for op, each in RACES.items()} | {op: each[0] for op, each in COMPARISONS.items()}
+    wanted = {op: usual for op, usual in every.items() if not ops or op in ops}
+    for op, case in track([(op, case) for op, usual in wanted.items() for case in cases or usual], "measuring"):
+        torch.manual_seed(0)
+        if op in RACES:
+            _, workload, ours = RACES[op]
+            results["rows"].append({"op": op, "case": case, **_race(workload(case), ours, others[workload])})
+        else:
+            results["comparisons"].setdefault(op, {})[case] = COMPARISONS[op][1](case)
+    if not ops or "host" in ops:
         cold, warm = overheads.first_call_seconds()
-        host = {f"eager call, {name} arrays (µs)": overheads.eager_call_us(name) for name in ("CuPy", "torch")}
-        host |= {"first call, compiling (s)": cold, "first call, from the disk cache (s)": warm}
+        host = {f"eager decode, {name} arrays (µs)": overheads.eager_call_us(name) for name in ("CuPy", "torch")}
+        host |= {"first decode, compiling (s)": cold, "first decode, from the disk cache (s)": warm}
         results["host"] = {name: round(value, 3) for name, value in host.items()}
     return results

@@ -1,19 +1,22 @@
-"""The other libraries' decode, where they are present. Their planning is done before the timing, if it can be."""
+"""The other libraries, where they are present. Their planning is done before the timing, if it can be."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .decode import LATENT, ROPE, SCALE, Contender, Workload
+from .decode import LATENT, ROPE, SCALE, Workload
+from .prefill import NOPE, VALUE, Attention, Call, Merge, Prefill
 
 
-def _flashmla(work: Workload, pool: torch.Tensor) -> Callable[[], torch.Tensor]:
+def _flashmla(work: Workload, pool: torch.Tensor) -> Call:
     q = work.q.unflatten(0, (work.batch, work.queries))
     run = functools.partial(
         torch.ops._flashmla_C.dense_decode_fwd, q, pool[:, :, None], LATENT, work.seq_lens, work.table, SCALE, True
@@ -22,14 +25,64 @@ def _flashmla(work: Workload, pool: torch.Tensor) -> Callable[[], torch.Tensor]:
     return lambda: run(*plan, None)[0]
 
 
-def _flash_attention_3(work: Workload, pool: torch.Tensor) -> Callable[[], torch.Tensor]:
+def _fa3(q: Any, k: Any, v: Any, cu_q: Any, most: tuple[int, int], causal: bool = True, **optional: Any) -> Any:
+    """Its forward operator, which gives (out, lse [heads, tokens], ...). `most` bounds queries and keys."""
+    qv, cu_k, lengths, table = map(optional.get, ("qv", "cu_k", "lengths", "table"))
+    layout = cu_q, cu_k, None, None, lengths, *most, table, *[None] * 8
+    softmax = SCALE, causal, -1, -1, 0.0  # no window and no cap
+    defaults = True, None, 1 if table is None else 0, None, 0, None, 1, 0, None  # in decode it chooses its own splits
+    return torch.ops._vllm_fa3_C.fwd(q, k, v, None, None, qv, None, *layout, *softmax, *defaults)
+
+
+def _fa3_decode(work: Workload, pool: torch.Tensor) -> Call:
     # The rope parts go in as its queries and keys, and the latent queries as its `qv`.
-    rows, unused = pool[:, :, None], None
-    tensors = work.q[..., LATENT:], rows[..., LATENT:], rows[..., :LATENT], unused, unused, work.q[..., :LATENT], unused
-    lengths = work.cu_q_lens, unused, unused, unused, work.seq_lens, work.queries, max(work.lengths), work.table
-    softmax = SCALE, True, -1, -1, 0.0  # causal, with no window and no cap
-    defaults = True, unused, 0, unused, 0, unused, 1, 0, unused  # it chooses its own splits
-    return lambda: torch.ops._vllm_fa3_C.fwd(*tensors, *lengths, *[unused] * 8, *softmax, *defaults)[0]
+    (q_latent, q_rope), (latent, rope) = (each.split([LATENT, ROPE], -1) for each in (work.q, pool[:, :, None]))
+    most, paging = (work.queries, max(work.lengths)), {"lengths": work.seq_lens, "table": work.table}
+    return lambda: _fa3(q_rope, rope, latent, work.cu_q_lens, most, True, qv=q_latent, **paging)[0]
+
+
+def _fa3_attention(work: Attention) -> Call:
+    return lambda: _fa3(work.q, work.k, work.v, work.totals, (work.length,) * 2, cu_k=work.totals)[0]
+
+
+def _cudnn_attention(work: Attention) -> Call:
+    dense = [each.unflatten(0, (work.batch, -1)).transpose(1, 2) for each in (work.q, work.k, work.v)]
+
+    def call() -> torch.Tensor:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(*dense, is_causal=True, scale=SCALE).transpose(1, 2)
+
+    return call
+
+
+def _fa3_prefill(work: Prefill) -> Call:
+    """Our steps in torch, in rounds of 16,384, as near our default as whole pages are. It merges in bfloat16."""
+    edges = [*range(0, work.cached, 16384), work.cached, work.length]
+    spans = list(itertools.pairwise(edges))
+    cu_q, *cu_ks = (torch.tensor([0, n], dtype=torch.int32).cuda() for n in (work.new, *(b - a for a, b in spans)))
+
+    def attend(start: int, end: int, cu_k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        latent, rope = work.pool[work.table[0, start // 64 : end // 64]].flatten(0, 1).split([LATENT, ROPE], -1)
+        k, v = (latent @ work.kv_b_proj.flatten(0, 1).T).unflatten(1, (work.heads, -1)).split([NOPE, VALUE], -1)
+        k = torch.cat([k, rope[:, None].expand(-1, work.heads, -1)], -1)
+        out, lse, *_ = _fa3(work.q, k, v, cu_q, (work.new, end - start), end == work.length, cu_k=cu_k)
+        return out, lse.T
+
+    def call() -> torch.Tensor:
+        parts = (attend(*span, cu_k) for span, cu_k in zip(spans, cu_ks, strict=True))
+        out, lse = next(parts)
+        for part, its_lse in parts:
+            out.lerp_(part, torch.sigmoid(its_lse - lse)[..., None].to(out.dtype))
+            lse = torch.logaddexp(lse, its_lse)
+        return out
+
+    return call
+
+
+def _flashinfer_merge(work: Merge) -> Call:
+    import flashinfer
+
+    return lambda: flashinfer.merge_state(*work.sides)[0]
 
 
 @functools.lru_cache(maxsize=1)
@@ -46,21 +99,27 @@ def _flashinfer_plan(work: Workload) -> Any:
     return wrapper
 
 
-def _flashinfer(work: Workload, pool: torch.Tensor) -> Callable[[], torch.Tensor]:
+def _flashinfer(work: Workload, pool: torch.Tensor) -> Call:
     parts = *work.q.split([LATENT, ROPE], -1), *pool.split([LATENT, ROPE], -1)
     return functools.partial(_flashinfer_plan(work).run, *parts)
 
 
-def find(folder: Path | None) -> dict[str, Contender]:
-    """`folder` holds, at any depth, the operator libraries of a vLLM wheel."""
-    found: dict[str, Contender] = {}
-    for name, file, contender in (
-        ("FlashMLA", "_flashmla_C.abi3.so", _flashmla),
-        ("FA3", "_vllm_fa3_C.abi3.so", _flash_attention_3),
-    ):
-        if folder and (library := next(folder.rglob(file), None)):
-            torch.ops.load_library(library)
-            found[name] = contender
+def _load(folder: Path | None, file: str) -> bool:
+    library = folder and next(folder.rglob(file), None)
+    if library:
+        torch.ops.load_library(library)
+    return bool(library)
+
+
+def find(folder: Path | None) -> dict[type, dict[str, Callable[..., Call]]]:
+    """By workload and name. `folder` holds, at any depth, the operator libraries of a vLLM wheel."""
+    found: dict[type, dict[str, Callable[..., Call]]] = collections.defaultdict(dict)
+    if _load(folder, "_flashmla_C.abi3.so"):
+        found[Workload]["FlashMLA"] = _flashmla
+    if _load(folder, "_vllm_fa3_C.abi3.so"):
+        found[Workload]["FA3"], found[Attention]["FA3"] = _fa3_decode, _fa3_attention
+        found[Prefill]["torch with FA3"] = _fa3_prefill
     if importlib.util.find_spec("flashinfer"):
-        found["FlashInfer"] = _flashinfer
+        found[Workload]["FlashInfer"], found[Merge]["FlashInfer"] = _flashinfer, _flashinfer_merge
+    found[Attention]["cuDNN"] = _cudnn_attention
     return found

@@ -16,7 +16,7 @@ Calls = Sequence[Callable[[], object]]
 """The same call on each of several copies of its data."""
 
 ROUNDS, REPLAYS, WARM_UP, LEAST_CALLS = 3, 6, 2, 4
-REST_SECONDS = 0.05
+REST_SECONDS, LONG_SECONDS = 0.05, 0.005
 
 
 def copies(size: int) -> int:
@@ -25,9 +25,14 @@ def copies(size: int) -> int:
 
 
 def _capture(calls: Calls) -> tuple[torch.cuda.CUDAGraph, int]:
-    calls = list(calls) * math.ceil(LEAST_CALLS / len(calls))
     for call in calls:
         call()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    calls[0]()
+    torch.cuda.synchronize()
+    if time.perf_counter() - start < LONG_SECONDS:
+        calls = list(calls) * math.ceil(LEAST_CALLS / len(calls))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:
@@ -48,7 +53,7 @@ def microseconds(contenders: Mapping[str, Calls]) -> dict[str, float]:
                 mark.record()
             torch.cuda.synchronize()
             samples[name] += [1e3 * marks[i - 1].elapsed_time(marks[i]) / count for i in range(WARM_UP, len(marks))]
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: round(statistics.median(times), 2) for name, times in samples.items()}
 
 
 @functools.cache
@@ -73,4 +78,4 @@ def matrix_rate() -> float:
 
 def limit_us(size: int, flop: int) -> float:
     """The longer of the times to only read `size` bytes and to only multiply."""
-    return max(_streaming_us(size), flop / matrix_rate())
+    return round(max(_streaming_us(size), flop / matrix_rate()), 2)

@@ -1,4 +1,4 @@
-"""decode on real input: what transformers' own attention computes."""
+"""decode and prefill on real input: what transformers' own attention computes."""
 
 import functools
 import itertools
@@ -6,16 +6,16 @@ import itertools
 import activations
 import numpy as np
 import pytest
-from support import FLOATS, FORMATS, TOLERANCE, assert_close, attend, get, rms, visibility
+from support import FLOATS, FORMATS, TOLERANCE, assert_close, attend, get, rms, rounding_to, visibility
 
-from cupymla import BlockManager, PagedCache, decode
+from cupymla import BlockManager, PagedCache, decode, prefill
 
 TOKENS = 150
 
 
 @functools.cache
 def deepseek(heads):
-    """DeepseekV3Attention on two sequences: its absorbed queries, its rows, the way out, and its output."""
+    """DeepseekV3Attention on two sequences: its queries and rows, w_uk and w_uv, the module, and its output."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     from transformers.models.deepseek_v3 import modeling_deepseek_v3 as modeling
 
@@ -39,31 +39,50 @@ def deepseek(heads):
     latent, rope = module.kv_a_proj_with_mqa(x).split([512, 64], -1)
     q_rope, rope = modeling.apply_rotary_pos_emb_interleave(q[..., 128:], rope[:, :, None], cos, sin, unsqueeze_dim=2)
     w_uk, w_uv = module.kv_b_proj.weight.view(heads, 256, 512).split(128, 1)
-    inputs = torch.einsum("bthn,hnl->bthl", q[..., :128], w_uk), q_rope, module.kv_a_layernorm(latent), rope[:, :, 0]
-    return inputs, module.scaling, lambda out: module.o_proj(torch.einsum("thl,hvl->thv", out, w_uv).flatten(1)), want
+    inputs = q[..., :128], q_rope, module.kv_a_layernorm(latent), rope[:, :, 0]
+    return inputs, (w_uk, w_uv.transpose(1, 2)), module, want
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("heads", [16, 128])
-def test_deepseek_v3_attention(place, heads, dtype):
+def run_turns(place, heads, dtype, ends, attend):
+    """`attend(q_nope, q_rope, (w_uk, w_uv), cache, step, scale)` gives each head's values, at each of `ends`."""
     torch = pytest.importorskip("torch")
     if place.on_gpu and not torch.cuda.is_available():
         pytest.skip("needs torch with CUDA")
-    inputs, scale, project, want = deepseek(heads)
-    inputs = [each.to(place.device, getattr(torch, dtype)) for each in inputs]
+    inputs, weights, module, want = deepseek(heads)
+    inputs, weights = ([each.to(place.device, getattr(torch, dtype)) for each in group] for group in (inputs, weights))
     cache = PagedCache.from_rows(inputs[0].new_full((24, 16, 576), torch.nan))
     manager = BlockManager(cache)
-
-    ends = [(0, 0), (100, 37), (101, 140), (102, 141), (106, 145), (TOKENS, TOKENS)]  # prompts, mixed steps, drafts
-    for before, after in itertools.pairwise(ends):
+    for before, after in itertools.pairwise([(0, 0), *ends]):
         step = manager.advance({b: after[b] - before[b] for b in range(2)})
         *q, latent, rope, expected = (
             torch.cat([x[b, before[b] : after[b]] for b in range(2)]) for x in (*inputs, want)
         )
         cache.write(latent, rope, step.slots)
-        out, _ = decode(*q, cache, step.block_table, step.seq_lens, scale=scale, cu_q_lens=step.cu_q_lens)
-        assert (out.dtype, out.device) == (q[0].dtype, q[0].device)
-        assert_close(project(out.float().cpu()), expected, TOLERANCE[dtype])
+        values = attend(*q, weights, cache, step, module.scaling)
+        assert (values.dtype, values.device) == (q[0].dtype, q[0].device)
+        assert_close(module.o_proj(values.float().cpu().flatten(1)), expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("heads", [16, 128])
+def test_decode_gives_deepseek_v3s_attention(place, heads, dtype):
+    def absorbed(q_nope, q_rope, weights, cache, step, scale):
+        q_latent = (q_nope.transpose(0, 1) @ weights[0]).transpose(0, 1)
+        out, _ = decode(q_latent, q_rope, cache, step.block_table, step.seq_lens, scale=scale, cu_q_lens=step.cu_q_lens)
+        return (out.transpose(0, 1) @ weights[1]).transpose(0, 1)
+
+    prompts, mixed, single, drafts = (100, 37), (101, 140), (102, 141), (106, 145)
+    run_turns(place, heads, dtype, [prompts, mixed, single, drafts, (TOKENS, TOKENS)], absorbed)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("heads", "form"), [(16, "expanded"), (16, "absorbed"), (128, "expanded")])
+def test_prefill_gives_deepseek_v3s_attention_on_a_second_turn(place, heads, form, dtype):
+    def chunked(q_nope, q_rope, weights, cache, step, scale):
+        metadata = step.block_table, step.host.seq_lens, step.host.cu_q_lens
+        return prefill(q_nope, q_rope, *weights, cache, *metadata, scale=scale, budget=48, form=form)[0]
+
+    run_turns(place, heads, dtype, [(100, 37), (TOKENS, TOKENS)], chunked)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -99,7 +118,7 @@ def test_trained_activations(place, layer, format):
     # Rounding the inputs moves the result; we may add no more than a plain implementation in that type does.
     stored, causal = get(cache.read(range(tokens), dtype="float32")[0]), visibility(tokens, tokens)
     exact = values(attend(q, stored, 512, scale, causal)[0])
-    plain = values(attend(q, stored, 512, scale, causal, lambda x: x.astype(dtype).astype(np.float64))[0])
+    plain = values(attend(q, stored, 512, scale, causal, rounding_to(dtype))[0])
     assert rms(got - exact) <= 2 * rms(plain - exact)
     if format == dtype:
         assert rms(got - want) <= TOLERANCE[dtype] * rms(want)

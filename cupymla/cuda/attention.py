@@ -1,0 +1,101 @@
+"""Chooses an attention kernel, and launches it after attention_plan."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .. import toolkit
+from ..arrays import Array, Integers, Side
+from . import inputs, loader, tensor_maps
+from .inputs import INTEGERS
+from .loader import HOPPER_SHARED_BYTES, PORTABLE_SHARED_BYTES, Module, Target
+
+_ARGUMENTS = loader.Arguments(f"18q2q{INTEGERS}{INTEGERS}6if", blocks=1)
+_CLUSTER, _STAGES = 2, 2
+TUNE = {"HOLD": 1, "TURNS": 1, "LATE": 0, "SKIP": 0, "ORDER": 1, "EARLY": 0}
+
+
+class Widths(NamedTuple):
+    nope: int = 192
+    rope: int = 0
+    """Of a part of the keys that all heads share, and that lies apart."""
+    value: int = 128
+
+    def check(self, keys: str, values: str) -> None:
+        if self.nope % 16 or self.rope % 16 or not 0 < self.nope <= 256 - self.rope:
+            got = f"{self.nope} + {self.rope}" if self.rope else self.nope
+            raise ValueError(f"{keys}: expected a width that is a multiple of 16, up to 256, on a GPU, got {got}")
+        if self.value % 16 or not 0 < self.value <= 256:
+            raise ValueError(
+                f"{values}: expected a width that is a multiple of 16, up to 256, on a GPU, got {self.value}"
+            )
+
+
+def _hopper(widths: Widths) -> dict[str, int]:
+    key_atoms = -(-widths.nope // 64) + -(-widths.rope // 64)
+    value_atoms = 4 if widths.value > 128 else -(-widths.value // 64)
+    keys = 128 if key_atoms <= 3 and value_atoms <= 2 else 64
+    shared_bytes = 128 * (128 * key_atoms + _STAGES * keys * (key_atoms + value_atoms)) + 17 * 1024
+    shape = {"THREADS": 384, "CLUSTER": _CLUSTER, "ITEM_ROWS": 128 * _CLUSTER, "KEYS": keys, "STAGES": _STAGES}
+    return {**shape, "SHARED_BYTES": shared_bytes, **{f"TUNE_{k}": v for k, v in TUNE.items()}}
+
+
+def module(
+    target: Target, widths: Widths, dtype: str = "bfloat16", alignment: int = 16, positive_scale: bool = True
+) -> Module:
+    """The best kernel for these widths, and an output of that alignment."""
+    common = {"NOPE": widths.nope, "ROPE": widths.rope, "VALUE": widths.value, "T": dtype, "OUT_ALIGN": alignment}
+    if dtype == "float32":
+        return loader.module(
+            "attention_float32.cu", target, **common, THREADS=512, ITEM_ROWS=16, SHARED_BYTES=64 * sum(widths)
+        )
+    if target.hopper and alignment == 16 and (tuned := _hopper(widths))["SHARED_BYTES"] <= HOPPER_SHARED_BYTES:
+        return loader.module("attention_sm90.cu", target, **common, **tuned, POSITIVE_SCALE=int(positive_scale))
+    row_bytes = 2 * sum(widths) + 16
+    keys = 64 if 2 * 64 * row_bytes < PORTABLE_SHARED_BYTES - 1024 else 32
+    return loader.module(
+        "attention.cu", target, **common, THREADS=256, ITEM_ROWS=128, KEYS=keys, SHARED_BYTES=2 * keys * row_bytes
+    )
+
+
+DEFAULT = module(Target(), Widths()), module(Target(80), Widths()), module(Target(), Widths(), "float32")
+
+
+def attention(
+    side: Side,
+    q: tuple[Array, Array | None],
+    k: tuple[Array, Array | None],
+    v: Array,
+    cu_q_lens: Integers,
+    cu_kv_lens: Integers,
+    scale: float,
+    causal: bool,
+    out: Array,
+    lse: Array,
+) -> None:
+    """Queries and keys may have a second part: [T, H, rope], and [S, 1, rope] for all heads."""
+    (tokens, heads), key_tokens, batch = lse.shape, v.shape[0], cu_q_lens.shape[0] - 1
+    widths = Widths(q[0].shape[2], q[1].shape[2] if q[1] else 0, v.shape[2])
+    widths.check("q", "v")
+    inputs.count_rows(key_tokens, 1, "k")
+    if not inputs.count_rows(tokens, heads, "q"):
+        return
+    kernels = module(loader.target_of(side.device), widths, out.dtype, out.alignment, scale > 1e-30)
+    plan, attend = (kernels.kernel(name, side.device) for name in ("attention_plan", kernels.file.removesuffix(".cu")))
+    parts = [inputs.rows(side, each, forward=True) if each and each.shape[2] else None for each in (*q, *k, v)]
+
+    cluster = kernels.parameters.get("CLUSTER", 1)
+    maps = None
+    if cluster > 1:
+        boxes = 64, 64, *[kernels.parameters["KEYS"] // cluster] * 3
+        maps = tensor_maps.token_maps(parts, boxes, spare=out.ptr)
+    workers = toolkit.multiprocessors(side.device) * (1 if maps else attend.blocks_per_multiprocessor()) // cluster
+    q_fields, kv_fields = inputs.integers(side, cu_q_lens, cu_kv_lens)
+    arguments = _ARGUMENTS.pack(
+        maps.address if maps else 0,
+        *(field for each in (*parts, out) for field in inputs.tensor(each or out)),
+        lse.ptr, side.workspace(16 + 20 * (batch + 1)), *q_fields, *kv_fields,
+        batch, tokens, key_tokens, heads, causal, workers, scale,
+    )  # fmt: skip
+    plan.launch(side.stream, 1, arguments)
+    attend.launch(side.stream, workers * cluster, arguments)

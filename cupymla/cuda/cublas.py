@@ -1,0 +1,102 @@
+"""A plain matrix product for each head, by cuBLAS. It is called directly, since CuPy refuses it during capture."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import threading
+import weakref
+from ctypes import c_float, c_int, c_longlong, c_size_t, c_void_p
+from typing import Any
+
+from ..arrays import ITEM_BYTES, Array, Side
+from ..arrays.streams import outside_capture_rules
+from ..toolkit import INSTALL
+from . import inputs
+
+_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+_SUM_IN_FLOAT32, _NO_REDUCED_PRECISION_REDUCTION, _DEFAULT_ALGORITHM = 68, 16, -1
+_WORKSPACE_BYTES = 4 << 20
+_ONE, _ZERO = c_float(1), c_float(0)
+
+
+def _raise_on_failure(status: int, function: Any, arguments: object) -> None:
+    if status:
+        raise RuntimeError(f"{function.__name__} failed with status {status}")
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(f"cuBLAS cannot be loaded ({str(error).splitlines()[0]}): {INSTALL}") from error
+    library, matrix = ctypes.CDLL(found.abs_path), (c_void_p, c_int, c_int, c_longlong)
+    for name, types in {
+        "cublasCreate_v2": (c_void_p,),
+        "cublasDestroy_v2": (c_void_p,),
+        "cublasSetMathMode": (c_void_p, c_int),
+        "cublasSetStream_v2": (c_void_p, c_void_p),
+        "cublasSetWorkspace_v2": (c_void_p, c_void_p, c_size_t),
+        "cublasGemmStridedBatchedEx": (c_void_p, *[c_int] * 5, c_void_p, *matrix * 2, c_void_p, *matrix, *[c_int] * 3),
+    }.items():
+        function = getattr(library, name)
+        function.argtypes, function.errcheck = types, _raise_on_failure
+    return library
+
+
+class _Handle:
+    def __init__(self) -> None:
+        self.pointer = c_void_p()
+        with outside_capture_rules():
+            _library().cublasCreate_v2(ctypes.byref(self.pointer))
+        weakref.finalize(self, _library().cublasDestroy_v2, self.pointer).atexit = False
+        _library().cublasSetMathMode(self.pointer, _NO_REDUCED_PRECISION_REDUCTION)
+
+
+class _Handles(threading.local):
+    def __init__(self) -> None:
+        self.by_device: dict[int, _Handle] = {}
+
+
+_handles = _Handles()
+
+
+def operand(side: Side, array: Array) -> Array:
+    """[outer, inner, width] with rows that cuBLAS can step through quickly; a copy if they are not."""
+    array = inputs.rows(side, array, forward=True)
+    row_bytes = array.shape[2] * ITEM_BYTES[array.dtype]
+    steps = [stride for size, stride in zip(array.shape[:2], array.strides, strict=False) if size > 1]
+    return array if all(row_bytes <= stride < 2**31 for stride in steps) else inputs.dense(side, array)
+
+
+def weights(side: Side, matrices: Array) -> Array:
+    """[heads, n, m] for `product`. Either of the last two axes may be the contiguous one."""
+    if matrices.last_axis_contiguous:
+        return operand(side, matrices)
+    return operand(side, matrices.transposed()).transposed()
+
+
+def _describe(array: Array, row_axis: int, head_axis: int) -> tuple[int, int, int, int]:
+    size = ITEM_BYTES[array.dtype]
+    pitch = array.strides[row_axis] // size if array.shape[row_axis] > 1 else array.shape[2]
+    return array.ptr, _TYPES[array.dtype], pitch, array.strides[head_axis] // size if array.shape[head_axis] > 1 else 0
+
+
+def product(side: Side, rows: Array, matrices: Array, out: Array) -> None:
+    """out [tokens, heads, m] = rows [tokens, heads or 1, n] by matrices [heads, n, m], from `operand` and `weights`."""
+    if side.device not in _handles.by_device:
+        _handles.by_device[side.device] = _Handle()
+    library, handle = _library(), _handles.by_device[side.device].pointer
+    library.cublasSetStream_v2(handle, side.stream)
+    library.cublasSetWorkspace_v2(handle, side.workspace(_WORKSPACE_BYTES), _WORKSPACE_BYTES)
+    # cuBLAS is column-major, so it sees each matrix transposed: out^T = matrices^T . rows^T.
+    flipped = not matrices.last_axis_contiguous
+    (heads, inner, width), stored = matrices.shape, matrices.transposed() if flipped else matrices
+    library.cublasGemmStridedBatchedEx(
+        handle, flipped, 0, width, out.shape[0], inner,
+        ctypes.byref(_ONE), *_describe(stored, 1, 0), *_describe(rows, 0, 1),
+        ctypes.byref(_ZERO), *_describe(out, 0, 1),
+        heads, _SUM_IN_FLOAT32, _DEFAULT_ALGORITHM,
+    )  # fmt: skip

@@ -1,0 +1,65 @@
+"""Launches merge.cu."""
+
+from __future__ import annotations
+
+from ..arrays import Array, Integers, Side
+from . import inputs, loader
+from .inputs import INTEGERS
+from .loader import Module, Target
+
+THREADS = 256
+_ARGUMENTS = loader.Arguments(f"9q12q{INTEGERS}{INTEGERS}3q")
+
+
+def module(
+    target: Target,
+    width: int = 128,
+    dtypes: tuple[str, ...] = ("bfloat16",) * 3,
+    alignment: int = 16,
+    pairs: bool = False,
+) -> Module:
+    lanes = min(1 << (max(width - 1, 0) // 16).bit_length(), 32)  # two octets each, to keep more loads in flight
+    types = dict(zip(("A_T", "B_T", "OUT_T"), dtypes, strict=True))
+    return loader.module(
+        "merge.cu",
+        target,
+        COLUMNS=width,
+        **types,
+        IO_ALIGN=alignment,
+        PAIRS=int(pairs),
+        ROW_LANES=lanes,
+        THREADS=THREADS,
+    )
+
+
+DEFAULT = module(Target())
+
+
+def merge_states(
+    side: Side,
+    out_a: Array,
+    lse_a: Array,
+    out_b: Array,
+    lse_b: Array,
+    cu_q_lens: Integers | None,
+    ops: Integers | None,
+    out: Array,
+    lse: Array,
+) -> None:
+    tokens, heads, width = out.shape
+    if not inputs.count_rows(tokens, heads, "out_a"):
+        return
+    statistics = lse_a, lse_b, lse
+    if any(value % 4 for each in statistics for value in (each.ptr, *each.strides)):
+        raise ValueError("lse_a, lse_b and lse_out: expected float32 at multiples of 4 bytes, got an odd address")
+    outputs = inputs.rows(side, out_a), inputs.rows(side, out_b), out
+    dtypes, alignment = tuple(each.dtype for each in outputs), min(each.alignment for each in outputs)
+    kernels = module(loader.target_of(side.device), width, dtypes, alignment, len(lse.shape) == 3)
+    total_fields, op_fields = inputs.integers(side, cu_q_lens, ops)
+    kernel = kernels.kernel("merge", side.device)
+    arguments = _ARGUMENTS.pack(
+        *(field for each in outputs for field in inputs.tensor(each)),
+        *(field for each in statistics for field in (*inputs.tensor(each), each.strides[-1])),
+        *total_fields, *op_fields, tokens, heads, 0 if cu_q_lens is None else cu_q_lens.shape[0] - 1,
+    )  # fmt: skip
+    kernel.launch(side.stream, -(-tokens * heads * kernels.parameters["ROW_LANES"] // THREADS), arguments)

@@ -1,0 +1,31 @@
+"""Launches plans.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..arrays import Array, Integers, Side
+from . import inputs, loader
+from .inputs import INTEGERS
+from .loader import Module, Target
+
+THREADS = 512
+_ARGUMENTS = loader.Arguments(f"{INTEGERS}{INTEGERS}6q4q")
+
+
+def module(target: Target) -> Module:
+    return loader.module("plans.cu", target, THREADS=THREADS)
+
+
+DEFAULT = module(Target())
+
+
+def plan_tiles(
+    side: Side, cached: Integers, new: Integers, longest: int, tile_size: int, plan: Sequence[Array]
+) -> None:
+    kernels, batch, room = module(loader.target_of(side.device)), cached.shape[0], plan[1].shape[0]
+    cached_fields, new_fields = inputs.integers(side, cached, new)
+    results = *(each.ptr for each in plan), side.workspace(4 * (batch + 1))
+    arguments = _ARGUMENTS.pack(*cached_fields, *new_fields, *results, batch, room, longest, tile_size)
+    kernels.kernel("count_tiles", side.device).launch(side.stream, 1, arguments)
+    kernels.kernel("list_tiles", side.device).launch(side.stream, max(-(-room // THREADS), 1), arguments)

@@ -1,0 +1,134 @@
+"""Prefill as a chain of the other kernels and cuBLAS. It has no kernel of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import toolkit
+from ..arrays import Array, Integers, Side
+from ..chunks import Geometry, Rates, Round, Run, totals_of
+from ..pool import Pool
+from . import attention, cache, cublas, decode, inputs, loader, merge
+
+# FLOP a microsecond on an H100, from the benchmark (docs/performance.md). Other GPUs have like ratios.
+_PRODUCT, _TUNED_ATTENTION, _PORTABLE_ATTENTION = 6.0e8, 6.8e8, 3.0e8
+_DECODE = {decode.HOPPER: 6.8e8, decode.PORTABLE: 1.4e8}
+_FLOAT32 = Rates(product=4e7, attention=8e6, decode=8e6, round_us=150, query_tile=16)
+
+
+def rates(side: Side, pool: Pool, geometry: Geometry, dtype: str) -> Rates:
+    """Also refuses widths that no kernel takes."""
+    attention.Widths(geometry.nope, geometry.rope, geometry.value).check("q_nope and q_rope", "w_uv")
+    target, blocks = loader.target_of(side.device), toolkit.multiprocessors(side.device)
+    if dtype == "float32":
+        found = _FLOAT32._replace(workers=blocks)
+    elif target.hopper:
+        found = Rates(_PRODUCT, _TUNED_ATTENTION, 0, round_us=150, query_tile=128, workers=blocks)
+    else:
+        found = Rates(_PRODUCT, _PORTABLE_ATTENTION, 0, round_us=150, query_tile=128, workers=blocks)
+    if not decode.takes(pool):
+        return found._replace(decode=0)
+    return found._replace(decode=_DECODE.get(decode.choose(target, pool, dtype), found.decode))
+
+
+@dataclass
+class _Call:
+    side: Side
+    q_nope: Array
+    q_rope: Array
+    w_uk: Array
+    w_uv: Array
+    pool: Pool
+    table: Array
+    scale: float
+    out: Array
+    lse: Array
+
+    def empty(self, tokens: int, width: int, dtype: str | None = None) -> Array:
+        return self.side.empty((tokens, self.out.shape[1], width), dtype or self.out.dtype)
+
+    def absorbed(self, runs: Sequence[Run]) -> None:
+        """Queries go into the latent space, through decode in place, and out through w_uv."""
+        side, q_nope = self.side, cublas.operand(self.side, self.q_nope)
+        buffer = self.empty(max(run.tokens.stop - run.tokens.start for run in runs), self.pool.latent_dim)
+        for run in runs:
+            out, mixed = self.out[run.tokens], buffer[: run.tokens.stop - run.tokens.start]
+            cublas.product(side, q_nope[run.tokens], self.w_uk, mixed)
+            metadata = self.table[run.sequences], run.cached + run.new, totals_of(run.new), None
+            decode.decode(
+                side,
+                mixed,
+                self.q_rope[run.tokens],
+                self.pool,
+                *metadata,
+                self.scale,
+                True,
+                mixed,
+                self.lse[run.tokens],
+            )
+            if out.alignment == 16 and all(0 < stride < 2**31 for stride in out.strides):
+                cublas.product(side, mixed, self.w_uv, out)
+            else:
+                cublas.product(side, mixed, self.w_uv, aligned := side.empty(out.shape, out.dtype))
+                inputs.copy(side, aligned, out)
+
+    def expanded(self, plans: Sequence[tuple[Run, list[Round]]]) -> None:
+        """Each round's result is merged into float32, and the last merge rounds it into `out`."""
+        side, pool, (_, heads, value) = self.side, self.pool, self.out.shape
+        keys = max(int(each.counts.sum()) for _, rounds in plans for each in rounds)
+        rows = [side.empty((keys, 1, width), self.out.dtype) for width in (pool.latent_dim, pool.rope_dim)]
+        rows += self.empty(keys, self.q_nope.shape[2]), self.empty(keys, value)
+        tokens = max((run.tokens.stop - run.tokens.start for run, rounds in plans if len(rounds) > 1), default=0)
+        merged, part_lse = self.empty(tokens, value, "float32"), side.empty((tokens, heads), "float32")
+
+        for run, rounds in plans:
+            all_totals = totals_of(run.new)
+            for each in rounds:
+                span = slice(int(all_totals[each.sequences.start]), int(all_totals[each.sequences.stop]))
+                q_nope, q_rope, out, lse = (x[run.tokens][span] for x in (self.q_nope, self.q_rope, self.out, self.lse))
+                metadata = totals_of(run.new[each.sequences]), totals_of(each.counts), each.offsets, each.ops
+                cu_q, cu_kv, offsets, ops = side.upload(metadata)
+                latent, rope, k, v = (buffer[: int(each.counts.sum())] for buffer in rows)
+                cache.gather(side, pool, self.table[run.sequences][each.sequences], cu_kv, offsets, latent, rope)
+                cublas.product(side, latent, self.w_uk.transposed(), k)
+                cublas.product(side, latent, self.w_uv, v)
+
+                # `out` is free until the end, so it holds each round's own result meanwhile.
+                last, its_lse = each is rounds[-1], lse if len(rounds) == 1 else part_lse[span]
+                attention.attention(side, (q_nope, q_rope), (k, rope), v, cu_q, cu_kv, self.scale, last, out, its_lse)
+                if len(rounds) > 1:
+                    merge.merge_states(
+                        side, merged[span], lse, out, its_lse, cu_q, ops, out if last else merged[span], lse
+                    )
+
+
+def prefill(
+    side: Side,
+    q_nope: Array,
+    q_rope: Array,
+    w_uk: Array,
+    w_uv: Array,
+    pool: Pool,
+    table: Integers,
+    runs: Sequence[Run],
+    scale: float,
+    budget: int,
+    out: Array,
+    lse: Array,
+) -> None:
+    inputs.count_rows(lse.shape[0], lse.shape[1], "q_nope")
+    if runs:
+        queries = [inputs.rows(side, each, forward=True) for each in (q_nope, q_rope)]
+        table = inputs.readable(side, side.upload([table])[0] if isinstance(table, np.ndarray) else table)
+        weights = cublas.weights(side, w_uk), cublas.weights(side, w_uv)
+        call = _Call(side, queries[0], queries[1], *weights, pool, table, scale, out, lse)
+        if absorbed := [run for run in runs if run.absorbed]:
+            call.absorbed(absorbed)
+        if expanded := [(run, run.rounds(budget)) for run in runs if not run.absorbed]:
+            call.expanded(expanded)
+    if (end := runs[-1].tokens.stop if runs else 0) < out.shape[0]:  # a merge of no sequence leaves padding empty
+        state = out[end:], lse[end:]
+        merge.merge_states(side, *state, *state, np.zeros(1, np.int64), None, *state)

@@ -1,0 +1,50 @@
+"""Packed multi-head attention on expanded keys and values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import arrays, checks
+from ..arrays import Side
+from ..cuda import attention as cuda
+from ..reference import attention as reference
+
+
+def attention(
+    q: Any, k: Any, v: Any, cu_q_lens: Any, cu_kv_lens: Any, *, scale: float, causal: bool = True, out: Any = None
+) -> tuple[Any, Any]:
+    """softmax(scale * q . k) . v, for each head and each sequence.
+
+    Args:
+        q: [T, H, Dk], the queries of all sequences, packed in order.
+        k: [S, H, Dk], packed likewise.
+        v: [S, H, Dv].
+        cu_q_lens: [B + 1] running totals of queries. Tokens past the last total see no key.
+        cu_kv_lens: [B + 1] running totals of keys.
+        scale: of the scores.
+        causal: of n queries on L keys, query j sees keys 0 to L - n + j.
+        out: [T, H, Dv], written in place. It must not overlap the inputs.
+
+    Returns:
+        `out` in the queries' dtype, and float32 `lse [T, H]`. A query that sees no key gives 0 and -inf.
+    """
+    q = checks.floats(q, "q", ("tokens", "heads", "width"))
+    k = checks.floats(k, "k", ("keys", *q.shape[1:]), q.dtype)
+    v = checks.floats(v, "v", (*k.shape[:2], "width"), q.dtype)
+    shape = (*q.shape[:2], v.shape[2])
+    given = checks.output(out, "out", q.dtype, shape)
+    q_totals, kv_totals = checks.some_totals(cu_q_lens, "cu_q_lens"), arrays.integers(cu_kv_lens, "cu_kv_lens")
+    checks.shape(kv_totals, "cu_kv_lens", q_totals.shape)
+    scale, causal = checks.real(scale, "scale"), bool(causal)
+
+    with Side({"q": q, "k": k, "v": v, "out": given, "cu_q_lens": q_totals, "cu_kv_lens": kv_totals}) as side:
+        for totals, name, array in ((q_totals, "cu_q_lens", q), (kv_totals, "cu_kv_lens", k)):
+            if (values := checks.known(side, totals, name)) is not None:
+                checks.totals(values, name, array.shape[0])
+        result, lse = given or side.empty(shape, q.dtype), side.empty(shape[:2], "float32")
+        if side.on_host:
+            data = q.numpy(), k.numpy(), v.numpy()
+            reference.attention(*data, q_totals, kv_totals, scale, causal, result.numpy(), lse.numpy())
+        else:
+            cuda.attention(side, (q, None), (k, None), v, q_totals, kv_totals, scale, causal, result, lse)
+        return out if given else side.result(result), side.result(lse)

@@ -1,0 +1,93 @@
+"""Causal attention of many new tokens over the paged cache, in bounded memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .. import arrays, checks, chunks
+from ..arrays import ITEM_BYTES, Side
+from ..cache import PagedCache, pool_of
+from ..cuda import prefill as cuda
+from ..reference import prefill as reference
+
+FORMS = ("expanded", "absorbed")
+DEFAULT_BYTES = 2**30
+"""Of gathered and expanded rows in a round, where no budget is given."""
+
+
+def prefill(
+    q_nope: Any,
+    q_rope: Any,
+    w_uk: Any,
+    w_uv: Any,
+    cache: PagedCache,
+    block_table: Any,
+    seq_lens: Any,
+    cu_q_lens: Any,
+    *,
+    scale: float,
+    budget: int | None = None,
+    out: Any = None,
+    form: str | None = None,
+) -> tuple[Any, Any]:
+    """Causal attention of the new tokens over their sequences, with k = [latent . w_uk^T, rope], v = latent . w_uv.
+
+    Cached tokens are gathered, expanded, attended and merged in rounds, so working memory follows `budget`
+    and T, never the cached length. Device `seq_lens` or `cu_q_lens` synchronise once: pass `step.host`'s.
+
+    Args:
+        q_nope: [T, H, nope], the new tokens of all sequences, packed in order.
+        q_rope: [T, H, rope]; may be None if the cache has no rope part.
+        w_uk: [H, nope, latent], in the queries' dtype.
+        w_uv: [H, latent, v], in the queries' dtype.
+        cache: holds the new tokens already.
+        block_table: [B, pages], each sequence's pages.
+        seq_lens: [B], the new tokens included.
+        cu_q_lens: [B + 1] running totals of new tokens. Tokens past the last total see no key.
+        scale: of the scores.
+        budget: cached tokens a round; by default as many as expand to 1 GiB.
+        out: [T, H, v], written in place. It must not overlap the inputs.
+        form: "expanded", or "absorbed" to go through `decode`. By default each sequence takes the cheaper.
+
+    Returns:
+        `out` in the queries' dtype, and float32 `lse [T, H]`.
+    """
+    pool = pool_of(cache)
+    q = checks.floats(q_nope, "q_nope", ("tokens", "heads", "nope"))
+    rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
+    tokens, heads, nope = q.shape
+    w_uk = checks.floats(w_uk, "w_uk", (heads, nope, pool.latent_dim), q.dtype)
+    w_uv = checks.floats(w_uv, "w_uv", (heads, pool.latent_dim, "v"), q.dtype)
+    geometry = chunks.Geometry(heads, nope, pool.rope_dim, w_uv.shape[2], pool.latent_dim)
+    shape = tokens, heads, geometry.value
+    given = checks.output(out, "out", q.dtype, shape)
+    table = arrays.integers(block_table, "block_table", 2, lenient=True)
+    lens, totals = arrays.integers(seq_lens, "seq_lens"), arrays.integers(cu_q_lens, "cu_q_lens")
+    checks.batch(table, lens, totals)
+    scale = checks.real(scale, "scale")
+    token_bytes = (heads * (nope + geometry.value) + pool.latent_dim + pool.rope_dim) * ITEM_BYTES[q.dtype]
+    budget = max(DEFAULT_BYTES // token_bytes, 1) if budget is None else checks.count(budget, "budget", 1)
+    budget = min(budget, checks.LONGEST)
+    if form is not None and form not in FORMS:
+        raise ValueError(f'form: expected "expanded", "absorbed" or None, got {form!r}')
+
+    data = {"q_nope": q, "q_rope": rope, "w_uk": w_uk, "w_uv": w_uv, "cache": pool.latent, "out": given}
+    with Side({**data, "block_table": table, "seq_lens": lens, "cu_q_lens": totals}) as side:
+        lengths, new = side.download(lens, "seq_lens"), side.download(totals, "cu_q_lens")
+        new = checks.totals(new, "cu_q_lens", tokens)
+        checks.sequences(side, table, lengths, pool.page_size, pool.num_pages)
+        for index in np.flatnonzero(lengths < new)[:1]:
+            raise ValueError(
+                f"seq_lens: expected at least the {new[index]} new tokens at index {index}, got {lengths[index]}"
+            )
+        rates = reference.RATES if side.on_host else cuda.rates(side, pool, geometry, q.dtype)
+        runs = chunks.runs(lengths - new, new, geometry, budget, rates, form) if heads else []
+        result, lse = given or side.empty(shape, q.dtype), side.empty(shape[:2], "float32")
+        if side.on_host:
+            inputs = q.numpy(), rope.numpy(), w_uk.numpy(), w_uv.numpy()
+            reference.prefill(*inputs, pool, table, runs, scale, budget, result.numpy(), lse.numpy())
+        else:
+            cuda.prefill(side, q, rope, w_uk, w_uv, pool, table, runs, scale, budget, result, lse)
+        return out if given else side.result(result), side.result(lse)

@@ -1,0 +1,76 @@
+"""Prefill in float32, in either form. Nothing is rounded but the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..chunks import Rates, Run, totals_of
+from ..pool import Pool
+from . import cache
+from .attention import HEADS, attention
+from .decode import decode
+from .merge import merge_states
+
+RATES = Rates(product=1e5, attention=5e4, decode=7e4, round_us=300)
+
+
+def _empty(*shape: int) -> np.ndarray:
+    return np.empty(shape, np.float32)
+
+
+def _product(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """[tokens, heads or 1, n] by [heads, n, m], as [tokens, heads, m]."""
+    return np.asarray(rows.astype(np.float32, copy=False).swapaxes(0, 1) @ matrices.astype(np.float32)).swapaxes(0, 1)
+
+
+def _absorbed(inputs: Sequence[np.ndarray], pool: Pool, table: Any, run: Run, scale: float) -> Sequence[np.ndarray]:
+    q_nope, q_rope, w_uk, w_uv = inputs
+    mixed, lse = _product(q_nope, w_uk), _empty(*q_nope.shape[:2])
+    decode(mixed, q_rope, pool, table, run.cached + run.new, totals_of(run.new), None, scale, True, mixed, lse)
+    return _product(mixed, w_uv), lse
+
+
+def _expanded(
+    inputs: Sequence[np.ndarray], pool: Pool, table: Any, run: Run, scale: float, budget: int
+) -> Sequence[np.ndarray]:
+    q_nope, q_rope, w_uk, w_uv = inputs
+    out, lse = _empty(*q_nope.shape[:2], w_uv.shape[2]), _empty(*q_nope.shape[:2])
+    rounds, all_totals = run.rounds(budget), totals_of(run.new)
+    for each in rounds:
+        cu_q, cu_kv = totals_of(run.new[each.sequences]), totals_of(each.counts)
+        latent, rope = _empty(cu_kv[-1], pool.latent_dim), _empty(cu_kv[-1], pool.rope_dim)
+        cache.gather(pool, table[each.sequences], cu_kv, each.offsets, latent, rope)
+        for head in range(0, len(w_uk), HEADS):
+            heads = slice(head, head + HEADS)
+            block = slice(all_totals[each.sequences.start], all_totals[each.sequences.stop]), heads
+            k, v = _product(latent[:, None], w_uk[heads].swapaxes(1, 2)), _product(latent[:, None], w_uv[heads])
+            k = np.concatenate([k, np.broadcast_to(rope[:, None], (*k.shape[:2], pool.rope_dim))], axis=2)
+            part = np.empty_like(out[block]), np.empty_like(lse[block])
+            q = np.concatenate([q_nope[block], q_rope[block]], axis=2)
+            attention(q, k, v, cu_q, cu_kv, scale, each is rounds[-1], *part)
+            merge_states(out[block], lse[block], *part, cu_q, each.ops, out[block], lse[block])
+    return out, lse
+
+
+@np.errstate(all="ignore")
+def prefill(
+    q_nope: np.ndarray,
+    q_rope: np.ndarray,
+    w_uk: np.ndarray,
+    w_uv: np.ndarray,
+    pool: Pool,
+    table: Any,
+    runs: Sequence[Run],
+    scale: float,
+    budget: int,
+    out: np.ndarray,
+    lse: np.ndarray,
+) -> None:
+    for run in runs:
+        arguments = (q_nope[run.tokens], q_rope[run.tokens], w_uk, w_uv), pool, table[run.sequences], run, scale
+        out[run.tokens], lse[run.tokens] = _absorbed(*arguments) if run.absorbed else _expanded(*arguments, budget)
+    padding = slice(runs[-1].tokens.stop if runs else 0, None)
+    out[padding], lse[padding] = 0, -np.inf
