@@ -70,9 +70,8 @@ class Geometry(NamedTuple):
         """[2, B]: what each sequence would cost in the expanded form, and in the absorbed one."""
         cached, new = np.where(new > 0, cached, 0).astype(np.float64), new.astype(np.float64)
         keys, tiles = cached + new / 2, self.heads * np.ceil(new / rates.query_tile)
-        tiles = np.maximum(
-            tiles, rates.workers * np.minimum(keys / budget, 1)
-        )  # a round of its own may not fill the GPU
+        share = np.minimum(keys / max(min(budget, keys.sum()), 1), 1)  # of a round, which may leave workers idle
+        tiles = np.maximum(tiles, rates.workers * share)
         token_us = 2 * self.heads * self.latent * (self.nope + self.value) / rates.product
         attention_us = 2 * (self.nope + self.rope + self.value) * tiles * rates.query_tile * keys / rates.attention
         decode_us = 2 * (2 * self.latent + self.rope) * self.heads * new * keys / rates.decode

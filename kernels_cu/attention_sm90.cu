@@ -5,8 +5,8 @@
 //   4 loader warps  one draws and posts the items; the others fetch keys, values and queries by TMA
 //   2 warpgroups    of 64 queries each. The blocks' groups interleave, so that under a causal mask
 //                   both blocks skip about as many tiles.
-// A warpgroup starts the scores of one tile and the values of the last together, and does its softmax
-// while the latter run; and the two take turns, so that one's products also cover the other's softmax.
+// A warpgroup starts the scores of one tile and the values of the one before together. The two groups
+// take turns at that, so that the products of one fill the tensor cores during the softmax of the other.
 // Where the registers allow, queries stay in them, and their buffer takes the next item's at once.
 //
 // Shared memory: 128 queries, STAGES tiles of KEYS keys and values, each padded to 64 columns, 2 KB a
@@ -20,13 +20,16 @@ constexpr int VALUE_ATOMS = VALUE > 128 ? 4 : ceil_div(VALUE, 64), SCORE_STEPS =
 constexpr int POSTS = STAGES + 4;  // every item has a tile, so no warp is further behind the key loader
 constexpr int LOADER_REGISTERS = 24, GROUP_REGISTERS = 240;
 // Queries, output, scores and weights, beside the 26 registers that ptxas keeps from wgmma.
-constexpr bool HOLDS_QUERIES = TUNE_HOLD && 4 * SCORE_STEPS + 32 * VALUE_ATOMS + 3 * KEYS / 4 + 26 <= GROUP_REGISTERS;
+constexpr bool HOLDS_QUERIES = 4 * SCORE_STEPS + 32 * VALUE_ATOMS + 3 * KEYS / 4 + 26 <= GROUP_REGISTERS;
 constexpr int FIRST_TURN_BARRIER = 1;
 static_assert(THREADS == 384 && ITEM_ROWS == 128 * CLUSTER && sizeof(T) == 2 && OUT_ALIGN == 16);
 
-// Each map sees its array as [head][start][row][column], where `start` and `row` both step one token
-// and there is only one box's worth of rows. A box that starts at row ROWS - n thus holds n tokens and
-// then zeros, wherever the sequence ends, and nothing past its end is ever read.
+// A box must stop at its sequence's end, but TMA only knows the ends of whole axes. So each map sees its
+// array as [back][head][start][row][column]: `row` and `start` both step one token, and there are FAR
+// rows. A box from row FAR - n holds n tokens and then zeros, `start` moves it to the tokens wanted, and
+// entry FAR of `back` takes the FAR rows off again, as its stride times FAR wraps round 64 bits.
+// (Moving the map's address back instead would fault: TMA touches that address when it fills in zeros.)
+constexpr int FAR = 1 << 30;
 struct Maps {
   TensorMap q, q_rope, k, k_rope, v;
 };
@@ -85,17 +88,12 @@ DEVICE void fill(Buffers<SIZE, ATOMS, ROWS>& buffers, Handshake (&ready)[SIZE], 
 #pragma unroll
     for (int atom = 0; atom < ATOMS; ++atom) {
       const bool behind = atom >= FRONT;
-      const int box[5] = {64 * (behind ? atom - FRONT : atom), BOX_ROWS - present, first + row + present, behind ? back_head : head, 0};
+      const int box[5] = {64 * (behind ? atom - FRONT : atom), FAR - present, present ? first + row + present : 0, behind ? back_head : head, FAR};
       copy_box<SHARERS>(buffers.address(ring.index) + (atom * ROWS + row) * 128, behind ? back : front, box, handshake.landed,
                         eviction_policy(false));
     }
   }
   ring.advance();
-}
-
-// A block must outlive its partner's last arrivals at its barriers.
-DEVICE void await_last_readers(Handshake (&ready)[STAGES], Ring<STAGES> stage) {
-  for (int i = 0; i < STAGES; ++i, stage.advance()) ready[stage.index].freed.wait(stage.parity ^ 1);
 }
 
 // An item is drawn only once the last one's keys are all on their way, so that the clusters that will
@@ -120,23 +118,18 @@ DEVICE void post_items(Shared& shared, const AttentionArgs& args) {
   }
 }
 
-DEVICE void load_keys(Shared& shared, const Maps& maps) {
+// Keys or values. `fetched` is called once an item's tiles are all on their way.
+template <int FRONT, class Tiles, class Callback>
+DEVICE void load_tiles(Shared& shared, Tiles& tiles, Handshake (&ready)[STAGES], const TensorMap& front, const TensorMap& back, Callback fetched) {
   Ring<STAGES> stage;
   for_each_item(shared, [&](const Item& item) {
+#pragma unroll 1
     for (int key = 0, end = uniform(tiles_of(item)) * KEYS; key < end; key += KEYS)
-      fill<CLUSTER, NOPE_ATOMS>(shared.k, shared.k_ready, stage, maps.k, maps.k_rope, item.head, 0, item.first_key + key, item.keys - key);
-    shared.fetched[&item - shared.items].arrive(lane_id() == 0);
+      fill<CLUSTER, FRONT>(tiles, ready, stage, front, back, item.head, 0, item.first_key + key, item.keys - key);
+    fetched(item);
   });
-  await_last_readers(shared.k_ready, stage);
-}
-
-DEVICE void load_values(Shared& shared, const Maps& maps) {
-  Ring<STAGES> stage;
-  for_each_item(shared, [&](const Item& item) {
-    for (int key = 0, end = uniform(tiles_of(item)) * KEYS; key < end; key += KEYS)
-      fill<CLUSTER, VALUE_ATOMS>(shared.v, shared.v_ready, stage, maps.v, maps.v, item.head, 0, item.first_key + key, item.keys - key);
-  });
-  await_last_readers(shared.v_ready, stage);
+  // The block must outlive its partner's last arrivals at these barriers.
+  for (int i = 0; i < STAGES; ++i, stage.advance()) ready[stage.index].freed.wait(stage.parity ^ 1);
 }
 
 DEVICE void load_queries(Shared& shared, const Maps& maps) {
@@ -208,7 +201,6 @@ struct Group {
   DEVICE void weigh(const Item& item, int tile, bool masked) {
     pin(scores);
     release(shared.k_ready, k_stage);
-    if (TUNE_EARLY) finish_first(float(args.heads));
     if (!POSITIVE_SCALE) {
 #pragma unroll
       for (float& value : scores) value *= args.scale;
@@ -241,21 +233,19 @@ struct Group {
     pack_scores();
 
     const auto step = [&](int tile, bool masked) {
-      const bool turns = TUNE_TURNS && tile < shared_tiles;
+      const bool waits = tile < shared_tiles && tile + group > 1;  // group 0 goes first
+      const bool yields = tile + group < shared_tiles;
       await(shared.k_ready, k_stage);
-      if (turns) sync_threads(FIRST_TURN_BARRIER + group, 256);
+      if (waits) sync_threads(FIRST_TURN_BARRIER + group, 256);
       start_scores();
-      if (TUNE_LATE) scale_rows(out, rescale);
       await(shared.v_ready, v_stage);
-      if (TUNE_TURNS == 2 && turns) arrive_threads(FIRST_TURN_BARRIER + 1 - group, 256);
       start_values();
-      if (TUNE_TURNS == 1 && turns) arrive_threads(FIRST_TURN_BARRIER + 1 - group, 256);
+      if (yields) arrive_threads(FIRST_TURN_BARRIER + 1 - group, 256);
       await_products<1>();
       weigh(item, tile, masked);
-      if (TUNE_ORDER) finish_first(softmax.sum[0] + softmax.sum[1]);
       finish_values();
       pack_scores();
-      if (!TUNE_LATE && (!TUNE_SKIP || __any_sync(ALL_LANES, rescale[0] != 1.f || rescale[1] != 1.f))) scale_rows(out, rescale);
+      if (changes_any_row(rescale)) scale_rows(out, rescale);
     };
     int tile = 1;
 #pragma unroll 1
@@ -263,7 +253,6 @@ struct Group {
 #pragma unroll 1
     for (; tile < tiles; ++tile) step(tile, true);
 
-    if (TUNE_LATE) scale_rows(out, rescale);
     await(shared.v_ready, v_stage);
     start_values();
     finish_values();
@@ -295,9 +284,8 @@ struct Group {
   }
 
   DEVICE void run() {
-    if (TUNE_TURNS && group == 1) arrive_threads(FIRST_TURN_BARRIER, 256);
     for_each_item(shared, [&](const Item& item) {
-      const int tiles = uniform(tiles_of(item, group)), shared_tiles = uniform(tiles_of(item, 1 - group));
+      const int tiles = uniform(tiles_of(item, group)), shared_tiles = uniform(min(tiles, tiles_of(item, 1 - group)));
       const int clear_tiles = uniform(u32(item.seen_by(first_row_of(group))) / KEYS);
       softmax = {};
 #pragma unroll
@@ -311,7 +299,6 @@ struct Group {
       }
       store(item);
     });
-    if (TUNE_TURNS && group == 0) sync_threads(FIRST_TURN_BARRIER, 256);  // the turn that is left over
   }
 };
 
@@ -333,9 +320,10 @@ attention_sm90(const __grid_constant__ AttentionArgs args, const __grid_constant
 
   if (warp < 4) {
     give_up_registers<LOADER_REGISTERS>();
+    const auto ask_for_more = [&](const Item& item) { shared.fetched[&item - shared.items].arrive(lane_id() == 0); };
     if (warp == 3) post_items(shared, args);
-    else if (warp == 0) load_keys(shared, maps);
-    else if (warp == 1) load_values(shared, maps);
+    else if (warp == 0) load_tiles<NOPE_ATOMS>(shared, shared.k, shared.k_ready, maps.k, maps.k_rope, ask_for_more);
+    else if (warp == 1) load_tiles<VALUE_ATOMS>(shared, shared.v, shared.v_ready, maps.v, maps.v, [](const Item&) {});
     else load_queries(shared, maps);
   } else {
     take_registers<GROUP_REGISTERS>();

@@ -85,6 +85,26 @@ DEVICE Place find_gathered(const ReadArgs& args, const Pool& pool, i64 row) {
   return token < u64(args.longest) ? args.table.find(pool, sequence, u32(token)) : NOWHERE;
 }
 
+template <bool OF_ROPE, int COLUMNS>
+DEVICE void read_part(const Matrix& to, i64 first, const Pool& pool, const Place* places, int rows) {
+  constexpr u32 OCTETS = ceil_div(COLUMNS, 8), AT_ONCE = least<u32>(ceil_div<u32>(READ_ROWS * OCTETS, THREADS), 4);
+  for (u32 start = threadIdx.x; start < rows * OCTETS; start += AT_ONCE * THREADS) {
+    Octet values[AT_ONCE];
+    u32 items[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {  // past the end, a thread repeats its first
+      items[i] = start + i * THREADS < rows * OCTETS ? start + i * THREADS : start;
+      pool.load<OF_ROPE>(values[i], places[items[i] / OCTETS], items[i] % OCTETS * 8);
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+#pragma unroll
+      for (float& value : values[i]) value *= pool.scale;
+      store_octet<IO_T, COLUMNS, IO_ALIGN>(to.at(first + items[i] / OCTETS), items[i] % OCTETS * 8, values[i]);
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
 cache_read(const __grid_constant__ ReadArgs args, const __grid_constant__ Pool pool) {
   __shared__ Place places[READ_ROWS];
@@ -97,24 +117,8 @@ cache_read(const __grid_constant__ ReadArgs args, const __grid_constant__ Pool p
   }
   __syncthreads();
 
-  constexpr int AT_ONCE = 3;  // loads that a thread has in flight
-  for (int start = threadIdx.x; start < rows * ROW_OCTETS; start += AT_ONCE * THREADS) {
-    Octet values[AT_ONCE];
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      const u32 item = min(start + i * THREADS, rows * ROW_OCTETS - 1);
-      pool.load(values[i], places[item / ROW_OCTETS], item % ROW_OCTETS);
-    }
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      const u32 item = start + i * THREADS, row = item / ROW_OCTETS, index = item % ROW_OCTETS;
-      if (row >= rows) break;
-#pragma unroll
-      for (float& value : values[i]) value *= pool.scale;
-      if (index < LATENT_OCTETS) store_octet<IO_T, LATENT, IO_ALIGN>(args.latent.at(first + row), 8 * index, values[i]);
-      else store_octet<IO_T, ROPE, IO_ALIGN>(args.rope.at(first + row), 8 * (index - LATENT_OCTETS), values[i]);
-    }
-  }
+  read_part<false, LATENT>(args.latent, first, pool, places, rows);
+  if constexpr (ROPE > 0) read_part<true, ROPE>(args.rope, first, pool, places, rows);
 }
 
 template <int BYTES> DEVICE void move_part(const Tensor& part, Place from, Place to) {

@@ -60,6 +60,7 @@ struct Integers {
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that all lanes agree, which keeps what follows in uniform registers.
+// All lanes must call these two.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
@@ -95,13 +96,14 @@ template <class T> DEVICE T running_sum(T value) {
 // The same over a block of up to 1024 threads, all of which call it. `total` is the last thread's result.
 template <class Number> DEVICE Number block_running_sum(Number value, Number& total) {
   __shared__ Number warp_sums[32];
+  const int warp = warp_id();
   value = running_sum(value);
   __syncthreads();  // an earlier call has finished with them
-  if (lane_id() == 31) warp_sums[warp_id()] = value;
+  if (lane_id() == 31) warp_sums[warp] = value;
   __syncthreads();
   const Number theirs = lane_id() < blockDim.x / 32 ? warp_sums[lane_id()] : 0;
   total = lanes_sum<32>(theirs);
-  return value + lanes_sum<32>(lane_id() < warp_id() ? theirs : 0);
+  return value + lanes_sum<32>(lane_id() < warp ? theirs : 0);
 }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

@@ -20,7 +20,7 @@
 using Source = PagedSource;
 constexpr int KEYS = Tile::KEYS, MIXER_COLUMNS = LATENT / 2;
 constexpr int POSTS = STAGES + 3;  // the cursor is STAGES + 1 tiles, so at most as many segments, ahead
-constexpr int SCORER_BARRIER = 1, FEEDER = 11;
+constexpr int SCORER_BARRIER = 1, FEEDER = 11, SPARE = 6;
 // ptxas keeps 26 of a thread's registers from wgmma. That leaves the scorer room for the scores and
 // all latent columns but the last 16, which stay in shared memory with the rope columns.
 constexpr int SCORER_REGISTERS = 184, MIXER_REGISTERS = 160, HELD_COLUMNS = LATENT - 16;
@@ -252,7 +252,7 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, in
       Note& received = shared.notes[note.index];
       received.sent.wait(note.parity);
       const float factors[2] = {received.factors[first_row + fragment_row(0)], received.factors[first_row + fragment_row(1)]};
-      const bool matters = __any_sync(ALL_LANES, factors[0] != 1.f || factors[1] != 1.f);
+      const bool matters = changes_any_row(factors);
       received.read.arrive(lane_id() == 0);
       note.advance();
       if (matters) scale_rows(out, factors);
@@ -301,6 +301,7 @@ decode_sm90(const __grid_constant__ DecodeArgs args, const __grid_constant__ Poo
   publish_barriers<CLUSTER>();
   await_earlier_kernels();
   Plan<KEYS>::prefetch(args);
+  if (CLUSTER == 1 && warp == SPARE) source.warm_up();  // clusters wait for the tensor cores, not for memory
 
   if (warp < 4) {
     take_registers<SCORER_REGISTERS>();

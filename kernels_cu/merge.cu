@@ -21,50 +21,60 @@ struct MergeArgs {
   i64 tokens, heads, batch;
 };
 
-struct State {
-  float top = minus_infinity(), sum = 0.f;
+constexpr int OCTETS = ceil_div(COLUMNS, 8), AT_ONCE = 2;
 
-  DEVICE void load(const Statistics& from, u32 token, u32 head) {
-    top = from.top(token, head);
-    sum = top == minus_infinity() ? 0.f : PAIRS ? from.sum(token, head) : 1.f;
-    if (sum == 0.f) top = minus_infinity();
+struct State {
+  float top, sum;  // -inf and 0 for a side that is empty or not used
+
+  DEVICE State(const Statistics& from, u32 token, u32 head, bool used)
+      : top(from.top(token, head)), sum(PAIRS ? from.sum(token, head) : 1.f) {
+    const bool empty = !used | top == minus_infinity() | sum == 0.f;
+    top = empty ? minus_infinity() : top;
+    sum = empty ? 0.f : sum;
   }
-  DEVICE float weight(float peak) const { return sum == 0.f ? 0.f : sum * expf(top - peak); }
+  DEVICE float weight(float peak) const { return sum * fast_exp2((top - fmaxf(peak, -3e38f)) * LOG2_E); }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) merge(const __grid_constant__ MergeArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) merge(const __grid_constant__ MergeArgs args) {
   await_earlier_kernels();
   const u32 row = blockIdx.x * (THREADS / ROW_LANES) + threadIdx.x / ROW_LANES, token = row / u32(args.heads), head = row % u32(args.heads);
-  const bool exists = token < args.tokens;
-  bool uses_a = exists, uses_b = exists;
+  const int lane = threadIdx.x % ROW_LANES;
+  if (token >= args.tokens) return;
+  bool uses_a = true, uses_b = true;
   if (args.cu_q_lens.data) {
     const int sequence = args.cu_q_lens.part_holding(token, args.batch);
     const i64 op = sequence == args.batch || !args.ops.data ? 1 : args.ops.at(sequence);
-    uses_a &= sequence < args.batch && op != 2;
-    uses_b &= sequence < args.batch && op != 0;
+    uses_a = sequence < args.batch && op != 2;
+    uses_b = sequence < args.batch && op != 0;
   }
 
-  State a, b;
-  if (uses_a) a.load(args.of_a, token, head);
-  if (uses_b) b.load(args.of_b, token, head);
-  float peak, total;
-#pragma unroll 4
-  for (int first = 0; first < COLUMNS; first += 8 * ROW_LANES) {
-    const int column = first + 8 * (threadIdx.x % ROW_LANES);
-    Octet from_a = {}, from_b = {}, merged;
-    if (uses_a && column < COLUMNS) load_octet<A_T, COLUMNS, IO_ALIGN>(from_a, args.a.at(token, head), column);
-    if (uses_b && column < COLUMNS) load_octet<B_T, COLUMNS, IO_ALIGN>(from_b, args.b.at(token, head), column);
-    peak = fmaxf(a.top, b.top);
-    total = a.weight(peak) + b.weight(peak);
-    const float share_a = a.weight(peak) / total, share_b = b.weight(peak) / total;
+  // Loads in branches would wait for each other, so a side that is not used reads its first token.
+  const u32 token_a = uses_a ? token : 0, token_b = uses_b ? token : 0;
+  const State a(args.of_a, token_a, head, uses_a), b(args.of_b, token_b, head, uses_b);
+  const float peak = fmaxf(a.top, b.top), total = a.weight(peak) + b.weight(peak);
+  const float share_a = __fdividef(a.weight(peak), total), share_b = __fdividef(b.weight(peak), total);
 #pragma unroll
-    for (int i = 0; i < 8; ++i)  // an empty side may hold anything
-      merged[i] = (a.sum == 0.f ? 0.f : share_a * from_a[i]) + (b.sum == 0.f ? 0.f : share_b * from_b[i]);
-    if (exists && column < COLUMNS) store_octet<OUT_T, COLUMNS, IO_ALIGN>(args.out.at(token, head), column, merged);
+  for (int first = 0; first < OCTETS; first += AT_ONCE * ROW_LANES) {
+    Octet from_a[AT_ONCE], from_b[AT_ONCE];
+#pragma unroll
+    for (int step = 0; step < AT_ONCE; ++step) {
+      const int column = 8 * min(first + step * ROW_LANES + lane, OCTETS - 1);
+      load_octet<A_T, COLUMNS, IO_ALIGN>(from_a[step], args.a.at(token_a, head), column);
+      load_octet<B_T, COLUMNS, IO_ALIGN>(from_b[step], args.b.at(token_b, head), column);
+    }
+#pragma unroll
+    for (int step = 0; step < AT_ONCE; ++step) {
+      const int octet = first + step * ROW_LANES + lane;
+      Octet merged;
+#pragma unroll
+      for (int i = 0; i < 8; ++i)  // an empty side may hold anything
+        merged[i] = (a.sum == 0.f ? 0.f : share_a * from_a[step][i]) + (b.sum == 0.f ? 0.f : share_b * from_b[step][i]);
+      if (octet < OCTETS) store_octet<OUT_T, COLUMNS, IO_ALIGN>(args.out.at(token, head), 8 * octet, merged);
+    }
   }
 
   __syncwarp();
-  if (!exists || threadIdx.x % ROW_LANES) return;
+  if (lane) return;
   args.of_out.top(token, head) = PAIRS ? peak : peak + logf(total);
   if (PAIRS) args.of_out.sum(token, head) = total;
 }

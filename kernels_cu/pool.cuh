@@ -24,22 +24,24 @@ struct Pool {
     return {int(slot / page_size), int(slot % page_size)};
   }
 
-  // Octet `index` of the row [latent | rope], with its group's scale but without the cache's.
-  DEVICE void load(Octet& values, Place place, int index) const {
-    if (!place.exists()) {
-#pragma unroll
-      for (float& value : values) value = 0.f;
-    } else if (index >= LATENT_OCTETS) {
-      load_octet<ROPE_T, ROPE, POOL_ALIGN>(values, rope.at(place.page, place.row), 8 * (index - LATENT_OCTETS));
-    } else {
-      load_octet<LATENT_T, LATENT, POOL_ALIGN>(values, latent.at(place.page, place.row), 8 * index);
+  // Eight columns of a row, with their group's scale but without the cache's. There is no branch, so
+  // several loads can be in flight: a row that does not exist reads page 0, and drops what it finds.
+  template <bool OF_ROPE> DEVICE void load(Octet& values, Place place, int column) const {
+    const int page = max(place.page, 0);
+    float group_scale[1] = {1.f};
+    if constexpr (OF_ROPE) load_octet<ROPE_T, ROPE, POOL_ALIGN>(values, rope.at(page, place.row), column);
+    else load_octet<LATENT_T, LATENT, POOL_ALIGN>(values, latent.at(page, place.row), column);
 #if GROUP
-      float group_scale[1];
-      load_floats<float, POOL_ALIGN>(group_scale, scales.at(place.page, place.row) + 8 * index / GROUP * 4);
-#pragma unroll
-      for (float& value : values) value *= group_scale[0];
+    if (!OF_ROPE) load_floats<float, POOL_ALIGN>(group_scale, scales.at(page, place.row) + u32(column) / GROUP * 4);
 #endif
-    }
+#pragma unroll
+    for (float& value : values) value = place.exists() ? value * group_scale[0] : 0.f;
+  }
+
+  // The same for octet `index` of the row [latent | rope].
+  DEVICE void load(Octet& values, Place place, int index) const {
+    if (index < LATENT_OCTETS) load<false>(values, place, 8 * index);
+    else load<true>(values, place, 8 * (index - LATENT_OCTETS));
   }
 };
 

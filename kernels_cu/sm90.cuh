@@ -97,6 +97,11 @@ DEVICE void copy_box(u32 to, const TensorMap& map, const int (&at)[5], Barrier& 
 #undef COPY_BOX
 }
 
+DEVICE void prefetch_box(const TensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+               ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) : "memory");
+}
+
 // Stores a word at the same address in block `rank` of the cluster, and counts it at that block's `landed`.
 DEVICE void send_word(u32 rank, const void* to, u32 word, Barrier& landed) {
   asm volatile("{ .reg .u32 to, landed; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 landed, %1, %2;"
@@ -145,12 +150,6 @@ template <int N> DEVICE void begin_products(float (&d)[N]) {
 }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-// ptxas moves a wait up past any arithmetic, which then no longer overlaps the products. It cannot move
-// it past a branch on that arithmetic's result, though the branch is never taken.
-DEVICE void finish_first(float never_negative) {
-  if (never_negative < 0.f) __nanosleep(0);
-  __syncwarp();
-}
 template <int N> DEVICE void finish_products(float (&d)[N]) {
   commit_products();
   await_products<0>();

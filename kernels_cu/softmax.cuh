@@ -18,6 +18,9 @@ template <int N> DEVICE void scale_rows(float (&values)[N], const float (&factor
   for (int i = 0; i < N; ++i) values[i] *= factor[i / 2 % 2];
 }
 
+// Late in a sequence the maximum seldom moves, and a warp can skip the rescaling.
+DEVICE bool changes_any_row(const float (&factor)[2]) { return __any_sync(ALL_LANES, factor[0] != 1.f || factor[1] != 1.f); }
+
 // Sets to -inf the scores of one row half whose column's bit is clear, whatever they held.
 template <int N> DEVICE void mask_scores(float (&scores)[N], int half, u64 visible) {
   visible >>= 2 * (lane_id() % 4);

@@ -41,6 +41,21 @@ struct PagedSource {
     if (ROPE) maps.rope.prefetch();
   }
 
+  // Device memory would idle for some 3 us while the plan is made. So a spare warp of each block brings
+  // a few rows into L2, from places spread evenly over the batch: whichever block reads them gains.
+  DEVICE void warm_up() const {
+    constexpr int ROWS_EACH = 2 * Tile::KEYS;
+    const float position = __fdividef(float(blockIdx.x) * args.batch, gridDim.x);
+    const int sequence = int(position);
+    if (sequence >= args.batch) return;
+    const int length = clamp(args.seq_lens.at(sequence), 0, args.longest), row = lane_id() * maps.box_rows;
+    const int key = int((position - sequence) * length) / Tile::KEYS * Tile::KEYS + row;
+    const Place place = row < ROWS_EACH && key < length ? args.table.find(pool, sequence, key) : NOWHERE;
+    if (!place.exists()) return;
+    prefetch_box(maps.latent, {0, 0, 0, place.row >> 3, place.page});
+    if (ROPE) prefetch_box(maps.rope, {0, 0, 0, place.row >> 3, place.page});
+  }
+
   // A whole warp looks up reach() tiles at once, then calls fill for each in turn.
   struct Lookup {
     Place place;  // of this lane's box

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import BF16, E4M3, FLOATS, Batch, Place, assert_close, get
 
-from cupymla import BlockManager, PagedCache, decode
+from cupymla import BlockManager, PagedCache, attention, decode, merge_states, plan_chunks, plan_tiles, prefill
 from cupymla.toolkit import cupy
 
 
@@ -71,6 +71,28 @@ def test_results_are_of_the_queries_kind(rng, library, dtype, device):
     if not isinstance(q[0], Unknown):
         assert out.device == q[0].device
     batch.assert_right((out, lse))
+
+
+@both_sides
+@pytest.mark.parametrize("library", ["torch", "jax", "unknown"])
+def test_prefill_and_its_pieces_take_any_library(rng, library, device):
+    batch = Batch(Place(device), rng, [90])
+    q, k, w_uk, w_uv = (
+        (rng.standard_normal(shape) / 8).astype(BF16) for shape in ((5, 2, 64), (9, 2, 64), (2, 64, 512), (2, 512, 64))
+    )
+    lse, lengths = rng.standard_normal((5, 2), "f"), np.int32([7, 3])
+    for call in (
+        lambda put: attention(put(q), put(k), put(k), put(np.int32([0, 5])), [0, 9], scale=1),
+        lambda put: merge_states(put(q), put(lse), put(k[:5]), put(-lse)),
+        lambda put: plan_tiles(put(lengths), [1, 1], 8, 2),
+        lambda put: plan_chunks(put(lengths), put(lengths), 4),
+        lambda put: prefill(*map(put, (q, q, w_uk, w_uv)), batch.cache, batch.table, [90], [0, 5], scale=1, budget=50),
+    ):
+        results = call(lambda array: CONVERT[library](array, device))
+        kind = type(batch.place.put(lse) if library == "unknown" else CONVERT[library](lse, device))
+        for got, want in zip(results, call(batch.place.put), strict=True):
+            assert type(got) is kind
+            assert_close(got, want)
 
 
 @both_sides

@@ -8,6 +8,7 @@ import tempfile
 
 import pytest
 from support import Batch
+from test_prefill import Turn
 
 from cupymla.cuda import compiler, disk_cache
 from cupymla.cuda.loader import Module, Target
@@ -112,3 +113,13 @@ def test_other_batches_never_compile(gpu, rng, monkeypatch):
     monkeypatch.setattr(Module, "__init__", None)
     monkeypatch.setattr(compiler, "compile_source", None)
     Batch(gpu, rng, [900, 1, 70], queries=2, heads=128, page_size=16).check()
+
+
+def test_other_prefills_never_compile(gpu, rng, monkeypatch):
+    first, built, build = Turn(gpu, rng, [0], [3]), set(), Module.build
+    monkeypatch.setattr(Module, "build", lambda module: built.add(module) or build(module))
+    first.check()
+    later, before = Turn(gpu, rng, [300, 9], [70, 1], padding=1), set(built)
+    for form in ("expanded", "absorbed"):
+        later.check(budget=100, form=form)
+    assert built == before

@@ -12,7 +12,8 @@ from .loader import HOPPER_SHARED_BYTES, PORTABLE_SHARED_BYTES, Module, Target
 
 _ARGUMENTS = loader.Arguments(f"18q2q{INTEGERS}{INTEGERS}6if", blocks=1)
 _CLUSTER, _STAGES = 2, 2
-TUNE = {"HOLD": 1, "TURNS": 1, "LATE": 0, "SKIP": 0, "ORDER": 1, "EARLY": 0}
+LEAST_SCALE = 1e-30
+"""Above it the tuned kernel may scale the scores after it has found their maximum."""
 
 
 class Widths(NamedTuple):
@@ -37,7 +38,7 @@ def _hopper(widths: Widths) -> dict[str, int]:
     keys = 128 if key_atoms <= 3 and value_atoms <= 2 else 64
     shared_bytes = 128 * (128 * key_atoms + _STAGES * keys * (key_atoms + value_atoms)) + 17 * 1024
     shape = {"THREADS": 384, "CLUSTER": _CLUSTER, "ITEM_ROWS": 128 * _CLUSTER, "KEYS": keys, "STAGES": _STAGES}
-    return {**shape, "SHARED_BYTES": shared_bytes, **{f"TUNE_{k}": v for k, v in TUNE.items()}}
+    return {**shape, "SHARED_BYTES": shared_bytes}
 
 
 def module(
@@ -80,7 +81,7 @@ def attention(
     inputs.count_rows(key_tokens, 1, "k")
     if not inputs.count_rows(tokens, heads, "q"):
         return
-    kernels = module(loader.target_of(side.device), widths, out.dtype, out.alignment, scale > 1e-30)
+    kernels = module(loader.target_of(side.device), widths, out.dtype, out.alignment, scale > LEAST_SCALE)
     plan, attend = (kernels.kernel(name, side.device) for name in ("attention_plan", kernels.file.removesuffix(".cu")))
     parts = [inputs.rows(side, each, forward=True) if each and each.shape[2] else None for each in (*q, *k, v)]
 

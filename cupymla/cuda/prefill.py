@@ -12,6 +12,7 @@ from ..arrays import Array, Integers, Side
 from ..chunks import Geometry, Rates, Round, Run, totals_of
 from ..pool import Pool
 from . import attention, cache, cublas, decode, inputs, loader, merge
+from .pool import describe
 
 # FLOP a microsecond on an H100, from the benchmark (docs/performance.md). Other GPUs have like ratios.
 _PRODUCT, _TUNED_ATTENTION, _PORTABLE_ATTENTION = 6.0e8, 6.8e8, 3.0e8
@@ -105,6 +106,22 @@ class _Call:
                     )
 
 
+def _build_kernels(device: int, pool: Pool, widths: attention.Widths, out: Array, positive_scale: bool) -> None:
+    """All that any lengths may need, so that no later batch has to wait for the compiler."""
+    target, dtype, alignment = loader.target_of(device), out.dtype, out.alignment
+    key = target, widths, dtype, alignment, positive_scale
+    if key in pool.prepared:
+        return
+    row, _ = describe(pool)
+    modules = {cache.module(target, row, dtype), attention.module(target, widths, dtype, alignment, positive_scale)}
+    for first, result in (("float32", "float32"), ("float32", dtype), (dtype, dtype)):
+        modules.add(merge.module(target, widths.value, (first, dtype, result), alignment))
+    if decode.takes(pool):
+        modules.update(*decode.variants(decode.choose(target, pool, dtype), target, row, dtype))
+    loader.build_together(*modules)
+    pool.prepared[key] = True
+
+
 def prefill(
     side: Side,
     q_nope: Array,
@@ -120,6 +137,8 @@ def prefill(
     lse: Array,
 ) -> None:
     inputs.count_rows(lse.shape[0], lse.shape[1], "q_nope")
+    widths = attention.Widths(q_nope.shape[2], pool.rope_dim, out.shape[2])
+    _build_kernels(side.device, pool, widths, out, scale > attention.LEAST_SCALE)
     if runs:
         queries = [inputs.rows(side, each, forward=True) for each in (q_nope, q_rope)]
         table = inputs.readable(side, side.upload([table])[0] if isinstance(table, np.ndarray) else table)

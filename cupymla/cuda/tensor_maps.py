@@ -14,6 +14,7 @@ from ..toolkit import check, driver
 from .loader import Block
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
+_FAR = 2**30
 
 
 def _page_stride(part: Array) -> int:
@@ -71,9 +72,8 @@ def _token_map(array: Array | None, box_rows: int, spare: int) -> bytes:
     step, head_step = (
         stride if size > 1 and tokens else 16 for size, stride in zip(array.shape[:2], array.strides, strict=False)
     )
-    origin = (array.ptr if tokens else spare) - box_rows * step  # row `box_rows` of start 0 would be token 0
-    shape, box = (width, box_rows, tokens + 2 * box_rows, heads, 1), (_ATOM_COLUMNS, box_rows, 1, 1, 1)
-    return _encode(origin, shape, (step, step, head_step, head_step), box)
+    shape, strides = (width, _FAR, tokens + 1, heads, _FAR + 1), (step, step, head_step, 2**64 // _FAR - step)
+    return _encode(array.ptr if tokens else spare, shape, strides, (_ATOM_COLUMNS, box_rows, 1, 1, 1))
 
 
 def token_maps(arrays: Sequence[Array | None], box_rows: Sequence[int], spare: int) -> Block:

@@ -14,7 +14,8 @@ from .attention import HEADS, attention
 from .decode import decode
 from .merge import merge_states
 
-RATES = Rates(product=1e5, attention=5e4, decode=7e4, round_us=300)
+RATES = Rates(product=8e4, attention=6e4, decode=1e5, round_us=300)
+"""As measured on two cores."""
 
 
 def _empty(*shape: int) -> np.ndarray:

@@ -82,6 +82,8 @@ def _fa3_prefill(work: Prefill) -> Call:
 def _flashinfer_merge(work: Merge) -> Call:
     import flashinfer
 
+    if work.sides[0][0].numel() > 8192:  # and the failure would be left for torch's next call to find
+        raise ValueError("its launch fails, with a thread for every 8 elements of a token")
     return lambda: flashinfer.merge_state(*work.sides)[0]
 
 
