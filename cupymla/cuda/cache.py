@@ -14,7 +14,7 @@ from .inputs import INTEGERS
 from .loader import Kernel, Module, Target
 from .pool import TABLE, RowType, describe
 
-THREADS, READ_ROWS = 256, 32
+THREADS, READ_ROWS = 128, 8
 _WRITE = loader.Arguments(f"4q{INTEGERS}q", blocks=1)
 _READ = loader.Arguments(f"4q{INTEGERS}{TABLE}{INTEGERS}{INTEGERS}3q", blocks=1)
 _MOVE = loader.Arguments(f"{INTEGERS}{INTEGERS}q", blocks=1)
