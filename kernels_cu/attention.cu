@@ -19,7 +19,9 @@ DEVICE void fetch(u32 tile, const AttentionArgs& args, const Item& item, int fir
 #pragma unroll
   for (int first = 0; first < WIDTH; first += 8 * ROW_THREADS) {
     const int column = first + 8 * (threadIdx.x % ROW_THREADS);
-    if (column < WIDTH) copy_async(tile + row * PITCH + 2 * column, args.key_or_value(item, exists ? first_key + row : 0, column), exists);
+    if (column < WIDTH)
+      copy_async(tile + row * PITCH + 2 * column, args.key_or_value(item, exists ? first_key + row : 0, column),
+                 exists);
   }
 }
 
@@ -37,10 +39,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + fragment_row(half);
-      const char *nope = args.q.at(item.first_query + row, item.head), *rope = args.q_rope.at(item.first_query + row, item.head);
+      const char *nope = args.q.at(item.first_query + row, item.head),
+                 *rope = args.q_rope.at(item.first_query + row, item.head);
 #pragma unroll
       for (int column = 0; column < KEY_WIDTH; column += 16)
-        load_query_step(q[column / 16], half, column < NOPE ? nope + 2 * column : rope + 2 * (column - NOPE), row < item.rows);
+        load_query_step(q[column / 16], half, column < NOPE ? nope + 2 * column : rope + 2 * (column - NOPE),
+                        row < item.rows);
     }
     Softmax softmax;
     float out[VALUE / 2] = {}, factors[2];
@@ -53,12 +57,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
 
       float scores[KEYS / 2] = {};
 #pragma unroll
-      for (int column = 0; column < KEY_WIDTH; column += 16) add_scores<T, PITCH>(scores, q[column / 16], tile_of(first_key) + 2 * column);
+      for (int column = 0; column < KEY_WIDTH; column += 16)
+        add_scores<T, PITCH>(scores, q[column / 16], tile_of(first_key) + 2 * column);
 #pragma unroll
       for (float& value : scores) value *= args.scale * LOG2_E;
       if (first_key + KEYS > item.seen_by(first_row)) {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) mask_scores_from(scores, half, item.seen_by(first_row + fragment_row(half)) - first_key);
+        for (int half = 0; half < 2; ++half)
+          mask_scores_from(scores, half, item.seen_by(first_row + fragment_row(half)) - first_key);
       }
       softmax.update(scores, factors);
       scale_rows(out, factors);
@@ -69,7 +75,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + fragment_row(half);
-      store_row_half<T, OUT_ALIGN>(args.out.at(item.first_query + row, item.head), row < item.rows ? VALUE : 0, out, half);
+      store_row_half<T, OUT_ALIGN>(args.out.at(item.first_query + row, item.head), row < item.rows ? VALUE : 0, out,
+                                   half);
     }
   }
 }

@@ -8,7 +8,8 @@
 #include "row_float32.cuh"
 
 using Row = PlainRow<NOPE + ROPE, NOPE + ROPE, VALUE>;
-static_assert(THREADS == 32 * ITEM_ROWS && ITEM_ROWS == Row::KEYS && same<T, float> && SHARED_BYTES == sizeof(Row::Tile));
+static_assert(THREADS == 32 * ITEM_ROWS && ITEM_ROWS == Row::KEYS && same<T, float> &&
+              SHARED_BYTES == sizeof(Row::Tile));
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_float32(const __grid_constant__ AttentionArgs args) {
   extern __shared__ __align__(16) u8 memory[];

@@ -99,13 +99,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_plan(const __gri
   constexpr int CLASSES = 128;
   static_assert(THREADS >= CLASSES);
   __shared__ int places[CLASSES];
-  const auto class_of = [](const Sequence& s) { return CLASSES - 1 - int((__float_as_uint(s.keys + 1.f) >> 21) - 4 * 127); };
+  const auto class_of = [](const Sequence& s) {
+    return CLASSES - 1 - int((__float_as_uint(s.keys + 1.f) >> 21) - 4 * 127);
+  };
   Sequence* sorted = args.queue->sorted;
   if (threadIdx.x < CLASSES) places[threadIdx.x] = 0;
   __syncthreads();
   await_earlier_kernels();
 
-  for (int index = threadIdx.x; index <= args.batch; index += THREADS) atomicAdd(&places[class_of(read_sequence(args, index))], 1);
+  for (int index = threadIdx.x; index <= args.batch; index += THREADS)
+    atomicAdd(&places[class_of(read_sequence(args, index))], 1);
   __syncthreads();
   int all;
   const int count = threadIdx.x < CLASSES ? places[threadIdx.x] : 0, end = block_running_sum(count, all);

@@ -77,8 +77,8 @@ template <class Work> DEVICE void for_each_item(Shared& shared, Work work) {
 // A warp fills a buffer with tokens from `first`, of which `count` exist, once it is free. The
 // columns after FRONT atoms come from `back`. Each of SHARERS blocks fetches its share of the rows for all.
 template <int SHARERS, int FRONT, int SIZE, int ATOMS, int ROWS>
-DEVICE void fill(Buffers<SIZE, ATOMS, ROWS>& buffers, Handshake (&ready)[SIZE], Ring<SIZE>& ring, const TensorMap& front,
-                 const TensorMap& back, int head, int back_head, int first, int count) {
+DEVICE void fill(Buffers<SIZE, ATOMS, ROWS>& buffers, Handshake (&ready)[SIZE], Ring<SIZE>& ring,
+                 const TensorMap& front, const TensorMap& back, int head, int back_head, int first, int count) {
   constexpr int BOX_ROWS = ROWS / SHARERS;
   const int row = SHARERS > 1 ? rank() * BOX_ROWS : 0, present = max(min(count - row, BOX_ROWS), 0);
   Handshake& handshake = ready[ring.index];
@@ -88,9 +88,10 @@ DEVICE void fill(Buffers<SIZE, ATOMS, ROWS>& buffers, Handshake (&ready)[SIZE], 
 #pragma unroll
     for (int atom = 0; atom < ATOMS; ++atom) {
       const bool behind = atom >= FRONT;
-      const int box[5] = {64 * (behind ? atom - FRONT : atom), FAR - present, present ? first + row + present : 0, behind ? back_head : head, FAR};
-      copy_box<SHARERS>(buffers.address(ring.index) + (atom * ROWS + row) * 128, behind ? back : front, box, handshake.landed,
-                        eviction_policy(false));
+      const int box[5] = {64 * (behind ? atom - FRONT : atom), FAR - present, present ? first + row + present : 0,
+                          behind ? back_head : head, FAR};
+      copy_box<SHARERS>(buffers.address(ring.index) + (atom * ROWS + row) * 128, behind ? back : front, box,
+                        handshake.landed, eviction_policy(false));
     }
   }
   ring.advance();
@@ -120,7 +121,8 @@ DEVICE void post_items(Shared& shared, const AttentionArgs& args) {
 
 // Keys or values. `fetched` is called once an item's tiles are all on their way.
 template <int FRONT, class Tiles, class Callback>
-DEVICE void load_tiles(Shared& shared, Tiles& tiles, Handshake (&ready)[STAGES], const TensorMap& front, const TensorMap& back, Callback fetched) {
+DEVICE void load_tiles(Shared& shared, Tiles& tiles, Handshake (&ready)[STAGES], const TensorMap& front,
+                       const TensorMap& back, Callback fetched) {
   Ring<STAGES> stage;
   for_each_item(shared, [&](const Item& item) {
 #pragma unroll 1
@@ -137,7 +139,8 @@ DEVICE void load_queries(Shared& shared, const Maps& maps) {
   for_each_item(shared, [&](const Item& item) {
     do {
       const int row = first_row_of(group.index);
-      fill<1, NOPE_ATOMS>(shared.q, shared.q_ready, group, maps.q, maps.q_rope, item.head, item.head, item.first_query + row, item.rows - row);
+      fill<1, NOPE_ATOMS>(shared.q, shared.q_ready, group, maps.q, maps.q_rope, item.head, item.head,
+                          item.first_query + row, item.rows - row);
     } while (group.index);
   });
 }
@@ -192,7 +195,9 @@ struct Group {
     commit_products();
   }
 
-  static DEVICE void await(Handshake (&ready)[STAGES], Ring<STAGES> stage) { ready[stage.index].landed.wait(stage.parity); }
+  static DEVICE void await(Handshake (&ready)[STAGES], Ring<STAGES> stage) {
+    ready[stage.index].landed.wait(stage.parity);
+  }
   static DEVICE void release(Handshake (&ready)[STAGES], Ring<STAGES>& stage) {
     ready[stage.index].freed.arrive_everywhere<CLUSTER>();
     stage.advance();
@@ -208,7 +213,8 @@ struct Group {
     if (masked) {
       const int row = first_row_of(group) + warp_row;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) mask_scores_from(scores, half, item.seen_by(row + fragment_row(half)) - tile * KEYS);
+      for (int half = 0; half < 2; ++half)
+        mask_scores_from(scores, half, item.seen_by(row + fragment_row(half)) - tile * KEYS);
     }
     softmax.update(scores, rescale, (POSITIVE_SCALE ? args.scale : 1.f) * LOG2_E);
   }
@@ -278,7 +284,8 @@ struct Group {
 #pragma unroll
       for (int row = 0; row < 16; row += 4) {
         const uint4 piece = *reinterpret_cast<const uint4*>(staging + swizzled(row + lane / 8, lane % 8));
-        if (row < rows && column + lane % 8 * 8 < VALUE) *reinterpret_cast<uint4*>(to + row * args.out.outer_stride + 2 * column) = piece;
+        if (row < rows && column + lane % 8 * 8 < VALUE)
+          *reinterpret_cast<uint4*>(to + row * args.out.outer_stride + 2 * column) = piece;
       }
     }
   }
@@ -310,7 +317,8 @@ attention_sm90(const __grid_constant__ AttentionArgs args, const __grid_constant
 
   if (threadIdx.x == 0) {
     maps.q.prefetch(), maps.k.prefetch(), maps.v.prefetch();
-    for (int post = 0; post < POSTS; ++post) shared.drawn[post].init(1), shared.posted[post].init(1), shared.fetched[post].init(1);
+    for (int post = 0; post < POSTS; ++post)
+      shared.drawn[post].init(1), shared.posted[post].init(1), shared.fetched[post].init(1);
     for (Handshake& each : shared.q_ready) each.landed.init(1), each.freed.init(4);
     for (Handshake& each : shared.k_ready) each.landed.init(1), each.freed.init(8 * CLUSTER);
     for (Handshake& each : shared.v_ready) each.landed.init(1), each.freed.init(8 * CLUSTER);

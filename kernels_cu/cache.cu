@@ -67,7 +67,8 @@ cache_write(const __grid_constant__ WriteArgs args, const __grid_constant__ Pool
     if (column < LATENT && column % GROUP == 0)
       store_floats<float, POOL_ALIGN>(pool.scales.at(place.page, place.row) + column / GROUP * 4, scale);
 #endif
-    if (column < LATENT) store_octet<LATENT_T, LATENT, POOL_ALIGN>(pool.latent.at(place.page, place.row), column, values);
+    if (column < LATENT)
+      store_octet<LATENT_T, LATENT, POOL_ALIGN>(pool.latent.at(place.page, place.row), column, values);
   }
   for (int column = 8 * lane_id(); column < ROPE; column += 256) {
     Octet values;
@@ -125,7 +126,8 @@ template <int BYTES> DEVICE void move_part(const Tensor& part, Place from, Place
   constexpr int STEP = BYTES ? least(BYTES & -BYTES, POOL_ALIGN) : 1;
   using word = typename Word<STEP>::type;
   for (int i = threadIdx.x; i < BYTES / STEP; i += THREADS)
-    reinterpret_cast<word*>(part.at(to.page, to.row))[i] = reinterpret_cast<const word*>(part.at(from.page, from.row))[i];
+    reinterpret_cast<word*>(part.at(to.page, to.row))[i] =
+        reinterpret_cast<const word*>(part.at(from.page, from.row))[i];
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -50,7 +50,8 @@ DEVICE void fetch(u8 (&tile)[KEYS][PITCH], const Pool& pool, Place place) {
 }
 
 // The warp's steps of the first product are quarter, quarter + 4, and so on.
-DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], const DecodeArgs& args, const Segment& segment, int first_row, int quarter) {
+DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], const DecodeArgs& args, const Segment& segment, int first_row,
+                         int quarter) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + fragment_row(half);
@@ -59,7 +60,8 @@ DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], const DecodeArgs& args, const
 #pragma unroll
     for (int step = 0; step < SCORE_STEPS; ++step) {
       const int column = 16 * (4 * step + quarter);
-      load_query_step(q[step], half, column < LATENT ? latent + 2 * column : rope + 2 * (column - LATENT), row < segment.rows && column < WIDTH);
+      load_query_step(q[step], half, column < LATENT ? latent + 2 * column : rope + 2 * (column - LATENT),
+                      row < segment.rows && column < WIDTH);
     }
   }
 }
@@ -67,11 +69,13 @@ DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], const DecodeArgs& args, const
 // All four warps add in the same order, so they go on with identical scores.
 DEVICE void add_quarters(float (&scores)[16], float4 (&partial)[4][4][32], int quarter, int barrier, float factor) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) partial[quarter][i][lane_id()] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
+  for (int i = 0; i < 4; ++i)
+    partial[quarter][i][lane_id()] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
   sync_threads(barrier, 128);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float4 a = partial[0][i][lane_id()], b = partial[1][i][lane_id()], c = partial[2][i][lane_id()], d = partial[3][i][lane_id()];
+    const float4 a = partial[0][i][lane_id()], b = partial[1][i][lane_id()], c = partial[2][i][lane_id()],
+                 d = partial[3][i][lane_id()];
     scores[4 * i] = (a.x + b.x + c.x + d.x) * factor;
     scores[4 * i + 1] = (a.y + b.y + c.y + d.y) * factor;
     scores[4 * i + 2] = (a.z + b.z + c.z + d.z) * factor;

@@ -52,7 +52,8 @@ struct DecodeArgs {
   // Every row of the segment sees all keys under this one.
   DEVICE int first_doubtful_key(const Segment& segment) const {
     if (tree_mask.data) return segment.length - segment.queries;
-    return causal ? min(segment.length, segment.length - segment.queries + 1 + segment.first_row / heads) : segment.length;
+    return causal ? min(segment.length, segment.length - segment.queries + 1 + segment.first_row / heads)
+                  : segment.length;
   }
 
   // Bit i says whether the segment's row `row` sees key first_key + i.

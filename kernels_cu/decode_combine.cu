@@ -65,7 +65,8 @@ struct State {
 // ITEMS runs of four columns at once, to keep as many loads in flight with few parts as with many.
 template <int BATCH, int ITEMS> DEVICE void combine(const DecodeArgs& args, const Part& part) {
   const Slot* first = args.slots + 2 * (blockIdx.x - part.index * part.block_step);
-  const int total = ceil_div(part.rows, 2) * PAIR_ITEMS, each = ceil_div<u32>(total, 2 * part.count) * 2;  // whole sectors
+  const int total = ceil_div(part.rows, 2) * PAIR_ITEMS,
+            each = ceil_div<u32>(total, 2 * part.count) * 2;  // whole sectors
   const int begin = part.index * each, end = min(begin + each, total);
   int ways_log = 0;
   while (ways_log < 4 && BATCH << ways_log < part.count) ++ways_log;
@@ -84,7 +85,8 @@ template <int BATCH, int ITEMS> DEVICE void combine(const DecodeArgs& args, cons
     for (int i = 0; i < ITEMS; ++i) {
       State& state = states[i];
       if (ITEMS == 1) state.merge_lanes(width);
-      const u32 item = start + i * stride + lane_id(), row = part.first_row + item_row(item), column = item_column(item);
+      const u32 item = start + i * stride + lane_id(), row = part.first_row + item_row(item),
+                column = item_column(item);
       if (way > 0 || item >= end || item_row(item) >= part.rows) continue;
 #pragma unroll
       for (float& value : state.out) value *= normaliser(state.sum);

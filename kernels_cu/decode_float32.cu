@@ -14,7 +14,8 @@ static_assert(THREADS == 32 * ROWS && CLUSTER == 1 && same<T, float> && SHARED_B
 
 DEVICE void fetch(Tile& tile, const DecodeArgs& args, const Pool& pool, const Segment& segment, int first_key) {
   for (int key = warp_id(); key < KEYS; key += ROWS) {
-    const Place place = first_key + key < segment.length ? args.table.find(pool, segment.sequence, first_key + key) : NOWHERE;
+    const Place place =
+        first_key + key < segment.length ? args.table.find(pool, segment.sequence, first_key + key) : NOWHERE;
     for (int index = lane_id(); index < ROW_OCTETS; index += 32) {
       Octet values;
       pool.load(values, place, index);

@@ -26,7 +26,8 @@ constexpr int SCORER_BARRIER = 1, FEEDER = 11, SPARE = 6;
 constexpr int SCORER_REGISTERS = 184, MIXER_REGISTERS = 160, HELD_COLUMNS = LATENT - 16;
 static_assert(ROWS == 64 && THREADS == 384 && ROPE <= 64 && sizeof(T) == 2);
 
-// The first of the tiles that were last looked up. It lives in shared memory because the feeder has no registers to spare.
+// The first of the tiles that were last looked up. It lives in shared memory because the feeder has no registers to
+// spare.
 struct Cursor {
   Plan<KEYS> plan;
   int post, tile;
@@ -132,16 +133,19 @@ DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, con
     __syncwarp();
 #pragma unroll
     for (int step = 0; step < 4 && atom < ATOMS; ++step)
-      load_matrices(q[4 * atom + step], shared_address(shared.q_rope) + swizzled(first_row + lane % 16, 2 * step + lane / 16));
+      load_matrices(q[4 * atom + step],
+                    shared_address(shared.q_rope) + swizzled(first_row + lane % 16, 2 * step + lane / 16));
   }
-  store_matrices(shared_address(shared.q_last) + narrow_operand_offset(first_row + lane % 16, lane / 16), q[HELD_COLUMNS / 16]);
+  store_matrices(shared_address(shared.q_last) + narrow_operand_offset(first_row + lane % 16, lane / 16),
+                 q[HELD_COLUMNS / 16]);
   fence_for_async_reads();
   sync_threads(SCORER_BARRIER, 128);
 }
 
 // scores = queries * tile^T. `near_end` is called shortly before the products end.
 template <class Callback>
-DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& shared, const Tile& tile, Callback near_end) {
+DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& shared, const Tile& tile,
+                            Callback near_end) {
   const Operand keys(shared_address(tile.latent), Tile::DOWN), keys_rope(shared_address(tile.rope), ATOM_BYTES);
   const Operand q_rope(shared_address(shared.q_rope), ATOM_BYTES);
   fence_registers();
@@ -150,9 +154,11 @@ DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& share
     product<T, AS_KEYS>(scores, q[column / 16], keys.at(Tile::column_offset(column)), column == 0);
     if (column == HELD_COLUMNS - 48) near_end();
   }
-  product<T, AS_KEYS>(scores, narrow_operand(shared_address(shared.q_last)), keys.at(Tile::column_offset(HELD_COLUMNS)));
+  product<T, AS_KEYS>(scores, narrow_operand(shared_address(shared.q_last)),
+                      keys.at(Tile::column_offset(HELD_COLUMNS)));
 #pragma unroll
-  for (int column = 0; column < ROPE; column += 16) product<T, AS_KEYS>(scores, q_rope.at(2 * column), keys_rope.at(2 * column));
+  for (int column = 0; column < ROPE; column += 16)
+    product<T, AS_KEYS>(scores, q_rope.at(2 * column), keys_rope.at(2 * column));
   finish_products(scores);
 }
 
@@ -218,7 +224,8 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
       if ((index + 1) * KEYS > doubtful_key) {
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          mask_scores(scores, half, args.visible_keys(segment, recomputed(first_row + fragment_row(half)), index * KEYS));
+          mask_scores(scores, half,
+                      args.visible_keys(segment, recomputed(first_row + fragment_row(half)), index * KEYS));
         clear_stale_rows(tile, min(segment.length - index * KEYS, KEYS));
       }
       softmax.update(scores, factors);
@@ -240,7 +247,8 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
 
 // ---- Mixers
 
-DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, int first_row, int first_column, bool feeds) {
+DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, int first_row, int first_column,
+                bool feeds) {
   Feeder feeder = {};
   if (feeds) feeder.start(shared, args, source);
   Ring<STAGES> stage;
@@ -251,7 +259,8 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, in
     const auto apply_note = [&] {
       Note& received = shared.notes[note.index];
       received.sent.wait(note.parity);
-      const float factors[2] = {received.factors[first_row + fragment_row(0)], received.factors[first_row + fragment_row(1)]};
+      const float factors[2] = {received.factors[first_row + fragment_row(0)],
+                                received.factors[first_row + fragment_row(1)]};
       const bool matters = changes_any_row(factors);
       received.read.arrive(lane_id() == 0);
       note.advance();
@@ -265,7 +274,8 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, in
       apply_note();
       begin_products(out);
 #pragma unroll
-      for (int key = 0; key < KEYS; key += 16) product<T, AS_VALUES>(out, weights.at(2 * key), values.at(key / 8 * Tile::DOWN));
+      for (int key = 0; key < KEYS; key += 16)
+        product<T, AS_VALUES>(out, weights.at(2 * key), values.at(key / 8 * Tile::DOWN));
       finish_products(out);
 
       shared.freed[stage.index].arrive_everywhere<CLUSTER>();
@@ -281,9 +291,10 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, in
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #if CLUSTER > 1
-__cluster_dims__(CLUSTER)
+    __cluster_dims__(CLUSTER)
 #endif
-decode_sm90(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool pool, const __grid_constant__ PoolMaps maps) {
+        decode_sm90(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool pool,
+                    const __grid_constant__ PoolMaps maps) {
   extern __shared__ __align__(ATOM_BYTES) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Source source = {args, pool, maps};

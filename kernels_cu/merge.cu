@@ -37,7 +37,8 @@ struct State {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4) merge(const __grid_constant__ MergeArgs args) {
   await_earlier_kernels();
-  const u32 row = blockIdx.x * (THREADS / ROW_LANES) + threadIdx.x / ROW_LANES, token = row / u32(args.heads), head = row % u32(args.heads);
+  const u32 row = blockIdx.x * (THREADS / ROW_LANES) + threadIdx.x / ROW_LANES, token = row / u32(args.heads),
+            head = row % u32(args.heads);
   const int lane = threadIdx.x % ROW_LANES;
   if (token >= args.tokens) return;
   bool uses_a = true, uses_b = true;

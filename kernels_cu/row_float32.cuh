@@ -22,7 +22,8 @@ template <int KEY_WIDTH, int FIRST_VALUE, int VALUE_WIDTH> struct PlainRow {
 #pragma unroll
     for (int step = 0; step < SCORE_STEPS; ++step) {
       const int column = column_of(step);
-      if (column < KEY_WIDTH) load_floats<float, 16>(q[step], column < split ? front + 4 * column : back + 4 * (column - split));
+      if (column < KEY_WIDTH)
+        load_floats<float, 16>(q[step], column < split ? front + 4 * column : back + 4 * (column - split));
     }
   }
 
@@ -41,7 +42,8 @@ template <int KEY_WIDTH, int FIRST_VALUE, int VALUE_WIDTH> struct PlainRow {
       if (lane_id() % KEYS == key) score = dot;
     }
     score = visible ? score * scale : minus_infinity();
-    const float peak = fmaxf(top, lanes_max<KEYS>(score)), rescale = fast_exp2(top - peak), weight = fast_exp2(score - peak);
+    const float peak = fmaxf(top, lanes_max<KEYS>(score)), rescale = fast_exp2(top - peak),
+                weight = fast_exp2(score - peak);
     sum = sum * rescale + lanes_sum<KEYS>(weight);
     top = peak;
 

@@ -19,7 +19,9 @@ template <int N> DEVICE void scale_rows(float (&values)[N], const float (&factor
 }
 
 // Late in a sequence the maximum seldom moves, and a warp can skip the rescaling.
-DEVICE bool changes_any_row(const float (&factor)[2]) { return __any_sync(ALL_LANES, factor[0] != 1.f || factor[1] != 1.f); }
+DEVICE bool changes_any_row(const float (&factor)[2]) {
+  return __any_sync(ALL_LANES, factor[0] != 1.f || factor[1] != 1.f);
+}
 
 // Sets to -inf the scores of one row half whose column's bit is clear, whatever they held.
 template <int N> DEVICE void mask_scores(float (&scores)[N], int half, u64 visible) {
@@ -87,7 +89,8 @@ template <class Element, int N> DEVICE void pack_weights(u32 (&operand)[4], cons
 }
 
 // The first `columns` columns of one row half, to a row of 16-bit Elements. All lanes call it.
-template <class Element, int ALIGN, int N> DEVICE void store_row_half(char* row, int columns, const float (&values)[N], int half) {
+template <class Element, int ALIGN, int N>
+DEVICE void store_row_half(char* row, int columns, const float (&values)[N], int half) {
   const int lane = lane_id() % 4;
 #pragma unroll
   for (int column = 0; column < 2 * N; column += 16) {

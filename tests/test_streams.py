@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import BF16, Batch, assert_close, get
+from support import BF16, TOLERANCE, Batch, assert_close, get
+from test_attention import Problem
 
-from cupymla import BlockManager, decode
+from cupymla import BlockManager, attention, decode, merge_states, plan_tiles
 from cupymla.arrays import Side, streams
 from cupymla.toolkit import cupy
 
@@ -45,6 +46,25 @@ def test_a_graph_replays_at_other_lengths(gpu, rng, heads):
     replay(graph)
     batch.assert_right(result)
     assert_close(result[0], batch.decode()[0])
+
+
+def test_the_pieces_of_prefill_replay_at_other_lengths(gpu, rng):
+    problem = Problem(gpu, rng, [300, 5], [700, 90])
+    data, (cu_q, cu_kv) = list(map(gpu.put, problem.data)), (gpu.put([0, 1, 2]) for _ in range(2))
+
+    def calls():
+        state = attention(*data, cu_q, cu_kv, scale=problem.scale)
+        return merge_states(*state, *state, cu_q_lens=cu_q), plan_tiles(cu_kv[1:], cu_q[1:], 1024, 256)
+
+    graph, ((out, lse), plan), _ = capture(calls)
+    for on_device, totals in zip((cu_q, cu_kv), problem.totals, strict=True):
+        on_device.set(totals)
+    for _ in range(2):
+        replay(graph)
+    want, want_lse = problem.expected(problem.scale, True)
+    assert_close(out, want, TOLERANCE["bfloat16"])
+    assert_close(lse, want_lse + np.log(2), 2e-4)
+    assert get(plan.batch_ids).tolist() == [0, 0, 0, 1, 1, 1, 1, -1]
 
 
 def test_two_graphs_keep_their_memory(gpu, rng):

@@ -12,6 +12,7 @@ from .loader import HOPPER_SHARED_BYTES, PORTABLE_SHARED_BYTES, Module, Target
 
 _ARGUMENTS = loader.Arguments(f"18q2q{INTEGERS}{INTEGERS}6if", blocks=1)
 _CLUSTER, _STAGES = 2, 2
+_QUEUE_BYTES, _SEQUENCE_BYTES = 36, 20  # of the structs in attention_plan.cuh
 LEAST_SCALE = 1e-30
 """Above it the tuned kernel may scale the scores after it has found their maximum."""
 
@@ -95,7 +96,7 @@ def attention(
     arguments = _ARGUMENTS.pack(
         maps.address if maps else 0,
         *(field for each in (*parts, out) for field in inputs.tensor(each or out)),
-        lse.ptr, side.workspace(16 + 20 * (batch + 1)), *q_fields, *kv_fields,
+        lse.ptr, side.workspace(_QUEUE_BYTES + _SEQUENCE_BYTES * batch), *q_fields, *kv_fields,
         batch, tokens, key_tokens, heads, causal, workers, scale,
     )  # fmt: skip
     plan.launch(side.stream, 1, arguments)
