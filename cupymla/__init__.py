@@ -2,19 +2,24 @@
 
 from .blocks import BlockManager, OutOfPages, Step
 from .cache import PagedCache
+from .models.layer import MLALayer
 from .ops.attention import attention
 from .ops.decode import decode
 from .ops.merge import merge_states
 from .ops.plans import ChunkPlan, TilePlan, plan_chunks, plan_tiles
 from .ops.prefill import prefill
+from .ops.prolog import PrologWeights, Queries, prolog, quantise_channels
 from .settings import options
 
 __version__ = "0.1.0.dev0"
 __all__ = [
     "BlockManager",
     "ChunkPlan",
+    "MLALayer",
     "OutOfPages",
     "PagedCache",
+    "PrologWeights",
+    "Queries",
     "Step",
     "TilePlan",
     "attention",
@@ -24,4 +29,6 @@ __all__ = [
     "plan_chunks",
     "plan_tiles",
     "prefill",
+    "prolog",
+    "quantise_channels",
 ]

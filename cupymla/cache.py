@@ -130,7 +130,7 @@ class PagedCache:
         for part in pool.parts:
             checks.writable(part, "cache")
         with Side({"latent": latent, "rope": rope, "slots": slots, "cache": pool.latent}) as side:
-            self._check_slots(side, slots)
+            checks.slots(side, slots, pool.num_pages * pool.page_size)
             if side.on_host:
                 reference.write(pool, latent.numpy(), rope.numpy(), slots)
             else:
@@ -142,7 +142,7 @@ class PagedCache:
         slots = arrays.integers(slots, "slots")
         dtype = self._read_dtype(dtype)
         with Side({"cache": pool.latent, "slots": slots}, shared=True) as side:
-            self._check_slots(side, slots)
+            checks.slots(side, slots, pool.num_pages * pool.page_size)
             latent, rope = self._empty_rows(side, slots.shape[0], dtype)
             if side.on_host:
                 reference.read(pool, slots, latent.numpy(), rope.numpy())
@@ -196,11 +196,6 @@ class PagedCache:
         )
         rope = checks.rope_part(out[1], "out[1]", latent, self.rope_dim)
         return {"out[0]": checks.writable(latent, "out[0]"), "out[1]": checks.writable(rope, "out[1]")}
-
-    def _check_slots(self, side: Side, slots: Integers) -> None:
-        values, limit = checks.known(side, slots, "slots"), self.num_pages * self.page_size
-        if values is not None and values.max(initial=-1) >= limit:
-            raise ValueError(f"slots: expected values under {limit}, the size of the cache, got {values.max()}")
 
     def _check_gather(
         self, side: Side, table: Integers, totals: np.ndarray | None, offsets: Integers, room: int

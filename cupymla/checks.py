@@ -52,22 +52,27 @@ def shape(array: Integers, name: str, expected: tuple[int, ...]) -> None:
         raise ValueError(f"{name}: expected shape {expected}, got {array.shape}")
 
 
-def floats(source: object, name: str, axes: tuple[int | str, ...], dtype: str | None = None) -> Array:
-    """Floating data, of `dtype` if that is given. An axis with a name instead of a size may have any."""
+def axes(array: Array, name: str, sizes: tuple[int | str, ...]) -> Array:
+    """An axis with a name instead of a size may have any."""
+    if len(array.shape) != len(sizes) or any(
+        want != size for want, size in zip(sizes, array.shape, strict=True) if type(want) is not str
+    ):
+        raise ValueError(f"{name}: expected shape ({', '.join(map(str, sizes))}), got {array.shape}")
+    return array
+
+
+def floats(source: object, name: str, sizes: tuple[int | str, ...], dtype: str | None = None) -> Array:
+    """Floating data with those `axes`, of `dtype` if that is given."""
     array = arrays.view(source, name)
     if dtype and array.dtype != dtype:
         raise TypeError(f"{name}: expected {dtype}, got {array.dtype}")
     float_dtype(array.dtype, name)
-    if len(array.shape) != len(axes) or any(
-        want != size for want, size in zip(axes, array.shape, strict=True) if type(want) is not str
-    ):
-        raise ValueError(f"{name}: expected shape ({', '.join(map(str, axes))}), got {array.shape}")
-    return array
+    return axes(array, name, sizes)
 
 
-def output(source: object, name: str, dtype: str | None, axes: tuple[int, ...]) -> Array | None:
+def output(source: object, name: str, dtype: str | None, sizes: tuple[int, ...]) -> Array | None:
     """An optional array to write into."""
-    return None if source is None else writable(floats(source, name, axes, dtype), name)
+    return None if source is None else writable(floats(source, name, sizes, dtype), name)
 
 
 def rope_part(source: object, name: str, latent: Array, width: int) -> Array:
@@ -164,3 +169,10 @@ def sequences(side: Side, table: Integers, seq_lens: Integers, page_size: int, n
         within(lengths, "seq_lens", 0, table_capacity(table, page_size), "what a row of block_table holds")
         if (entries := known(side, table, "block_table")) is not None:
             pages(entries, 0, lengths, page_size, num_pages)
+
+
+def slots(side: Side, given: Integers, size: int) -> None:
+    """Check that slots are padding or lie in a cache of `size` rows, as far as the values are known."""
+    values = known(side, given, "slots")
+    if values is not None and values.max(initial=-1) >= size:
+        raise ValueError(f"slots: expected values under {size}, the size of the cache, got {values.max()}")

@@ -17,6 +17,11 @@ def totals_of(counts: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
 
+def attended(cached: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """The cached lengths, where a sequence with no new token counts as having no cached one either."""
+    return np.where(new > 0, cached, 0)
+
+
 class Round(NamedTuple):
     """A part of each of a span of sequences, to be attended and merged."""
 
@@ -32,7 +37,7 @@ def _round(sequences: slice, counts: np.ndarray, offsets: np.ndarray) -> Round:
 
 def rounds(cached: np.ndarray, new: np.ndarray, budget: int) -> Iterator[Round]:
     """Rounds of `budget` cached tokens in sequence order, and then one of the new tokens."""
-    cached = np.where(new > 0, cached, 0)
+    cached = attended(cached, new)
     totals = totals_of(cached)
     for start in range(0, totals[-1], budget):
         end = min(start + budget, totals[-1])
@@ -68,7 +73,7 @@ class Geometry(NamedTuple):
 
     def microseconds(self, cached: np.ndarray, new: np.ndarray, budget: int, rates: Rates) -> np.ndarray:
         """[2, B]: what each sequence would cost in the expanded form, and in the absorbed one."""
-        cached, new = np.where(new > 0, cached, 0).astype(np.float64), new.astype(np.float64)
+        cached, new = attended(cached, new).astype(np.float64), new.astype(np.float64)
         keys, tiles = cached + new / 2, self.heads * np.ceil(new / rates.query_tile)
         share = np.minimum(keys / max(min(budget, keys.sum()), 1), 1)  # of a round, which may leave workers idle
         tiles = np.maximum(tiles, rates.workers * share)
@@ -91,7 +96,7 @@ class Run:
 
     def rounds(self, budget: int) -> list[Round]:
         """For the expanded form. The last is causal, and holds whole sequences if they all fit the budget."""
-        whole = np.where(self.new > 0, self.cached, 0) + self.new
+        whole = attended(self.cached, self.new) + self.new
         if whole.sum() <= budget:
             return [_round(slice(0, len(whole)), whole, np.zeros_like(whole))]
         return list(rounds(self.cached, self.new, budget))

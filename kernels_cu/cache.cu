@@ -27,27 +27,6 @@ struct MoveArgs {
   i64 chain;  // moves a block; a later one may overwrite the source of an earlier one
 };
 
-#if GROUP
-// Turns a lane's octet into what is stored, and returns its group's scale.
-DEVICE float quantise_group(Octet& values) {
-  u32 top_bits = 0;  // compared as integers, so that a NaN wins and marks the group
-#pragma unroll
-  for (float value : values) top_bits = max(top_bits, __float_as_uint(value) & 0x7fffffffu);
-  const float top = __uint_as_float(lanes_max<GROUP / 8>(top_bits));
-  const float scale = top / (same<LATENT_T, int8> ? 127.f : E4M3_TOP);
-#pragma unroll
-  for (float& value : values) value = scale == 0.f ? 0.f : same<LATENT_T, int8> ? value * (127.f / top) : value / scale;
-  return scale;
-}
-#endif
-
-template <class Stored> DEVICE void divide_if_fp8(Octet& values, float scale) {
-  if constexpr (same<Stored, float8_e4m3fn> && !GROUP) {
-#pragma unroll
-    for (float& value : values) value /= scale;
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
 cache_write(const __grid_constant__ WriteArgs args, const __grid_constant__ Pool pool) {
   await_earlier_kernels();
@@ -61,19 +40,13 @@ cache_write(const __grid_constant__ WriteArgs args, const __grid_constant__ Pool
     const int column = start + 8 * lane_id();
     Octet values = {};
     if (column < LATENT) load_octet<IO_T, LATENT, IO_ALIGN>(values, args.latent.at(row), column);
-    divide_if_fp8<LATENT_T>(values, pool.scale);
-#if GROUP
-    const float scale[1] = {quantise_group(values)};
-    if (column < LATENT && column % GROUP == 0)
-      store_floats<float, POOL_ALIGN>(pool.scales.at(place.page, place.row) + column / GROUP * 4, scale);
-#endif
-    if (column < LATENT)
-      store_octet<LATENT_T, LATENT, POOL_ALIGN>(pool.latent.at(place.page, place.row), column, values);
+    pool.store_latent(place, column, values);
   }
   for (int column = 8 * lane_id(); column < ROPE; column += 256) {
     Octet values;
     load_octet<IO_T, ROPE, IO_ALIGN>(values, args.rope.at(row), column);
-    divide_if_fp8<ROPE_T>(values, pool.scale);
+#pragma unroll
+    for (float& value : values) value = pool.unscaled(value);
     store_octet<ROPE_T, ROPE, POOL_ALIGN>(pool.rope.at(place.page, place.row), column, values);
   }
 }

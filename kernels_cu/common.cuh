@@ -17,11 +17,16 @@ constexpr int INT32_TOP = 0x7fffffff;
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
+template <bool FIRST, class A, class B> struct Choice { using type = A; };
+template <class A, class B> struct Choice<false, A, B> { using type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
 
 template <class T> DEVICE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T most(T a, T b) { return a < b ? b : a; }
 DEVICE int clamp(i64 value, int low, int high) { return int(least<i64>(most<i64>(value, low), high)); }
+
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // An array [outer, inner, width] whose last axis is contiguous. Strides are in bytes.
 struct Tensor {
@@ -55,7 +60,7 @@ struct Integers {
     }
     return low;
   }
-  DEVICE void prefetch(i64 index) const { asm volatile("prefetch.global.L1 [%0];" ::"l"(data + index * stride)); }
+  DEVICE void prefetch(i64 index) const { prefetch_line(data + index * stride); }
 };
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
@@ -106,6 +111,22 @@ template <class Number> DEVICE Number block_running_sum(Number value, Number& to
   return value + lanes_sum<32>(lane_id() < warp ? theirs : 0);
 }
 
+// A sum, or a maximum of numbers that are not negative, over such a block and in a fixed order.
+template <class Number, class Reduce> DEVICE Number across_block(Number value, Reduce across_lanes) {
+  __shared__ Number of_warps[32];
+  value = across_lanes(value);
+  __syncthreads();
+  if (lane_id() == 0) of_warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return across_lanes(lane_id() < blockDim.x / 32 ? of_warps[lane_id()] : Number(0));
+}
+template <class Number> DEVICE Number block_sum(Number value) {
+  return across_block(value, [](Number each) { return lanes_sum<32>(each); });
+}
+template <class Number> DEVICE Number block_max(Number value) {
+  return across_block(value, [](Number each) { return lanes_max<32>(each); });
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // A barrier among `threads` threads of the block. Barrier 0 is __syncthreads().
@@ -118,11 +139,17 @@ DEVICE void arrive_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Programmatic dependent launch: a kernel may start before the one ahead of it in the stream has
-// ended, and must call this before it touches global memory. It also lets the next kernel start.
+// Programmatic dependent launch: a kernel may start before the one ahead of it in the stream has ended.
+DEVICE void let_next_kernel_start() {
+#if ARCH >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Comes before a thread touches any global memory that an earlier kernel may still be using.
 DEVICE void await_earlier_kernels() {
 #if ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  let_next_kernel_start();
 }

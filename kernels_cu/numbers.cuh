@@ -69,6 +69,8 @@ template <class T> DEVICE T narrow(float x) {
   }
 }
 
+template <class T> DEVICE float rounded(float x) { return widen(narrow<T>(x)); }
+
 template <int BYTES> struct Word;
 template <> struct Word<1> { using type = u8; };
 template <> struct Word<2> { using type = u16; };
@@ -138,3 +140,35 @@ template <class T, int WIDTH, int ALIGN> DEVICE void store_octet(char* row, int 
     }
   }
 }
+
+// The largest size among values, as bits. Compared as integers, a NaN wins and marks them all.
+DEVICE u32 top_bits(const Octet& values) {
+  u32 top = 0;
+#pragma unroll
+  for (float value : values) top = max(top, __float_as_uint(value) & 0x7fffffffu);
+  return top;
+}
+
+// Turns values whose largest size is `top` into what an 8-bit type stores, and returns their scale.
+template <class Stored> DEVICE float quantise(Octet& values, float top) {
+  const float scale = top / (same<Stored, int8> ? 127.f : E4M3_TOP), factor = 127.f / top;
+#pragma unroll
+  for (float& value : values) value = scale == 0.f ? 0.f : same<Stored, int8> ? value * factor : value / scale;
+  return scale;
+}
+
+// A dense vector of any floating type, aligned to 16 bytes. One that was left out has no data.
+struct Floats {
+  enum Type : i64 { FLOAT32, FLOAT16, BFLOAT16 };
+  const char* data;
+  Type type;
+
+  template <int WIDTH> DEVICE void load(Octet& values, int column, float otherwise) const {
+#pragma unroll
+    for (float& value : values) value = otherwise;
+    if (!data || column >= WIDTH) return;
+    if (type == FLOAT32) load_octet<float, WIDTH, 16>(values, data, column);
+    else if (type == FLOAT16) load_octet<float16, WIDTH, 16>(values, data, column);
+    else load_octet<bfloat16, WIDTH, 16>(values, data, column);
+  }
+};

@@ -1,4 +1,4 @@
-// The memory of a paged cache: where a token's row lies, and how it is read in any format.
+// The memory of a paged cache: where a token's row lies, and how it is read and written in any format.
 //
 // Parameters: LATENT and ROPE (widths), LATENT_T and ROPE_T (stored types), GROUP (latent columns
 // that share a float32 scale, or 0) and POOL_ALIGN (what all row addresses are a multiple of).
@@ -42,6 +42,22 @@ struct Pool {
   DEVICE void load(Octet& values, Place place, int index) const {
     if (index < LATENT_OCTETS) load<false>(values, place, 8 * index);
     else load<true>(values, place, 8 * (index - LATENT_OCTETS));
+  }
+
+  // A value as it is stored, but for its rounding and its group's scale.
+  DEVICE float unscaled(float value) const { return same<LATENT_T, float8_e4m3fn> && !GROUP ? value / scale : value; }
+
+  // A whole warp stores 256 latent columns from a multiple of 256, eight a lane, so that neighbours hold a group.
+  // Values past the row's end must be zeros.
+  DEVICE void store_latent(Place place, int column, Octet& values) const {
+#pragma unroll
+    for (float& value : values) value = unscaled(value);
+#if GROUP
+    const float group_scale[1] = {quantise<LATENT_T>(values, __uint_as_float(lanes_max<GROUP / 8>(top_bits(values))))};
+    if (column < LATENT && column % GROUP == 0)
+      store_floats<float, POOL_ALIGN>(scales.at(place.page, place.row) + column / GROUP * 4, group_scale);
+#endif
+    if (column < LATENT) store_octet<LATENT_T, LATENT, POOL_ALIGN>(latent.at(place.page, place.row), column, values);
   }
 };
 

@@ -102,6 +102,15 @@ DEVICE void prefetch_box(const TensorMap& map, const int (&at)[5]) {
                ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) : "memory");
 }
 
+// Starts a copy of a box to global memory, without what lies outside the tensor.
+DEVICE void store_box(const TensorMap& map, const int (&at)[5], u32 from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
+               "cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(from) : "memory");
+}
+// Waits until the shared memory of this thread's stores may be used again.
+DEVICE void await_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 // Stores a word at the same address in block `rank` of the cluster, and counts it at that block's `landed`.
 DEVICE void send_word(u32 rank, const void* to, u32 word, Barrier& landed) {
   asm volatile("{ .reg .u32 to, landed; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 landed, %1, %2;"
@@ -143,14 +152,18 @@ template <int N> DEVICE void pin(float (&registers)[N]) {
 #pragma unroll
   for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
 }
+template <int N> DEVICE void pin(int (&registers)[N]) {
+#pragma unroll
+  for (int& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
 DEVICE void fence_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-template <int N> DEVICE void begin_products(float (&d)[N]) {
+template <class Sum, int N> DEVICE void begin_products(Sum (&d)[N]) {
   pin(d);
   fence_registers();
 }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-template <int N> DEVICE void finish_products(float (&d)[N]) {
+template <class Sum, int N> DEVICE void finish_products(Sum (&d)[N]) {
   commit_products();
   await_products<0>();
   pin(d);
@@ -158,11 +171,15 @@ template <int N> DEVICE void finish_products(float (&d)[N]) {
 
 #define BIND8(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
 #define BIND32(C, i) BIND8(C, i), BIND8(C, i + 8), BIND8(C, i + 16), BIND8(C, i + 24)
+#define BIND48(C, i) BIND32(C, i), BIND8(C, i + 32), BIND8(C, i + 40)
+#define BIND96(C, i) BIND48(C, i), BIND48(C, i + 48)
 #define BIND64(C, i) BIND32(C, i), BIND32(C, i + 32)
 #define DECADE(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
 #define FIRST_30 DECADE() DECADE(1) DECADE(2)
 #define FIRST_60 FIRST_30 DECADE(3) DECADE(4) DECADE(5)
 #define LIST32 "{" FIRST_30 "%30, %31}"
+#define LIST48 "{" FIRST_30 DECADE(3) "%40, %41, %42, %43, %44, %45, %46, %47}"
+#define LIST96 "{" FIRST_60 DECADE(6) DECADE(7) DECADE(8) "%90, %91, %92, %93, %94, %95}"
 #define LIST64 "{" FIRST_60 "%60, %61, %62, %63}"
 #define LIST128 "{" FIRST_60 DECADE(6) DECADE(7) DECADE(8) DECADE(9) DECADE(10) DECADE(11) \
                 "%120, %121, %122, %123, %124, %125, %126, %127}"
@@ -179,7 +196,7 @@ template <int N> DEVICE void finish_products(float (&d)[N]) {
 enum Layout { AS_KEYS, AS_VALUES };
 
 // product<Element, layout>(d, a, b, first): d[64 x COLUMNS] += a[64 x 16] * b, where a is in registers or
-// an operand in shared memory. The `first` product of a sum overwrites d.
+// an operand in shared memory. The `first` product of a sum overwrites d. In int8, a is 64 x 32 and b lies as keys.
 #define DEFINE_PRODUCTS(COLUMNS, N, I0, I1, I2, I3, I4, I5)                                                       \
   template <class Element, Layout B> DEVICE void product(float (&d)[N], const u32 (&a)[4], u64 b, bool first = false) { \
     if (first)                                                                                                    \
@@ -192,7 +209,14 @@ enum Layout { AS_KEYS, AS_VALUES };
   template <class Element, Layout B> DEVICE void product(float (&d)[N], u64 a, u64 b, bool first = false) {       \
     if (first) WGMMA(COLUMNS, LIST##N ", %" #I0 ", %" #I1 ", 0, 1, 1, 0, %" #I2, BIND##N("=f", 0) : "l"(a), "l"(b), "n"(int(B))); \
     else WGMMA(COLUMNS, LIST##N ", %" #I0 ", %" #I1 ", 1, 1, 1, 0, %" #I2, BIND##N("+f", 0) : "l"(a), "l"(b), "n"(int(B))); \
+  }                                                                                                               \
+  template <class Element, Layout B> DEVICE void product(int (&d)[N], u64 a, u64 b) {                             \
+    static_assert(same<Element, int8> && B == AS_KEYS);                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k32.s32.s8.s8 " LIST##N ", %" #I0 ", %" #I1 ", 1;" \
+                 : BIND##N("+r", 0) : "l"(a), "l"(b));                                                            \
   }
 DEFINE_PRODUCTS(64, 32, 32, 33, 34, 35, 36, 37)
+DEFINE_PRODUCTS(96, 48, 48, 49, 50, 51, 52, 53)
 DEFINE_PRODUCTS(128, 64, 64, 65, 66, 67, 68, 69)
+DEFINE_PRODUCTS(192, 96, 96, 97, 98, 99, 100, 101)
 DEFINE_PRODUCTS(256, 128, 128, 129, 130, 131, 132, 133)

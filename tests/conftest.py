@@ -1,9 +1,11 @@
+import functools
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "2")  # the tests run in several processes
 os.environ.setdefault("OMP_NUM_THREADS", "2")
 
+import checkpoints
 import numpy as np
 import pytest
 from support import Place
@@ -69,3 +71,16 @@ def gpu(request, monkeypatch, gpu_or_skip):
 @pytest.fixture
 def rng():
     return np.random.default_rng(2026)
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a model of `checkpoints.MODELS`, by its name. Do not change what it holds."""
+
+    @functools.cache
+    def folder(name):
+        made = tmp_path_factory.mktemp("checkpoint")
+        checkpoints.build(name)[0].save_pretrained(made)
+        return made
+
+    return folder

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from cupymla import toolkit
+from cupymla import MLALayer, toolkit
 from cupymla.__main__ import main
-from cupymla.cli import demo
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,12 +24,25 @@ def run(*command, **keywords):
 def test_demo(place, capsys):
     assert main(["demo", "--device", place.device, "--heads", "16"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert list(lines) == ["device", "batch", "cache", "kernel", "error", "rate"]
+    assert list(lines) == ["device", "layer", "batch", "cache", "kernel", "error", "rate"]
     assert (".cu" if place.on_gpu else "NumPy") in lines["kernel"]
 
 
+@pytest.mark.parametrize("format", ["float16", "fp8_grouped"])
+def test_demo_of_a_checkpoint(place, saved, capsys, format):
+    folder = str(saved("Kimi Linear"))
+    assert main(["demo", "--device", place.device, "--model", folder, "--layer", "1", "--format", format]) == 0
+    assert f"1 of {folder}" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["demo", "--model", folder])
+    assert "linear_attention" in capsys.readouterr().err
+
+
 def test_demo_fails_on_a_wrong_result(monkeypatch):
-    monkeypatch.setattr(demo, "decode", lambda q, *_, **__: (q * float("nan"), None))
+    right = MLALayer.__call__
+    monkeypatch.setattr(
+        MLALayer, "__call__", lambda self, *rest: right(self, *rest) * (1 if self.dtype == "float32" else 1.1)
+    )
     assert main(["demo", "--device", "cpu", "--heads", "1"]) == 1
 
 

@@ -7,9 +7,23 @@ from support import FLOATS, FORMATS
 
 from cupymla import PagedCache
 from cupymla.cache import pool_of
-from cupymla.cuda import attention, blocks, cache, compiler, decode, inputs, merge, plans
+from cupymla.cuda import (
+    attention,
+    blocks,
+    cache,
+    compiler,
+    decode,
+    inputs,
+    merge,
+    plans,
+    prolog,
+    prolog_sm90,
+    quantise,
+    rotary,
+)
 from cupymla.cuda.loader import Target
 from cupymla.cuda.pool import RowType, describe
+from cupymla.cuda.prolog_sm90 import Shape
 
 SHARED_LIMIT = {False: 99 * 1024, True: 227 * 1024}  # sm_86, sm_89 and sm_120; Hopper
 
@@ -18,7 +32,26 @@ def row_of(format, latent_dim=512, rope_dim=64):
     return describe(pool_of(PagedCache(2, 8, latent_dim=latent_dim, rope_dim=rope_dim, format=format, device="cpu")))[0]
 
 
+def prolog_modules(target):
+    yield from (rotary.module(target), quantise.module(target), quantise.module(target, "float32", 100))
+    int8 = {"dq": "int8", "dkv": "int8", "uq": "int8"}
+    yield prolog.module(target, row_of("bfloat16"), Shape())
+    yield prolog.module(target, row_of("int8_grouped"), Shape(**int8))
+    yield prolog.module(target, row_of("fp8", 37, 6), Shape("float32", 50, 0, 5, 6, 37, *["float32"] * 4, False))
+    if target.hopper:
+        for shape in (
+            Shape(),
+            Shape(**int8),
+            Shape(nope=192, uq="int8"),
+            Shape(nope=192, uq="int8", angles="float32"),
+            Shape(nope=64, rope=32, interleaved=False),
+            Shape(rope=0),
+        ):
+            yield from prolog_sm90.modules(target, shape)
+
+
 def modules_for(target):
+    yield from prolog_modules(target)
     yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
     yield from (plans.module(target), merge.module(target), merge.module(target, 7, FLOATS, 2, pairs=True))
     for widths in (
@@ -72,7 +105,8 @@ def test_compiles_within_its_budget(nvrtc, module):
     assert local_bytes, "ptxas gave no report"
     if tuned:
         assert set(local_bytes) == {"0"}, log
-        assert "Used 168 registers" in log, "setmaxnreg would wait for ever for registers that the block lacks"
+        if module.parameters["THREADS"] == 384 and "take_registers<" in module.source:
+            assert "Used 168 registers" in log, "setmaxnreg would wait for ever for registers that the block lacks"
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,17 @@ class Array:
         shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def narrowed(self, axis: int, start: int, count: int) -> Array:
+        """A run along any axis."""
+        shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
+        return replace(self, ptr=self.ptr + start * self.strides[axis], shape=shape)
+
+    def split(self, axis: int, count: int) -> Array:
+        """With one axis as two, of which the first has `count` elements."""
+        size, stride = self.shape[axis] // count, self.strides[axis]
+        shape = (*self.shape[:axis], count, size, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, strides=(*self.strides[:axis], size * stride, *self.strides[axis:]))
+
     def extent(self) -> tuple[int, int]:
         """The address of the lowest byte, and the number of bytes from there through the highest."""
         if 0 in self.shape:

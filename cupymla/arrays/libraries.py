@@ -234,6 +234,8 @@ def library_of(source: object) -> Library | None:
 
 def view(source: object, name: str) -> Array:
     """Describe the argument `name` without copying it."""
+    if type(source) is Array:
+        return source
     library = _by_type.get(type(source)) or library_of(source)
     if library is None:
         raise TypeError(f"{name}: expected a NumPy, CuPy, torch, JAX or DLPack array, got {type(source).__name__}")

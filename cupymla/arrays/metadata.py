@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .array import HOST, Array
-from .libraries import library_of
+from .libraries import library_of, view
 
 Integers: TypeAlias = "np.ndarray | Array"
 """int64 values on the host, or a device array of any integer type."""
@@ -18,7 +18,7 @@ NOT_AN_INTEGER = np.iinfo(np.int64).max
 
 
 def _load(source: Any, name: str, ndim: int) -> Integers:
-    library = library_of(source)
+    library = source.library if type(source) is Array else library_of(source)
     values: Integers
     if library is None:
         try:
@@ -28,7 +28,7 @@ def _load(source: Any, name: str, ndim: int) -> Integers:
     elif isinstance(source, np.ndarray):
         values = source
     else:
-        values = library.view(source, name)
+        values = view(source, name)
         if values.device == HOST:
             values = values.numpy()
         elif "int" not in values.dtype:

@@ -201,6 +201,16 @@ class Side:
         self._send([values], [0], made, values.nbytes)
         return made
 
+    def adopt(self, values: np.ndarray) -> Array:
+        """A large host array on this side, to keep: itself, or a copy that takes no pinned memory and may wait."""
+        values = np.ascontiguousarray(values)
+        if self.on_host:
+            return NUMPY.view(values, "")
+        made, runtime = self.empty(values.shape, values.dtype.name), cupy.cuda.runtime
+        runtime.memcpyAsync(made.ptr, values.ctypes.data, values.nbytes, runtime.memcpyHostToDevice, self.stream)
+        self.synchronize()
+        return made
+
     def download(self, values: Integers, name: str) -> np.ndarray:
         """Metadata as int64 on the host. For a device array this waits for the stream."""
         if isinstance(values, np.ndarray):

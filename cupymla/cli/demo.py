@@ -1,22 +1,22 @@
-"""A ragged batch at DeepSeek's geometry, through the block manager and decode."""
+"""A whole attention layer on a ragged batch: its prompts, then steps of decoding."""
 
 from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .. import BlockManager, PagedCache, arrays, checks, decode, toolkit
+from .. import BlockManager, MLALayer, arrays, checks, toolkit
+from ..arrays import DTYPES
 from ..cache import pool_of
 from ..cuda import decode as cuda_decode
 from ..cuda import loader
+from ..formats import FLOATS
+from ..models.synthetic import random_layer
 
-LATENT, ROPE, PAGE_SIZE, SCALE = 512, 64, 64, 0.135234
-CHECKED = 4
-"""Sequences whose results are compared."""
+PAGE_SIZE, STEPS, CHECKED_PROMPT = 64, 8, 80
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 5e-2}
 _KERNELS = {
     cuda_decode.HOPPER: "Hopper tensor cores (wgmma, TMA)",
@@ -25,76 +25,77 @@ _KERNELS = {
 }
 
 
-def _formula(q: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    scores = q.astype(np.float64) @ rows.T.astype(np.float64) * SCALE
-    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return np.asarray(weights @ rows[:, :LATENT] / weights.sum(axis=1, keepdims=True))
+def main(device_name: str | None, format: str | None, heads: int | None, model: str | None, index: int) -> int:
+    device = arrays.parse_device(device_name)
+    if model is not None and heads is not None:
+        raise ValueError("--heads: expected none beside --model, which has its own")
+    heads = (16 if device == arrays.HOST else 128) if heads is None else checks.count(heads, "--heads", 1)
 
+    def load(place: str, dtype: str | None) -> MLALayer:
+        if model is None:
+            return random_layer(heads, dtype or "bfloat16", place)
+        return MLALayer.from_pretrained(model, index, dtype=dtype, device=place)
 
-def _seconds(call: Callable[[], object], wait: Callable[[], None], repeats: int) -> float:
-    times = []
-    for _ in range(5):
-        wait()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        wait()
-        times.append((time.perf_counter() - start) / repeats)
-    return statistics.median(times)
-
-
-def main(device_name: str | None, format: str, heads: int) -> int:
-    device, heads = arrays.parse_device(device_name), checks.count(heads, "--heads", 1)
+    layer, exact = load(arrays.place_name(device), format if format in FLOATS else None), load("cpu", "float32")
     if device == arrays.HOST:
         reason = toolkit.why_no_gpu()
         print(f"device   CPU{f', since {reason}' if reason else ''}")
-        return _run(device, format, heads, batch=8, typical_length=512)
-    print(f"device   {toolkit.device_name(device)} (sm_{toolkit.capability(device)})")
+    else:
+        print(f"device   {toolkit.device_name(device)} (sm_{toolkit.capability(device)})")
+    print(f"layer    {'random weights' if model is None else f'{index} of {model}'}: {repr(layer)[10:-1]}")
+    if device == arrays.HOST:
+        return _run(device, layer, exact, format, batch=4, typical_length=192)
     with toolkit.cupy.cuda.Device(device):
-        return _run(device, format, heads, batch=64, typical_length=4096)
+        return _run(device, layer, exact, format, batch=64, typical_length=2048)
 
 
-def _run(device: int, format: str, heads: int, batch: int, typical_length: int) -> int:
+def _run(device: int, layer: MLALayer, exact: MLALayer, format: str | None, batch: int, typical_length: int) -> int:
     on_host, random = device == arrays.HOST, np.random.default_rng(0)
     put: Any = np.asarray if on_host else toolkit.cupy.asarray
     get: Any = np.asarray if on_host else toolkit.cupy.asnumpy
-    lengths = np.ceil(random.lognormal(np.log(typical_length), 0.6, batch)).astype(int).tolist()
-    pages = sum(length // PAGE_SIZE + 1 for length in lengths)
-    cache = PagedCache(pages, PAGE_SIZE, format=format, device=arrays.place_name(device))
-    manager, dtype = BlockManager(cache), arrays.DTYPES[cache.dtype]
-
-    # The prompts arrive one at a time, then every sequence takes a step.
-    stock = put(random.standard_normal((2 * max(*lengths, batch), LATENT + ROPE), np.float32).astype(dtype))
-    for new_tokens in (*({index: length - 1} for index, length in enumerate(lengths)), dict.fromkeys(range(batch), 1)):
-        step = manager.advance(new_tokens)
-        rows = stock[random.integers(len(stock) // 2) :][: len(step.slots)]
-        cache.write(rows[:, :LATENT], rows[:, LATENT:], step.slots)
-    queries = random.standard_normal((batch, heads, LATENT + ROPE), np.float32).astype(dtype)
-    q = put(queries)
-    q_latent, q_rope = q[..., :LATENT], q[..., LATENT:]
-
-    def attend() -> Any:
-        return decode(q_latent, q_rope, cache, step.block_table, step.seq_lens, scale=SCALE)[0]
-
-    print(f"batch    {batch} sequences of {min(lengths):,} to {max(lengths):,} tokens, {heads} heads")
-    print(f"cache    {format}, {LATENT}+{ROPE}, {pages:,} pages of {PAGE_SIZE}", flush=True)
+    wait = (lambda: None) if on_host else toolkit.cupy.cuda.get_current_stream().synchronize
+    lengths = [CHECKED_PROMPT, *np.ceil(random.lognormal(np.log(typical_length), 0.5, batch - 1)).astype(int).tolist()]
+    cache = layer.new_cache(sum((length + STEPS) // PAGE_SIZE + 1 for length in lengths), PAGE_SIZE, format)
+    print(f"batch    {batch} prompts of {min(lengths):,} to {max(lengths):,} tokens, then {STEPS} steps")
+    print(f"cache    {cache.format}, {cache.num_pages:,} pages of {PAGE_SIZE}")
     if on_host:
-        print("kernel   the NumPy reference")
+        print("kernel   the NumPy reference", flush=True)
     else:
-        name = cuda_decode.choose(loader.target_of(device), pool_of(cache), cache.dtype)
+        name = cuda_decode.choose(loader.target_of(device), pool_of(cache), layer.dtype)
         print(f"kernel   {name}.cu: {_KERNELS[name]}", flush=True)
 
-    out, errors = get(attend()).astype(np.float64), []
-    for index in range(CHECKED):
-        stored = cache.gather(step.host.block_table[index : index + 1], [0, lengths[index]], [0], dtype="float32")
-        errors.append(np.abs(out[index] - _formula(queries[index], np.hstack([get(part) for part in stored]))).max())
-    error, tolerance = float(np.max(errors)), TOLERANCE[cache.dtype]
-    print(f"error    {error:.1e} at most, against the float64 reference formula ({cache.dtype} allows {tolerance:.0e})")
+    stock = random.standard_normal((max(*lengths, batch) + batch + STEPS, layer.hidden_size), np.float32)
+    stock = put(stock.astype(DTYPES[layer.dtype]))
+    manager, seconds, first_sequence = BlockManager(cache), [], []
+    prompts = [{index: length} for index, length in enumerate(lengths)]
+    for turn, new_tokens in enumerate([*prompts, *[dict.fromkeys(range(batch), 1)] * STEPS]):
+        x = stock[turn : turn + sum(new_tokens.values())]
+        wait()
+        start = time.perf_counter()
+        out = layer(x, cache, manager.advance(new_tokens))
+        wait()
+        seconds.append(time.perf_counter() - start)
+        if count := new_tokens.get(0):
+            first_sequence.append([get(each[:count]).astype(np.float32) for each in (x, out)])
 
-    wait = (lambda: None) if on_host else toolkit.cupy.cuda.get_current_stream().synchronize
-    seconds = _seconds(attend, wait, 1 if on_host else 20)
-    row_bytes = sum(part.shape[2] * arrays.ITEM_BYTES[part.dtype] for part in pool_of(cache).parts)
-    read, flop = sum(lengths) * row_bytes, 2 * sum(lengths) * heads * (2 * LATENT + ROPE)
-    rates = f"{read / seconds / 1e9:,.1f} GB/s, {flop / seconds / 1e12:,.2f} TFLOP/s"
-    print(f"rate     {seconds * 1e6:,.0f} us a step: {rates}")
+    error, tolerance = (
+        _error(exact, format, first_sequence),
+        TOLERANCE[layer.dtype if format in (None, *FLOATS) else "bfloat16"],
+    )
+    print(f"error    {error:.1e} of the output's size, against NumPy in float32 (at most {tolerance:.0e})")
+    prompt_rate = statistics.median(length / each for length, each in zip(lengths, seconds, strict=False))
+    step = statistics.median(seconds[batch:])
+    print(
+        f"rate     prompts {prompt_rate:,.0f} tokens/s; decoding {batch / step:,.0f} tokens/s, {step * 1e6:,.0f} us a step"
+    )
     return 0 if error <= tolerance else 1
+
+
+def _error(exact: MLALayer, format: str | None, turns: list[list[np.ndarray]]) -> float:
+    """The worst root-mean-square error of one sequence's turns, each an input and its output."""
+    cache = exact.new_cache(1, sum(len(x) for x, _ in turns), format)
+    manager, errors = BlockManager(cache), []
+    for x, got in turns:
+        want = exact(x, cache, manager.advance({0: len(x)}))
+        errors.append(np.linalg.norm(got - want) / np.linalg.norm(want))
+    return float(np.max(errors))

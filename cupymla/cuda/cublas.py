@@ -8,6 +8,7 @@ import importlib
 import threading
 import weakref
 from ctypes import c_float, c_int, c_longlong, c_size_t, c_void_p
+from dataclasses import replace
 from typing import Any
 
 from ..arrays import ITEM_BYTES, Array, Side
@@ -15,10 +16,11 @@ from ..arrays.streams import outside_capture_rules
 from ..toolkit import INSTALL
 from . import inputs
 
-_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
-_SUM_IN_FLOAT32, _NO_REDUCED_PRECISION_REDUCTION, _DEFAULT_ALGORITHM = 68, 16, -1
+_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "int8": 3, "int32": 10}
+_NO_REDUCED_PRECISION_REDUCTION, _DEFAULT_ALGORITHM = 16, -1
 _WORKSPACE_BYTES = 4 << 20
-_ONE, _ZERO = c_float(1), c_float(0)
+_IN_FLOAT32, _IN_INT32 = (68, c_float(0), c_float(1)), (72, c_int(0), c_int(1))
+"""A type to sum in, with its zero and its one."""
 
 
 def _raise_on_failure(status: int, function: Any, arguments: object) -> None:
@@ -64,11 +66,12 @@ _handles = _Handles()
 
 
 def operand(side: Side, array: Array) -> Array:
-    """[outer, inner, width] with rows that cuBLAS can step through quickly; a copy if they are not."""
+    """An array of two or three axes with rows that cuBLAS can step through quickly; a copy if they are not."""
     array = inputs.rows(side, array, forward=True)
-    row_bytes = array.shape[2] * ITEM_BYTES[array.dtype]
-    steps = [stride for size, stride in zip(array.shape[:2], array.strides, strict=False) if size > 1]
-    return array if all(row_bytes <= stride < 2**31 for stride in steps) else inputs.dense(side, array)
+    row_bytes = array.shape[-1] * ITEM_BYTES[array.dtype]
+    steps = [stride for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1]
+    fit = all(row_bytes <= stride < 2**31 for stride in steps) and (array.dtype != "int8" or array.alignment >= 8)
+    return array if fit else inputs.dense(side, array)
 
 
 def weights(side: Side, matrices: Array) -> Array:
@@ -84,8 +87,14 @@ def _describe(array: Array, row_axis: int, head_axis: int) -> tuple[int, int, in
     return array.ptr, _TYPES[array.dtype], pitch, array.strides[head_axis] // size if array.shape[head_axis] > 1 else 0
 
 
-def product(side: Side, rows: Array, matrices: Array, out: Array) -> None:
-    """out [tokens, heads, m] = rows [tokens, heads or 1, n] by matrices [heads, n, m], from `operand` and `weights`."""
+def product(side: Side, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:
+    """out [tokens, heads, m] = rows [tokens, heads or 1, n] by matrices [heads, n, m], from `operand` and `weights`.
+
+    `out` is of their dtype or float32; or int32 for int8, where n must be the contiguous axis of the matrices.
+    """
+    if bias is not None:
+        inputs.copy(side, replace(bias, shape=out.shape, strides=(0, 0, *bias.strides)), out)
+    sum_type, zero, one = _IN_INT32 if out.dtype == "int32" else _IN_FLOAT32
     if side.device not in _handles.by_device:
         _handles.by_device[side.device] = _Handle()
     library, handle = _library(), _handles.by_device[side.device].pointer
@@ -96,7 +105,7 @@ def product(side: Side, rows: Array, matrices: Array, out: Array) -> None:
     (heads, inner, width), stored = matrices.shape, matrices.transposed() if flipped else matrices
     library.cublasGemmStridedBatchedEx(
         handle, flipped, 0, width, out.shape[0], inner,
-        ctypes.byref(_ONE), *_describe(stored, 1, 0), *_describe(rows, 0, 1),
-        ctypes.byref(_ZERO), *_describe(out, 0, 1),
-        heads, _SUM_IN_FLOAT32, _DEFAULT_ALGORITHM,
+        ctypes.byref(one), *_describe(stored, 1, 0), *_describe(rows, 0, 1),
+        ctypes.byref(zero if bias is None else one), *_describe(out, 0, 1),
+        heads, sum_type, _DEFAULT_ALGORITHM,
     )  # fmt: skip

@@ -122,6 +122,9 @@ def _route(device: int, pool: Pool, dtype: str, alignment: int) -> _Route:
 class Call:
     """A decode, ready but for its addresses and its scale."""
 
+    repeat: Repeat
+    """Given to a call that is kept."""
+
     def __init__(self, route: _Route, launch: _Launch, fields: list[tuple[int, ...]], sizes: tuple[int, ...]) -> None:
         self._launch = launch
         self._pool, self._maps = route.pool.address, route.maps.address
@@ -140,12 +143,12 @@ class Call:
         launch.attend.launch(stream, launch.blocks, arguments)
         launch.combine.launch(stream, launch.blocks, arguments)
 
-    def again(self, repeat: Repeat, addresses: list[int], scale: float, out: Any) -> tuple[Any, Any] | None:
+    def again(self, addresses: list[int], scale: float, out: Any) -> tuple[Any, Any] | None:
         """(out, lse) for arrays of the same layouts, or None if the short cut cannot be taken now."""
-        prepared = repeat.prepare(self._launch.workspace_bytes)
+        prepared = self.repeat.prepare(self._launch.workspace_bytes)
         if prepared is None:
             return None
-        new_out, new_lse = repeat.makers
+        new_out, new_lse = self.repeat.makers
         if out is None:
             out, addresses[6] = new_out()
         lse, lse_address = new_lse()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from ..arrays import ITEM_BYTES, Array, Integers, Side
+from ..formats import FLOATS
 from . import loader
 from .loader import Module, Target
 
@@ -39,12 +40,19 @@ def dense(side: Side, array: Array) -> Array:
     return copy(side, array, side.empty(array.shape, array.dtype))
 
 
+def elements(side: Side, array: Array) -> Array:
+    """Data at any strides, with each element at its natural alignment."""
+    size = ITEM_BYTES[array.dtype]
+    return dense(side, array) if any(each % size for each in (array.ptr, *array.strides)) else array
+
+
 def rows(side: Side, array: Array, *, forward: bool = False) -> Array:
     """Floating data with a contiguous last axis, aligned to 16 bytes if its width allows.
 
     With `forward`, also with strides that TMA can take, as a reversed or broadcast array's are not.
     """
-    fit = array.last_axis_contiguous and (array.alignment == 16 or array.shape[-1] * ITEM_BYTES[array.dtype] % 16)
+    size = ITEM_BYTES[array.dtype]
+    fit = array.last_axis_contiguous and array.alignment >= (size if array.shape[-1] * size % 16 else 16)
     if forward:
         fit = fit and all(
             size <= 1 or 0 < stride < 2**32 for size, stride in zip(array.shape, array.strides, strict=True)
@@ -55,6 +63,20 @@ def rows(side: Side, array: Array, *, forward: bool = False) -> Array:
 def tensor(array: Array) -> tuple[int, ...]:
     """The fields of `Tensor` in common.cuh."""
     return array.ptr, *array.strides[:2]
+
+
+def matrix(array: Array) -> tuple[int, int]:
+    """The fields of `Matrix`."""
+    return array.ptr, array.strides[0]
+
+
+def floats(vector: Array | None) -> tuple[int, int]:
+    """The fields of `Floats` in numbers.cuh."""
+    return (0, 0) if vector is None else (vector.ptr, FLOATS.index(vector.dtype))
+
+
+def address(array: Array | None) -> int:
+    return 0 if array is None else array.ptr
 
 
 def count_rows(tokens: int, heads: int, name: str) -> int:

@@ -49,9 +49,7 @@ def merge_states(
     tokens, heads, width = out.shape
     if not inputs.count_rows(tokens, heads, "out_a"):
         return
-    statistics = lse_a, lse_b, lse
-    if any(value % 4 for each in statistics for value in (each.ptr, *each.strides)):
-        raise ValueError("lse_a, lse_b and lse_out: expected float32 at multiples of 4 bytes, got an odd address")
+    statistics = [inputs.elements(side, each) for each in (lse_a, lse_b, lse)]
     outputs = inputs.rows(side, out_a), inputs.rows(side, out_b), out
     dtypes, alignment = tuple(each.dtype for each in outputs), min(each.alignment for each in outputs)
     kernels = module(loader.target_of(side.device), width, dtypes, alignment, len(lse.shape) == 3)
@@ -63,3 +61,5 @@ def merge_states(
         *total_fields, *op_fields, tokens, heads, 0 if cu_q_lens is None else cu_q_lens.shape[0] - 1,
     )  # fmt: skip
     kernel.launch(side.stream, -(-tokens * heads * kernels.parameters["ROW_LANES"] // THREADS), arguments)
+    if statistics[2] is not lse:
+        inputs.copy(side, statistics[2], lse)

@@ -8,13 +8,14 @@ import math
 import struct
 from collections.abc import Sequence
 
-from ..arrays import Array
+from ..arrays import ITEM_BYTES, Array
 from ..pool import Pool
 from ..toolkit import check, driver
 from .loader import Block
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
 _FAR = 2**30
+PROMOTION = 256
 
 
 def _page_stride(part: Array) -> int:
@@ -30,7 +31,9 @@ def can_describe(pool: Pool) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _encode(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
+def _encode(
+    ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], promotion: int = 128
+) -> bytes:
     """A map of 16-bit elements with the 128-byte swizzle. Axes go from the contiguous one up."""
     encoded = check(
         driver.cuTensorMapEncodeTiled(
@@ -43,11 +46,21 @@ def _encode(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tup
             [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
     return ctypes.string_at(encoded.getPtr(), 128)
+
+
+def box_map(array: Array | None, box_rows: int, row_axis: int = 0) -> bytes:
+    """Of [rows, width] or a stack of them, of any type, in boxes of 128 bytes by `box_rows`, counted in 16 bits."""
+    if array is None:
+        return bytes(128)
+    axes = [row_axis, *({*range(len(array.shape) - 1)} - {row_axis})]
+    shape = (array.shape[-1] * ITEM_BYTES[array.dtype] // 2, *(array.shape[axis] for axis in axes), 1, 1, 1)
+    strides = (*(array.strides[axis] if array.shape[axis] > 1 else 16 for axis in axes), 16, 16, 16)
+    return _encode(array.ptr, shape[:5], strides[:4], (_ATOM_COLUMNS, box_rows, 1, 1, 1), PROMOTION)
 
 
 def _paged_map(part: Array, box_rows: int) -> bytes:

@@ -51,8 +51,8 @@ def decode(
     """
     pool, scale, causal = pool_of(cache), checks.real(scale, "scale"), bool(causal) and tree_mask is None
     layouts, addresses = arrays.glance(q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, out)
-    key = layouts, causal, options.portable, options.debug
-    if (earlier := pool.decodes.get(key)) and (results := earlier[0].again(earlier[1], addresses, scale, out)):
+    key = (layouts, causal, options.portable) if layouts and not options.debug else None
+    if (earlier := pool.decodes.get(key)) and (results := earlier.again(addresses, scale, out)):
         return results  # type: ignore[no-any-return]
 
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", pool.latent_dim))
@@ -76,7 +76,7 @@ def decode(
         }
     )
     with side:
-        _check_metadata(side, pool, q.shape[0], table, lens, totals, masks)
+        check_metadata(side, pool, q.shape[0], table, lens, totals, masks)
         result = given or side.empty(q.shape, q.dtype)
         lse = side.empty(q.shape[:2], "float32")
         if side.on_host:
@@ -85,14 +85,14 @@ def decode(
             )
         else:
             call = cuda.decode(side, q, rope, pool, table, lens, totals, masks, scale, causal, result, lse)
-            if call and layouts and not options.debug and not earlier:
+            if call and key and not earlier:
                 if len(pool.decodes) >= _MOST_LAYOUTS:
                     pool.decodes.clear()
-                pool.decodes[key] = call, Repeat(side, result, lse)
+                call.repeat, pool.decodes[key] = Repeat(side, result, lse), call
         return out if given else side.result(result), side.result(lse)
 
 
-def _check_metadata(
+def check_metadata(
     side: Side,
     pool: Pool,
     tokens: int,

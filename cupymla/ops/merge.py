@@ -39,7 +39,8 @@ def merge_states(
     """
     a = checks.floats(out_a, "out_a", ("tokens", "heads", "width"))
     b = checks.floats(out_b, "out_b", a.shape)
-    of_a = checks.floats(lse_a, "lse_a", (*a.shape[:2], 2)[: max(len(arrays.view(lse_a, "lse_a").shape), 2)], "float32")
+    of_a = arrays.view(lse_a, "lse_a")
+    checks.floats(of_a, "lse_a", (*a.shape[:2], 2) if len(of_a.shape) > 2 else a.shape[:2], "float32")
     of_b = checks.floats(lse_b, "lse_b", of_a.shape, "float32")
     given = checks.output(out, "out", None, a.shape)
     given_lse = None

@@ -54,7 +54,7 @@ def _check_lengths(cached: np.ndarray | None, new: np.ndarray | None, longest: i
     if cached is not None:
         checks.within(cached, "cached_lens", 0, checks.LONGEST, "the longest sequence")
     if cached is not None and new is not None:
-        cached = np.where(new > 0, cached, 0)
+        cached = chunks.attended(cached, new)
         checks.within(cached, "cached_lens", 0, longest, why)
         if (total := (cached + new).sum()) > _INT32:
             raise ValueError(f"cached_lens and new_lens: expected a total that fits int32, got {total}")

@@ -14,7 +14,7 @@ CHUNK = 4096
 """Rows converted at once, which bounds the working memory."""
 
 
-def _stored(values: np.ndarray, dtype: str) -> np.ndarray:
+def stored(values: np.ndarray, dtype: str) -> np.ndarray:
     """Round to nearest, ties to even. The 8-bit types saturate, and int8 turns NaN into 0."""
     if dtype in LARGEST:
         values = np.clip(values, -LARGEST[dtype], LARGEST[dtype])
@@ -38,7 +38,7 @@ def quantise(pool: Pool, latent: np.ndarray, rope: np.ndarray) -> tuple[np.ndarr
         spread = _by_column(scales, pool)
         scaled = latent * _by_column(largest / top, pool) if pool.latent.dtype == "int8" else latent / spread
         latent = np.where(spread == 0, np.float32(0), scaled)
-    return _stored(latent, pool.latent.dtype), _stored(rope, pool.rope.dtype), scales
+    return stored(latent, pool.latent.dtype), stored(rope, pool.rope.dtype), scales
 
 
 def load(pool: Pool, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..chunks import totals_of
+from ..chunks import attended, totals_of
 
 
 def plan_tiles(cached_lens: Any, new_lens: Any, tile_size: int, plan: Sequence[np.ndarray]) -> None:
     cu_kv_lens, batch_ids, tile_ids, num_tiles, num_tokens = plan
-    cached = np.where(new_lens > 0, cached_lens, 0)
+    cached = attended(cached_lens, new_lens)
     tiles = -(-cached // tile_size)
     owners = np.repeat(np.arange(len(tiles)), tiles)
     cu_kv_lens[:] = totals_of(cached + new_lens)

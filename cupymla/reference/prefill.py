@@ -13,6 +13,7 @@ from . import cache
 from .attention import HEADS, attention
 from .decode import decode
 from .merge import merge_states
+from .products import by_head
 
 RATES = Rates(product=8e4, attention=6e4, decode=1e5, round_us=300)
 """As measured on two cores."""
@@ -22,16 +23,11 @@ def _empty(*shape: int) -> np.ndarray:
     return np.empty(shape, np.float32)
 
 
-def _product(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
-    """[tokens, heads or 1, n] by [heads, n, m], as [tokens, heads, m]."""
-    return np.asarray(rows.astype(np.float32, copy=False).swapaxes(0, 1) @ matrices.astype(np.float32)).swapaxes(0, 1)
-
-
 def _absorbed(inputs: Sequence[np.ndarray], pool: Pool, table: Any, run: Run, scale: float) -> Sequence[np.ndarray]:
     q_nope, q_rope, w_uk, w_uv = inputs
-    mixed, lse = _product(q_nope, w_uk), _empty(*q_nope.shape[:2])
+    mixed, lse = by_head(q_nope, w_uk), _empty(*q_nope.shape[:2])
     decode(mixed, q_rope, pool, table, run.cached + run.new, totals_of(run.new), None, scale, True, mixed, lse)
-    return _product(mixed, w_uv), lse
+    return by_head(mixed, w_uv), lse
 
 
 def _expanded(
@@ -47,7 +43,7 @@ def _expanded(
         for head in range(0, len(w_uk), HEADS):
             heads = slice(head, head + HEADS)
             block = slice(all_totals[each.sequences.start], all_totals[each.sequences.stop]), heads
-            k, v = _product(latent[:, None], w_uk[heads].swapaxes(1, 2)), _product(latent[:, None], w_uv[heads])
+            k, v = by_head(latent[:, None], w_uk[heads].swapaxes(1, 2)), by_head(latent[:, None], w_uv[heads])
             k = np.concatenate([k, np.broadcast_to(rope[:, None], (*k.shape[:2], pool.rope_dim))], axis=2)
             part = np.empty_like(out[block]), np.empty_like(lse[block])
             q = np.concatenate([q_nope[block], q_rope[block]], axis=2)

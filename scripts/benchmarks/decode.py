@@ -51,7 +51,7 @@ class Workload:
         normal, width = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16), latent + rope
         self.q = 2 * normal(self.batch * self.queries, self.heads, width)  # so that the softmax is far from uniform
         cached = 2 * width * sum(self.lengths)
-        self.pools = [normal(len(self.pages), page_size, width) for _ in range(timing.copies(cached))]
+        self.copies = [normal(len(self.pages), page_size, width) for _ in range(timing.copies(cached))]
         self.bytes = cached + 2 * self.batch * self.queries * self.heads * (width + latent)
         self.flop = 2 * sum(self.lengths) * self.queries * self.heads * (width + latent)
 
@@ -60,7 +60,7 @@ class Workload:
         out = out.reshape(self.batch, self.queries, self.heads, self.latent).float()
         for index in {0, self.batch // 2, self.batch - 1}:
             length = self.lengths[index]
-            rows = self.pools[0][self.table[index].long()].flatten(0, 1)[:length].float()
+            rows = self.copies[0][self.table[index].long()].flatten(0, 1)[:length].float()
             scores = self.q[index * self.queries :][: self.queries].float() @ rows.T * SCALE
             for query in range(self.queries):
                 scores[query, :, length - self.queries + query + 1 :] = -torch.inf

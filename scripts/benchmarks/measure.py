@@ -14,7 +14,7 @@ from rich.progress import track
 
 import cupymla
 
-from . import decode, overheads, peers, prefill, timing
+from . import decode, overheads, peers, prefill, prolog, timing
 from .report import Results
 
 Row = dict[str, Any]
@@ -38,8 +38,8 @@ def _portable() -> Iterator[None]:
 
 
 def _checked(name: str, work: Any, prepare: Callable[..., Any]) -> timing.Calls:
-    """Decode rotates through its pools. The other cases are each several times the size of L2."""
-    calls = [prepare(work, pool) for pool in work.pools] if isinstance(work, decode.Workload) else [prepare(work)]
+    """A case rotates through its `copies`, or has none because it is several times the size of L2."""
+    calls = [prepare(work, each) for each in work.copies] if hasattr(work, "copies") else [prepare(work)]
     work.check(name, calls[0]())
     return calls
 
@@ -74,6 +74,14 @@ def _forms(case: str) -> dict[str, float]:
     )
 
 
+def _prolog_variations(case: str) -> dict[str, float]:
+    work, kinds = prolog.Prolog(case), {"bfloat16": (), "int8 w_uq": ("uq",), "all int8": ("dq", "uq", "dkv")}
+    calls = {name: functools.partial(prolog.Prolog.ours, int8=int8) for name, int8 in kinds.items()}
+    times = timing.microseconds({name: _checked(name, work, call) for name, call in calls.items()})
+    with _portable():
+        return times | timing.microseconds({"portable": _checked("portable", work, prolog.Prolog.ours)})
+
+
 RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "decode": (decode.CASES, decode.Workload, decode.ours),
     "attention": (prefill.ATTENTION_CASES, prefill.Attention, prefill.Attention.ours),
@@ -81,12 +89,15 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "merge": (prefill.MERGE_CASES, prefill.Merge, prefill.Merge.ours),
     "gather": (prefill.GATHER_CASES, prefill.Gather, prefill.Gather.ours),
     "prefill": (prefill.PREFILL_CASES, prefill.Prefill, prefill.Prefill.ours),
+    "prolog": (prolog.CASES, prolog.Prolog, prolog.Prolog.ours),
+    "layer": (prolog.LAYER_CASES, prolog.Layer, prolog.Layer.ours),
 }
 """Against the peers: an operation's cases, its workload and our call."""
 COMPARISONS: dict[str, tuple[Sequence[str], Callable[[str], dict[str, float]]]] = {
     "decode_variations": (decode.CASES, _decode_variations),
     "attention_variations": (prefill.ATTENTION_CASES, _attention_variations),
     "prefill_forms": (prefill.FORM_CASES, _forms),
+    "prolog_variations": (prolog.CASES, _prolog_variations),
 }
 """Among our own settings."""
 

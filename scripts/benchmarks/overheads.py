@@ -20,7 +20,7 @@ from .decode import LATENT, SCALE, Workload
 
 def _arguments(work: Workload, library: str) -> tuple[Any, ...]:
     convert = cupy.from_dlpack if library == "CuPy" else torch.as_tensor
-    q, cache = convert(work.q), cupymla.PagedCache.from_rows(convert(work.pools[0]))
+    q, cache = convert(work.q), cupymla.PagedCache.from_rows(convert(work.copies[0]))
     return q[..., :LATENT], q[..., LATENT:], cache, convert(work.table), convert(work.seq_lens)
 
 

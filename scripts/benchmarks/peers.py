@@ -14,6 +14,7 @@ import torch
 
 from .decode import LATENT, ROPE, SCALE, Workload
 from .prefill import NOPE, VALUE, Attention, Call, Merge, Prefill
+from .prolog import Layer, Prolog, in_torch
 
 
 def _flashmla(work: Workload, pool: torch.Tensor) -> Call:
@@ -23,6 +24,19 @@ def _flashmla(work: Workload, pool: torch.Tensor) -> Call:
     )
     plan = run(None, None, None)[2:]
     return lambda: run(*plan, None)[0]
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def _flashmla_layer(work: Layer, pool: torch.Tensor) -> Call:
+    before, after, rows = _compiled(Layer.before), _compiled(Layer.after), pool.flatten(0, 1)
+    rest = pool[:, :, None], LATENT, work.paged.seq_lens, work.paged.table, SCALE, True
+    attend = torch.ops._flashmla_C.dense_decode_fwd
+    plan = attend(before(work, rows)[:, None], *rest, None, None, None)[2:]
+    return lambda: after(work, attend(before(work, rows)[:, None], *rest, *plan, None)[0][:, 0])
 
 
 def _fa3(q: Any, k: Any, v: Any, cu_q: Any, most: tuple[int, int], causal: bool = True, **optional: Any) -> Any:
@@ -118,10 +132,13 @@ def find(folder: Path | None) -> dict[type, dict[str, Callable[..., Call]]]:
     found: dict[type, dict[str, Callable[..., Call]]] = collections.defaultdict(dict)
     if _load(folder, "_flashmla_C.abi3.so"):
         found[Workload]["FlashMLA"] = _flashmla
+        found[Layer]["torch.compile with FlashMLA"] = _flashmla_layer
     if _load(folder, "_vllm_fa3_C.abi3.so"):
         found[Workload]["FA3"], found[Attention]["FA3"] = _fa3_decode, _fa3_attention
         found[Prefill]["torch with FA3"] = _fa3_prefill
     if importlib.util.find_spec("flashinfer"):
         found[Workload]["FlashInfer"], found[Merge]["FlashInfer"] = _flashinfer, _flashinfer_merge
     found[Attention]["cuDNN"] = _cudnn_attention
+    found[Prolog]["torch.compile"] = functools.partial(Prolog.theirs, function=_compiled(in_torch))
+    found[Prolog]["torch"] = Prolog.theirs
     return found

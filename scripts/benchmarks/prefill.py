@@ -104,7 +104,7 @@ class Prefill:
         self.heads, self.new, self.cached = map(int, case.split(","))
         self.length = self.cached + self.new
         paged = decode.Workload(f"1,1,1,{self.length}")
-        self.pool, self.table = paged.pools[0], paged.table
+        self.pool, self.table = paged.copies[0], paged.table
         self.q = _normal(self.new, self.heads, NOPE + ROPE)
         self.kv_b_proj = _normal(self.heads, NOPE + VALUE, LATENT) / LATENT**0.5
         self.bytes = self.pool.nbytes + self.q.nbytes

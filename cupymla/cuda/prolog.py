@@ -1,0 +1,149 @@
+"""The prolog: a product, prolog.cu's rows, and two more products. Hopper has its own; elsewhere cuBLAS makes them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..arrays import Array, Integers, Side
+from ..pool import Pool
+from ..projections import Projection, Results, Tokens, Weights
+from . import cublas, inputs, loader, prolog_sm90, quantise
+from .inputs import INTEGERS
+from .loader import Kernel, Module, Target
+from .pool import RowType, describe
+from .prolog_sm90 import Shape
+
+THREADS = 256
+_PRODUCT = "9q"
+_ROWS = loader.Arguments(f"{_PRODUCT}{_PRODUCT}6q6q3q{INTEGERS}3fi", blocks=1)
+_HEADS = loader.Arguments("9q4q3q2q")
+
+
+def module(target: Target, row: RowType, shape: Shape) -> Module:
+    return loader.module(
+        "prolog.cu", target, **row.parameters(), T=shape.dtype, HIDDEN=shape.hidden, Q_RANK=shape.q_rank,
+        NOPE=shape.nope, DQ_T=shape.dq, DKV_T=shape.dkv, UQ_T=shape.uq, ANGLE_T=shape.angles,
+        INTERLEAVED=int(shape.interleaved), THREADS=THREADS,
+    )  # fmt: skip
+
+
+DEFAULT = module(Target(), RowType(), Shape())
+
+
+def lay_out(side: Side, weights: Weights) -> Weights:
+    """Refuses what no kernel takes, and copies the arrays that the kernels cannot read as they lie."""
+    if weights.rope > 2 * THREADS:
+        raise ValueError(f"w_dkv: expected a rope of at most {2 * THREADS} on a GPU, got {weights.rope}")
+
+    def vector(array: Array | None) -> Array | None:
+        return array and inputs.rows(side, array)
+
+    def projection(name: str, given: Projection) -> Projection:
+        if given.int8 and any(size % 8 for size in given.matrix.shape):
+            raise ValueError(f"{name}: expected int8 in multiples of 8 on a GPU, got shape {given.matrix.shape[::-1]}")
+        return Projection(cublas.operand(side, given.matrix), vector(given.scale), vector(given.bias))
+
+    laid_out = replace(
+        weights,
+        dq=weights.dq and projection("w_dq", weights.dq),
+        uq=projection("w_uq", weights.uq),
+        dkv=projection("w_dkv", weights.dkv),
+        w_uk=cublas.operand(side, weights.w_uk),
+        gamma_q=vector(weights.gamma_q),
+        gamma_kv=inputs.rows(side, weights.gamma_kv),
+        smooth=vector(weights.smooth),
+    )
+    side.synchronize()  # the first call may come on any stream
+    return laid_out
+
+
+class _Route(NamedTuple):
+    rows: Kernel
+    heads: Kernel
+    tuned: prolog_sm90.Products | None
+
+
+def _route(device: int, weights: Weights, row: RowType, angles: str) -> _Route:
+    """Builds every variant now, so that no later batch has to wait for the compiler."""
+    target = loader.target_of(device)
+    if (key := (target, row, angles)) not in weights.prepared:
+        shape = Shape.of(weights, angles)
+        own, tuned = module(target, row, shape), target.hopper and prolog_sm90.takes(shape)
+        quantisers = [quantise.module(target, shape.dtype, shape.hidden)] if "int8" in (shape.dq, shape.dkv) else []
+        loader.build_together(own, *quantisers, *(prolog_sm90.modules(target, shape) if tuned else ()))
+        products = prolog_sm90.Products(device, target, shape, weights) if tuned else None
+        weights.prepared[key] = _Route(own.kernel("prolog_rows", device), own.kernel("prolog_heads", device), products)
+    return weights.prepared[key]  # type: ignore[no-any-return]
+
+
+def _down_by_cublas(side: Side, rows: Array, projections: Sequence[Projection]) -> list[Array]:
+    sums, rows = [], cublas.operand(side, rows).split(0, rows.shape[0])
+    for each in projections:
+        width = each.matrix.shape[0]
+        padded = side.empty((rows.shape[0], 1, -(-width // 8) * 8), "int32" if each.int8 else "float32")
+        cublas.product(side, rows, each.matrix.split(0, 1).transposed(), padded.narrowed(2, 0, width))
+        sums.append(replace(padded, shape=(1, rows.shape[0], width), strides=(0, *padded.strides[1:])))
+    return sums
+
+
+def _down(side: Side, route: _Route, x: Array, weights: Weights) -> list[int]:
+    """Multiplies x by w_dq and w_dkv, and returns the fields of a `Product` for each."""
+    fields = {}
+    for int8 in (True, False):
+        if projections := [each for each in (weights.dq, weights.dkv) if each and each.int8 == int8]:
+            rows, scales = x, None
+            if int8:
+                rows, scales = side.empty(x.shape, "int8"), side.empty(x.shape[:1], "float32")
+                quantise.quantise_rows(side, x, rows, scales)
+            multiply = route.tuned.down if route.tuned else _down_by_cublas
+            for each, sums in zip(projections, multiply(side, rows, projections), strict=True):
+                rest = inputs.address(scales), *inputs.floats(each.scale), *inputs.floats(each.bias)
+                fields[each] = *inputs.tensor(sums), sums.shape[0], *rest
+    return [*(fields[weights.dq] if weights.dq else [0] * 9), *fields[weights.dkv]]
+
+
+def _up_by_cublas(side: Side, route: _Route, tokens: Tokens, weights: Weights, results: Results) -> None:
+    (count, heads, _), uq = results.q.shape, weights.uq
+    sums = side.empty((count, uq.matrix.shape[0]), "int32" if uq.int8 else weights.dtype)
+    cublas.product(side, results.c.split(0, count), uq.matrix.split(0, 1).transposed(), sums.split(0, count))
+    sums = sums.split(1, heads)
+    q_nope = None if results.absorbed else results.q
+    if results.absorbed and (uq.int8 or tokens.factors):
+        q_nope = side.empty((count, heads, weights.nope), weights.dtype)
+    arguments = _HEADS.pack(
+        *inputs.tensor(sums), *(inputs.tensor(q_nope) if q_nope else (0, 0, 0)), *inputs.tensor(results.q_rope),
+        *inputs.matrix(tokens.cos), *inputs.matrix(tokens.sin),
+        *map(inputs.address, (results.c_scale, uq.scale, tokens.factors)), count * heads, heads,
+    )  # fmt: skip
+    route.heads.launch(side.stream, -(-count * heads // (THREADS // 32)), arguments)
+    if results.absorbed:
+        cublas.product(side, q_nope or sums.narrowed(2, 0, weights.nope), weights.w_uk, results.q)
+
+
+def prolog(side: Side, tokens: Tokens, weights: Weights, pool: Pool, slots: Integers, results: Results) -> None:
+    count = tokens.x.shape[0]
+    inputs.count_rows(count, weights.heads, "x")
+    row, pool_struct = describe(pool)
+    route = _route(side.device, weights, row, tokens.cos.dtype)
+    # Whatever has to be copied is copied now: nothing may come between the three kernels of the tuned route.
+    x, cos, sin = (
+        inputs.rows(side, tokens.x, forward=True),
+        inputs.rows(side, tokens.cos),
+        inputs.rows(side, tokens.sin),
+    )
+    tokens, (slot_fields,) = Tokens(x, cos, sin, tokens.factors), inputs.integers(side, slots)
+
+    products = _down(side, route, x, weights)
+    arguments = _ROWS.pack(
+        pool_struct.address, *products, *inputs.matrix(x), *inputs.matrix(cos), *inputs.matrix(sin),
+        *inputs.floats(weights.gamma_q), *inputs.floats(weights.gamma_kv), *inputs.floats(weights.smooth),
+        *inputs.matrix(results.c), inputs.address(results.c_scale), *slot_fields,
+        *weights.eps, weights.latent_factor, route.tuned is not None,
+    )  # fmt: skip
+    route.rows.launch(side.stream, 2 * count, arguments)
+    if route.tuned:
+        route.tuned.up(side, tokens, weights, results)
+    else:
+        _up_by_cublas(side, route, tokens, weights, results)

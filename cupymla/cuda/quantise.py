@@ -1,0 +1,23 @@
+"""Launches quantise.cu."""
+
+from __future__ import annotations
+
+from ..arrays import Array, Side
+from . import inputs, loader
+from .loader import Module, Target
+
+_ARGUMENTS = loader.Arguments("5q")
+
+
+def module(target: Target, dtype: str = "bfloat16", width: int = 7168) -> Module:
+    return loader.module("quantise.cu", target, T=dtype, COLUMNS=width, THREADS=256 if width <= 8192 else 1024)
+
+
+DEFAULT = module(Target())
+
+
+def quantise_rows(side: Side, rows: Array, values: Array, scales: Array) -> None:
+    """`values` and `scales` are dense."""
+    rows = inputs.rows(side, rows)
+    kernel = module(loader.target_of(side.device), rows.dtype, rows.shape[1]).kernel("quantise_rows", side.device)
+    kernel.launch(side.stream, rows.shape[0], _ARGUMENTS.pack(*inputs.matrix(rows), *inputs.matrix(values), scales.ptr))

@@ -1,0 +1,33 @@
+"""Launches rotary.cu."""
+
+from __future__ import annotations
+
+from ..arrays import Integers, Side
+from ..projections import Rotary, Tokens
+from . import inputs, loader
+from .inputs import INTEGERS
+from .loader import Module, Target
+
+THREADS = 128
+_ARGUMENTS = loader.Arguments(f"{INTEGERS * 3}4q4q2fi")
+
+
+def module(target: Target, dtype: str = "bfloat16") -> Module:
+    return loader.module("rotary.cu", target, T=dtype, THREADS=THREADS)
+
+
+DEFAULT = module(Target())
+
+
+def fill(
+    side: Side, rotary: Rotary, positions: Integers, seq_lens: Integers, cu_q_lens: Integers, tokens: Tokens
+) -> None:
+    count, (kinds, pairs) = positions.shape[0], rotary.frequencies.shape
+    if count * pairs:
+        kernel = module(loader.target_of(side.device), tokens.cos.dtype).kernel("rotary", side.device)
+        arguments = _ARGUMENTS.pack(
+            *(field for fields in inputs.integers(side, positions, seq_lens, cu_q_lens) for field in fields),
+            *map(inputs.address, (rotary.frequencies, tokens.cos, tokens.sin, tokens.factors)),
+            count, pairs, seq_lens.shape[0], rotary.original, rotary.amplitude, rotary.growth, kinds > 1,
+        )  # fmt: skip
+        kernel.launch(side.stream, -(-count * pairs // THREADS), arguments)

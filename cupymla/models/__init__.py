@@ -1,0 +1,1 @@
+"""Whole layers, from Hugging Face checkpoints."""

@@ -1,0 +1,31 @@
+"""Steps of a layer that have no public name. Their arguments have been checked."""
+
+from __future__ import annotations
+
+from ..arrays import Array, Integers, Side
+from ..cuda import cublas
+from ..cuda import rotary as cuda_rotary
+from ..projections import Rotary, Tokens
+from ..reference import products
+from ..reference import rotary as reference_rotary
+
+
+def with_angles(
+    side: Side, x: Array, rotary: Rotary, positions: Integers, seq_lens: Integers, cu_q_lens: Integers
+) -> Tokens:
+    shape = x.shape[0], 2 * rotary.frequencies.shape[1]
+    factors = side.empty(shape[:1], "float32") if rotary.growth else None
+    tokens = Tokens(x, side.empty(shape, x.dtype), side.empty(shape, x.dtype), factors)
+    if side.on_host:
+        reference_rotary.fill(rotary, positions, seq_lens, cu_q_lens, tokens)
+    else:
+        cuda_rotary.fill(side, rotary, positions, seq_lens, cu_q_lens, tokens)
+    return tokens
+
+
+def product(side: Side, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:
+    """out [tokens, heads, m] = rows [tokens, heads, n] by matrices [heads, n, m], plus a bias [m]."""
+    if side.on_host:
+        products.product(rows.numpy(), matrices.numpy(), out.numpy(), bias.numpy() if bias else None)
+    elif out.shape[0]:
+        cublas.product(side, cublas.operand(side, rows), cublas.weights(side, matrices), out, bias)

@@ -1,0 +1,77 @@
+"""The prolog's weights and results, as both sides see them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .arrays import Array
+
+
+@dataclass(eq=False)
+class Projection:
+    matrix: Array
+    """[out, in], as a checkpoint has it."""
+    scale: Array | None = None
+    """float32 [out], if the matrix is int8."""
+    bias: Array | None = None
+
+    @property
+    def int8(self) -> bool:
+        return self.scale is not None
+
+
+@dataclass(eq=False)
+class Weights:
+    dq: Projection | None
+    uq: Projection
+    dkv: Projection
+    w_uk: Array
+    gamma_q: Array | None
+    gamma_kv: Array
+    smooth: Array | None
+    eps: tuple[float, float]
+    interleaved: bool
+    latent_factor: float = 1.0
+    """Multiplies `gamma_kv`."""
+    prepared: dict[Any, Any] = field(default_factory=dict)
+    """Whatever the launchers work out once for these weights."""
+
+    def __post_init__(self) -> None:
+        self.dtype, (self.heads, self.nope, self.latent) = self.w_uk.dtype, self.w_uk.shape
+        self.rope, self.hidden = self.dkv.matrix.shape[0] - self.latent, self.dkv.matrix.shape[1]
+        self.q_rank = self.uq.matrix.shape[1]
+        """The width of c, which is `hidden` where queries are not compressed."""
+
+
+class Rotary(NamedTuple):
+    """From positions to `Tokens`."""
+
+    frequencies: Array
+    """float32 [1, rope / 2]; or [2, rope / 2], with those of sequences longer than `original`."""
+    amplitude: float
+    """Of cos and sin."""
+    original: int
+    growth: float
+    """A query's factor is 1 + growth * ln(1 + position // original)."""
+
+
+class Tokens(NamedTuple):
+    """What the prolog reads of each token."""
+
+    x: Array
+    cos: Array
+    sin: Array
+    factors: Array | None = None
+    """float32 [T]: each query is multiplied by its own before it is rounded."""
+
+
+class Results(NamedTuple):
+    """Dense arrays."""
+
+    q: Array
+    """[T, H, latent] if `absorbed`, otherwise [T, H, nope]."""
+    q_rope: Array
+    c: Array
+    c_scale: Array | None
+    absorbed: bool

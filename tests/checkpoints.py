@@ -1,0 +1,118 @@
+"""Small models of every family, built and saved by transformers, and their own attention's output."""
+
+import copy
+import functools
+import json
+
+import numpy as np
+import pytest
+
+ORIGINAL = 48
+"""The context length past which the rotations change."""
+_YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": ORIGINAL, "rope_theta": 1e4}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "factor": 40.0,
+    "original_max_position_embeddings": ORIGINAL,
+    "short_factor": np.linspace(1, 2, 16).tolist(),
+    "long_factor": np.linspace(1.5, 30, 16).tolist(),
+}
+_SMALL = {"vocab_size": 16, "hidden_size": 160, "num_hidden_layers": 2, "max_position_embeddings": 40 * ORIGINAL}
+_SMALL |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "q_lora_rank"), 48)
+_SMALL |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 5) | {"rms_norm_eps": 0.1}
+_SMALL |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0) | {"n_routed_experts": 8}
+
+MODELS = {
+    "DeepSeek-V2-Lite": (
+        "DeepseekV2",
+        {"q_lora_rank": None, "rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    ),
+    "DeepSeek-V3": ("DeepseekV3", {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "V3, biases, half-split": (
+        "DeepseekV3",
+        {"attention_bias": True, "rope_interleave": False, "rope_parameters": _YARN},
+    ),
+    "Kimi K2": (
+        "DeepseekV3",
+        {"rope_parameters": _YARN | {"rope_theta": 5e4, "beta_fast": 1.0, "mscale": 1.0, "mscale_all_dim": 0.5}},
+    ),
+    "Kimi Linear": (
+        "KimiLinear",
+        {
+            "q_lora_rank": None,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_heads": 2,
+            "num_experts": 8,
+        },
+    ),
+    "GLM-4.7-Flash": ("Glm4MoeLite", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "LongCat-Flash": (
+        "LongcatFlash",
+        {"num_layers": 1, "ffn_hidden_size": 16, "expert_ffn_hidden_size": 16, "zero_expert_num": 8},
+    ),
+    "MiniCPM3": ("MiniCPM3", {"rope_parameters": _LONGROPE}),
+    "Youtu-LLM": ("Youtu", {}),
+    "Mistral Small 4": (
+        "Mistral4",
+        {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
+    ),
+}
+"""Each has its family's widths of heads and latents. Attention module 1 is the one that is tested."""
+
+
+@functools.cache
+def build(name):
+    """The model, and its attention module 1."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    stem, changes = MODELS[name]
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{stem}Config")(
+        **json.loads(json.dumps(_SMALL | changes)), attn_implementation="eager"
+    )
+    model = getattr(transformers, f"{stem}ForCausalLM")(config).eval().requires_grad_(False)
+    attention = model.model.layers[0].self_attn[1] if stem == "LongcatFlash" else model.model.layers[1].self_attn
+    for key, weight in attention.named_parameters():
+        if weight.ndim == 2:
+            weight.normal_(
+                std=weight.shape[1] ** -0.5
+                * (3 / attention.scaling / attention.qk_head_dim**0.5 if key[:3] in ("q_b", "q_p") else 1)
+            )
+        else:
+            weight.uniform_(0.5, 1.5) if "norm" in key else weight.normal_(std=0.3)
+    return model, attention
+
+
+class Sequence:
+    """One sequence through a model's own attention, with transformers' cache."""
+
+    def __init__(self, model, attention, dtype="float32"):
+        import torch
+        from transformers import DynamicCache
+
+        self.dtype = getattr(torch, dtype)
+        attention = copy.deepcopy(attention).to(self.dtype)
+        self.model, self.attention, self.cache, self.length = model, attention, DynamicCache(), 0
+
+    def __call__(self, x):
+        import torch
+
+        x, new = torch.tensor(x.astype(np.float32))[None].to(self.dtype), len(x)
+        positions = self.length + torch.arange(new)[None]
+        rotary = getattr(self.model.model, "rotary_emb", None)
+        out, weights, *_ = self.attention(
+            hidden_states=x,
+            position_embeddings=rotary and rotary(x, positions),
+            attention_mask=torch.full((1, 1, new, self.length + new), -torch.inf, dtype=self.dtype).triu(
+                self.length + 1
+            ),
+            position_ids=positions,
+            past_key_values=self.cache,
+        )
+        self.length += new
+        self.sharpness = float(weights[0, :, -1].amax(-1).mean())
+        return out[0].float().numpy()
+
+
+def rewrite_config(folder, change):
+    path = folder / "config.json"
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
