@@ -9,10 +9,12 @@ from .ops.merge import merge_states
 from .ops.plans import ChunkPlan, TilePlan, plan_chunks, plan_tiles
 from .ops.prefill import prefill
 from .ops.prolog import PrologWeights, Queries, prolog, quantise_channels
+from .ops.sampling import Accepted, accept, sample, softmax
 from .settings import options
 
 __version__ = "0.1.0.dev0"
 __all__ = [
+    "Accepted",
     "BlockManager",
     "ChunkPlan",
     "MLALayer",
@@ -22,6 +24,7 @@ __all__ = [
     "Queries",
     "Step",
     "TilePlan",
+    "accept",
     "attention",
     "decode",
     "merge_states",
@@ -31,4 +34,6 @@ __all__ = [
     "prefill",
     "prolog",
     "quantise_channels",
+    "sample",
+    "softmax",
 ]

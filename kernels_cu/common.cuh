@@ -5,6 +5,8 @@
 // PORTABLE makes a newer GPU take the code paths of sm_80.
 #define ARCH (PORTABLE ? 800 : __CUDA_ARCH__)
 #define DEVICE __device__ __forceinline__
+#define PRAGMA_(x) _Pragma(#x)
+#define PRAGMA(x) PRAGMA_(x)
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -27,6 +29,7 @@ template <class T> DEVICE constexpr T most(T a, T b) { return a < b ? b : a; }
 DEVICE int clamp(i64 value, int low, int high) { return int(least<i64>(most<i64>(value, low), high)); }
 
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+DEVICE void prefetch_sector(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // An array [outer, inner, width] whose last axis is contiguous. Strides are in bytes.
 struct Tensor {
@@ -63,6 +66,14 @@ struct Integers {
   DEVICE void prefetch(i64 index) const { prefetch_line(data + index * stride); }
 };
 
+// Two axes of them.
+struct Table {
+  Integers entries;
+  i64 row_stride, width;
+  DEVICE bool exists() const { return entries.data; }
+  DEVICE i64 at(i64 row, i64 column) const { return entries.at(column, row * row_stride); }
+};
+
 DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that all lanes agree, which keeps what follows in uniform registers.
 // All lanes must call these two.
@@ -87,6 +98,8 @@ template <int LANES, class T> DEVICE T lanes_max(T value) {
   for (int step = 1; step < LANES; step *= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, step));
   return value;
 }
+
+DEVICE int warp_max(int value) { return __reduce_max_sync(ALL_LANES, value); }
 
 // The sum over this lane and all lower ones.
 template <class T> DEVICE T running_sum(T value) {

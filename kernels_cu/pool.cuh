@@ -62,14 +62,11 @@ struct Pool {
 };
 
 // The pages of each sequence, [sequences, width].
-struct BlockTable {
-  Integers entries;
-  i64 row_stride, width;
-
+struct BlockTable : Table {
   // `token` must be under width * page_size. A page number outside the pool gives NOWHERE.
   DEVICE Place find(const Pool& pool, int sequence, u32 token) const {
     const u32 column = token / u32(pool.page_size);
-    const i64 page = entries.at(column, sequence * row_stride);
+    const i64 page = at(sequence, column);
     return {u64(page) < u64(pool.pages) ? int(page) : -1, int(token - column * pool.page_size)};
   }
 };

@@ -228,7 +228,7 @@ BAD = [
     ("cu_q_lens", lambda p: [0, 2, 1], ValueError, "cu_q_lens: .*never fall"),
     ("cu_q_lens", lambda p: [0, 1, 3], ValueError, "cu_q_lens: .*at most 2, got 3"),
     ("tree_mask", lambda p: [1], ValueError, r"tree_mask: expected shape \(2,\)"),
-    ("tree_mask", lambda p: [1, 2**64], ValueError, "tree_mask: expected masks of 64 bits"),
+    ("tree_mask", lambda p: [1, 2**64], ValueError, "tree_mask: expected numbers of 64 bits"),
     ("scale", lambda p: math.nan, ValueError, "scale: expected a finite number"),
     ("scale", lambda p: "0.1", TypeError, "scale: expected a number"),
     ("scale", lambda p: None, TypeError, "scale: expected a number"),

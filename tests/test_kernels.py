@@ -20,6 +20,7 @@ from cupymla.cuda import (
     prolog_sm90,
     quantise,
     rotary,
+    sampling,
 )
 from cupymla.cuda.loader import Target
 from cupymla.cuda.pool import RowType, describe
@@ -52,6 +53,8 @@ def prolog_modules(target):
 
 def modules_for(target):
     yield from prolog_modules(target)
+    yield from (sampling.module(target), sampling.module(target, "float16"), sampling.accept_module(target))
+    yield sampling.accept_module(target, "bfloat16", "float32")
     yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
     yield from (plans.module(target), merge.module(target), merge.module(target, 7, FLOATS, 2, pairs=True))
     for widths in (

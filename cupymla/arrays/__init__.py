@@ -5,7 +5,7 @@
 
 from .array import DTYPES, HOST, ITEM_BYTES, Array, dtype_name, parse_device, place_name
 from .libraries import view
-from .metadata import Integers, bit_masks, integers
+from .metadata import Integers, bit_masks, integers, reals, whole_numbers
 from .repeats import Repeat, glance
 from .side import Side
 
@@ -23,5 +23,7 @@ __all__ = [
     "integers",
     "parse_device",
     "place_name",
+    "reals",
     "view",
+    "whole_numbers",
 ]

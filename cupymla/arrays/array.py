@@ -22,7 +22,7 @@ HOST = -1
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(getattr(ml_dtypes, name, name) if name in ("bfloat16", "float8_e4m3fn") else name)
     for name in (
-        *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn"),
+        *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "bool"),
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     )
 }

@@ -9,7 +9,7 @@ from .array import HOST
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
-_E4M3 = 10
+_WITHOUT_WIDTH = {6: "bool", 10: "float8_e4m3fn"}
 _READ_ONLY, _COPIED = 1, 2
 
 
@@ -85,8 +85,7 @@ def export(source: Any, name: str, stream: int | None) -> Exported:
         raise TypeError(f"{name}: expected __dlpack_device__ on an array that is not in host memory")
 
     dtype = f"{_KINDS.get(tensor.code, f'DLPack type {tensor.code} of width ')}{tensor.bits}"
-    if tensor.code == _E4M3:
-        dtype = "float8_e4m3fn"
+    dtype = _WITHOUT_WIDTH.get(tensor.code, dtype)
     if tensor.lanes != 1:
         dtype += f"x{tensor.lanes}"
     strides = tuple(each * tensor.bits // 8 for each in tensor.strides[: tensor.ndim]) if tensor.strides else None

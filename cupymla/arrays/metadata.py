@@ -17,22 +17,21 @@ NOT_AN_INTEGER = np.iinfo(np.int64).max
 """Stands for a value that is no int64, in arrays where some entries are never used."""
 
 
-def _load(source: Any, name: str, ndim: int) -> Integers:
-    library = source.library if type(source) is Array else library_of(source)
-    values: Integers
-    if library is None:
-        try:
-            values = np.asarray(source)
-        except ValueError:
-            raise ValueError(f"{name}: expected rows of equal length, got ragged ones") from None
-    elif isinstance(source, np.ndarray):
-        values = source
-    else:
+def _fetch(source: Any, name: str) -> Integers:
+    """Host values in NumPy, or a device array."""
+    if type(source) is Array or not (isinstance(source, np.ndarray) or library_of(source) is None):
         values = view(source, name)
-        if values.device == HOST:
-            values = values.numpy()
-        elif "int" not in values.dtype:
-            raise TypeError(f"{name}: expected integers on the device, got {values.dtype}")
+        return values.numpy() if values.device == HOST else values
+    try:
+        return np.asarray(source)
+    except ValueError:
+        raise ValueError(f"{name}: expected rows of equal length, got ragged ones") from None
+
+
+def _load(source: Any, name: str, ndim: int) -> Integers:
+    values = _fetch(source, name)
+    if isinstance(values, Array) and "int" not in values.dtype:
+        raise TypeError(f"{name}: expected integers on the device, got {values.dtype}")
     if len(values.shape) != ndim:
         if values.shape == (0,):
             return np.empty((0,) * ndim, np.int64)
@@ -65,17 +64,46 @@ def integers(source: Any, name: str, ndim: int = 1, *, lenient: bool = False) ->
     return values if isinstance(values, Array) else _to_int64(values, name, lenient)
 
 
+def _as_bits(source: Any, name: str) -> Any:
+    """Python integers of 64 bits, signed or not, as uint64: NumPy would turn a mix of small and large into floats."""
+    if not isinstance(source, list | tuple | int):
+        return source
+    given = np.array(source, object)
+    try:
+        exact = [operator.index(each) for each in given.flat]
+    except TypeError:
+        return source
+    if any(not -(2**63) <= each < 2**64 for each in exact):
+        raise ValueError(f"{name}: expected numbers of 64 bits, got {max(exact, key=abs)}")
+    return np.array([each % 2**64 for each in exact], np.uint64).reshape(given.shape)
+
+
+def whole_numbers(source: Any, name: str, as_bits: bool = False) -> Integers:
+    """A scalar or an array of any shape, of integers or booleans. `as_bits` lets them be unsigned too."""
+    values = _fetch(_as_bits(source, name) if as_bits else source, name)
+    if isinstance(values, Array):
+        if "float" in values.dtype:
+            raise TypeError(f"{name}: expected integers on the device, got {values.dtype}")
+        return values
+    plain = values.dtype.kind == "b" or (as_bits and values.dtype.kind == "u")
+    return values.astype(np.int64) if plain else _to_int64(values, name, False)
+
+
+def reals(source: Any, name: str) -> np.ndarray | Array:
+    """A scalar or an array of any shape: float64 on the host, or floats on a device."""
+    values = _fetch(source, name)
+    if isinstance(values, Array):
+        if values.dtype not in ("float64", "float32", "float16", "bfloat16"):
+            raise TypeError(f"{name}: expected floats on the device, got {values.dtype}")
+        return values
+    if values.dtype.kind in "cOSUMm":
+        raise TypeError(f"{name}: expected real numbers, got {values.dtype}")
+    return values.astype(np.float64)
+
+
 def bit_masks(source: Any, name: str) -> Integers:
     """Like `integers`, for 64-bit masks, which may come signed or unsigned."""
-    if isinstance(source, list | tuple):
-        try:  # NumPy would turn a mix of small and 64-bit numbers into floats
-            exact = [operator.index(each) for each in source]
-        except TypeError:
-            pass
-        else:
-            if any(not -(2**63) <= each < 2**64 for each in exact):
-                raise ValueError(f"{name}: expected masks of 64 bits, got {max(exact, key=abs)}")
-            source = np.array([each % 2**64 for each in exact], np.uint64)
+    source = _as_bits(source, name)
     values = _load(source, name, 1)
     if isinstance(values, Array):
         if values.dtype not in ("int64", "uint64"):

@@ -212,7 +212,7 @@ class Side:
         return made
 
     def download(self, values: Integers, name: str) -> np.ndarray:
-        """Metadata as int64 on the host. For a device array this waits for the stream."""
+        """Metadata as int64 or float64 on the host. For a device array this waits for the stream."""
         if isinstance(values, np.ndarray):
             return values
         if streams.capturing(self.stream):
@@ -224,7 +224,7 @@ class Side:
             runtime.memcpyAsync(copy.ctypes.data, low, size, runtime.memcpyDeviceToHost, self.stream)
             self.synchronize()
         moved = replace(values, ptr=copy.ctypes.data + values.ptr - low, device=HOST, library=NUMPY, owner=copy)
-        return moved.numpy().astype(np.int64)
+        return moved.numpy().astype(np.float64 if "float" in values.dtype else np.int64)
 
     def synchronize(self) -> None:
         if not self.on_host and not streams.capturing(self.stream):

@@ -82,7 +82,7 @@ def _run(device: int, layer: MLALayer, exact: MLALayer, format: str | None, batc
         _error(exact, format, first_sequence),
         TOLERANCE[layer.dtype if format in (None, *FLOATS) else "bfloat16"],
     )
-    print(f"error    {error:.1e} of the output's size, against NumPy in float32 (at most {tolerance:.0e})")
+    print(f"error    {error:.1e} of the output, against NumPy in float32 (at most {tolerance:.0e})")
     prompt_rate = statistics.median(length / each for length, each in zip(lengths, seconds, strict=False))
     step = statistics.median(seconds[batch:])
     print(

@@ -10,7 +10,15 @@ from . import loader
 from .loader import Module, Target
 
 THREADS = 256
-_C_TYPES = {"int8": "signed char", "int16": "short", "int32": "int", "uint8": "u8", "uint16": "u16", "uint32": "u32"}
+_C_TYPES = {
+    "bool": "u8",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "uint8": "u8",
+    "uint16": "u16",
+    "uint32": "u32",
+}
 _READ_IN_PLACE = {"int32": 4, "int64": 8, "uint64": 8}
 _ARGUMENTS = loader.Arguments("11q")
 

@@ -100,21 +100,39 @@ class Kernel:
             check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self._threads, self._shared_bytes))
         )
 
-    def _new_config(self, stream: int, blocks: int) -> Any:
+    @functools.cached_property
+    def largest_cluster(self) -> int:
+        """For a kernel whose launch chooses the size."""
+        if not self._overlaps:
+            return 1
+        allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        with outside_capture_rules():
+            check(driver.cuFuncSetAttribute(self._function, allowed, 1))
+            return int(check(driver.cuOccupancyMaxPotentialClusterSize(self._function, self._new_config(0, 16, 1))))
+
+    def _new_config(self, stream: int, blocks: int, cluster: int) -> Any:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
         config.sharedMemBytes, config.hStream = self._shared_bytes, driver.CUstream(stream)
+        attributes = []
         if self._overlaps:  # every kernel calls await_earlier_kernels()
             early = driver.CUlaunchAttribute()
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+            attributes.append(early)
+        if cluster > 1:
+            size = driver.CUlaunchAttribute()
+            size.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = cluster, 1, 1
+            attributes.append(size)
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
-    def launch(self, stream: int, blocks: int, arguments: int) -> None:
+    def launch(self, stream: int, blocks: int, arguments: int, cluster: int = 1) -> None:
         """`arguments` comes from `Arguments.pack`."""
-        result = driver.cuLaunchKernelEx(self._config(stream, blocks), self._function, arguments, 0)
+        result = driver.cuLaunchKernelEx(self._config(stream, blocks, cluster), self._function, arguments, 0)
         if result[0]:
             check(result)
 

@@ -14,7 +14,7 @@ from rich.progress import track
 
 import cupymla
 
-from . import decode, overheads, peers, prefill, prolog, timing
+from . import decode, overheads, peers, prefill, prolog, sampling, timing
 from .report import Results
 
 Row = dict[str, Any]
@@ -91,6 +91,9 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "prefill": (prefill.PREFILL_CASES, prefill.Prefill, prefill.Prefill.ours),
     "prolog": (prolog.CASES, prolog.Prolog, prolog.Prolog.ours),
     "layer": (prolog.LAYER_CASES, prolog.Layer, prolog.Layer.ours),
+    "softmax": (sampling.SOFTMAX_CASES, sampling.Softmax, sampling.Softmax.ours),
+    "sample": (sampling.SAMPLE_CASES, sampling.Sample, sampling.Sample.ours),
+    "accept": (sampling.ACCEPT_CASES, sampling.Accept, sampling.Accept.ours),
 }
 """Against the peers: an operation's cases, its workload and our call."""
 COMPARISONS: dict[str, tuple[Sequence[str], Callable[[str], dict[str, float]]]] = {

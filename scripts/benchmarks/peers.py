@@ -15,6 +15,7 @@ import torch
 from .decode import LATENT, ROPE, SCALE, Workload
 from .prefill import NOPE, VALUE, Attention, Call, Merge, Prefill
 from .prolog import Layer, Prolog, in_torch
+from .sampling import TEMPERATURE, Accept, Sample, Softmax
 
 
 def _flashmla(work: Workload, pool: torch.Tensor) -> Call:
@@ -120,6 +121,35 @@ def _flashinfer(work: Workload, pool: torch.Tensor) -> Call:
     return functools.partial(_flashinfer_plan(work).run, *parts)
 
 
+def _flashinfer_softmax(work: Softmax, logits: torch.Tensor) -> Call:
+    import flashinfer
+
+    return lambda: flashinfer.sampling.softmax(logits, TEMPERATURE)
+
+
+def _flashinfer_sample(work: Sample, logits: torch.Tensor) -> Call:
+    from flashinfer import sampling
+
+    if work.top_k:
+        return lambda: sampling.top_k_top_p_sampling_from_logits(logits, work.top_k, work.top_p, seed=1, offset=0)
+    return lambda: sampling.top_p_sampling_from_probs(
+        sampling.softmax(logits, work.temperature), work.top_p, seed=1, offset=0
+    )
+
+
+def _flashinfer_accept(work: Accept, data: tuple[torch.Tensor, ...]) -> Callable[[], Any]:
+    from flashinfer import sampling
+
+    logits, draft_probs, candidates = data
+    drafts = candidates[:, 1:].int().contiguous()
+
+    def call() -> Any:
+        target = sampling.softmax(logits.flatten(0, 1), TEMPERATURE).view_as(logits)
+        return sampling.chain_speculative_sampling(draft_probs, drafts, target, seed=1, offset=0)[0]
+
+    return call
+
+
 def _load(folder: Path | None, file: str) -> bool:
     library = folder and next(folder.rglob(file), None)
     if library:
@@ -138,6 +168,12 @@ def find(folder: Path | None) -> dict[type, dict[str, Callable[..., Call]]]:
         found[Prefill]["torch with FA3"] = _fa3_prefill
     if importlib.util.find_spec("flashinfer"):
         found[Workload]["FlashInfer"], found[Merge]["FlashInfer"] = _flashinfer, _flashinfer_merge
+        for workload, call in (
+            (Softmax, _flashinfer_softmax),
+            (Sample, _flashinfer_sample),
+            (Accept, _flashinfer_accept),
+        ):
+            found[workload]["FlashInfer"] = call
     found[Attention]["cuDNN"] = _cudnn_attention
     found[Prolog]["torch.compile"] = functools.partial(Prolog.theirs, function=_compiled(in_torch))
     found[Prolog]["torch"] = Prolog.theirs

@@ -1,0 +1,112 @@
+"""Checks the logits and the settings that softmax, sample and accept share."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .. import arrays, checks
+from ..arrays import Array, Integers, Side
+from ..requests import Requests, Setting
+
+_REALS = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0}
+_WHOLE = {"top_k": 0, "greedy": 0, "seeds": 0, "offsets": 0, "verify_lens": 2**31, "prefix_lens": 0}
+"""With what None stands for."""
+_RULES: dict[str, tuple[str, Callable[[np.ndarray], Any]]] = {
+    "temperature": ("finite and at least 0", lambda values: (values >= 0) & (values < 3.4e38)),
+    "top_p": ("in (0, 1]", lambda values: (values > 0) & (values <= 1)),
+    "min_p": ("in [0, 1]", lambda values: (values >= 0) & (values <= 1)),
+    "uniforms": ("in [0, 1)", lambda values: (values >= 0) & (values < 1)),
+    "verify_lens": ("of at least 1", lambda values: values >= 1),
+    "prefix_lens": ("of at least 0", lambda values: values >= 0),
+}
+
+
+def logits_of(source: object) -> Array:
+    logits = arrays.view(source, "logits")
+    checks.floats(
+        logits, "logits", ("requests", "rows", "vocabulary") if len(logits.shape) > 2 else ("rows", "vocabulary")
+    )
+    checks.count(logits.shape[-1], "logits' vocabulary", 1)
+    return logits
+
+
+def _reshaped(values: Setting, shape: tuple[int, ...], strides: tuple[int, ...]) -> Setting:
+    return (
+        replace(values, shape=shape, strides=strides)
+        if isinstance(values, Array)
+        else np.lib.stride_tricks.as_strided(values, shape, strides)
+    )
+
+
+def _setting(source: object, name: str) -> Setting:
+    """With one axis, or with none on the host."""
+    if source is None:
+        return np.asarray(_REALS.get(name, _WHOLE.get(name)))
+    values = (
+        arrays.reals(source, name)
+        if name in _REALS
+        else arrays.whole_numbers(source, name, name in ("seeds", "offsets"))
+    )
+    if len(values.shape) > 2 or values.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name}: expected a scalar, or shape (requests,) or (requests, 1), got {values.shape}")
+    if values.shape[:1] in ((), (1,)):
+        return values.reshape(()) if isinstance(values, np.ndarray) else replace(values, shape=(1,), strides=(0,))
+    return _reshaped(values, values.shape[:1], values.strides[:1])
+
+
+class Batch:
+    """`count` is the number of requests, if the caller's other arrays tell it."""
+
+    def __init__(self, logits: Array, count: int | None, uniforms: object, **given: object) -> None:
+        self.settings = {name: _setting(given.get(name), name) for name in (*_REALS, *_WHOLE)}
+        sizes = {name: each.shape[0] for name, each in self.settings.items() if each.shape not in ((), (1,))}
+        rows = logits.shape[0] * (logits.shape[1] if len(logits.shape) == 3 else 1)
+        if count is None:
+            count = logits.shape[0] if len(logits.shape) == 3 else next(iter(sizes.values()), rows)
+        if rows % count if count else rows:
+            raise ValueError(f"{next(iter(sizes))}: expected requests that share {rows} rows equally, got {count}")
+        for name, size in sizes.items():
+            if size != count:
+                raise ValueError(f"{name}: expected a scalar or {count} values, one for each request, got {size}")
+        if len(logits.shape) == 2:
+            logits = (
+                logits.split(0, count)
+                if count
+                else replace(logits, shape=(0, 1, logits.shape[1]), strides=(0, *logits.strides))
+            )
+        self.logits, self.uniforms = logits, None if uniforms is None else self._uniforms(uniforms, logits.shape[:2])
+
+        self._fresh = uniforms is None and given.get("seeds") is None
+        if uniforms is not None and given.get("seeds") is not None:
+            raise ValueError("uniforms: expected None beside seeds, got both")
+        if given.get("offsets") is not None and given.get("seeds") is None:
+            raise ValueError("offsets: expected None without seeds, got offsets")
+
+    @staticmethod
+    def _uniforms(source: object, shape: tuple[int, ...]) -> Setting:
+        values, rows = arrays.reals(source, "uniforms"), shape[0] * shape[1]
+        if values.shape == shape:
+            return values
+        if values.shape not in ((), (rows,), (rows, 1)):
+            raise ValueError(f"uniforms: expected shape {shape} or ({rows},), got {values.shape}")
+        step = values.strides[0] if values.shape else 0
+        return _reshaped(values, shape, (shape[1] * step, step))
+
+    def side(self, **others: Integers | None) -> Side:
+        return Side({"logits": self.logits, "uniforms": self.uniforms, **self.settings, **others})
+
+    def requests(self, side: Side) -> Requests:
+        """Checks the values that are known."""
+        for name, (wanted, holds) in _RULES.items():
+            values = checks.known(side, self.uniforms if name == "uniforms" else self.settings[name], name)
+            if values is not None and not np.all(good := holds(values)):
+                raise ValueError(f"{name}: expected values {wanted}, got {values[~good].flat[0]}")
+        settings = {name: each for name, each in self.settings.items() if name in Requests._fields}
+        if self._fresh:
+            settings["seeds"] = np.asarray(secrets.randbits(63))
+        return Requests(self.logits, uniforms=self.uniforms, fresh=self._fresh, **settings)
