@@ -19,7 +19,7 @@ struct Product {
 };
 
 template <int WIDTH> struct Row {
-  static constexpr int OCTETS = ceil_div(WIDTH, 8 * THREADS), AT_ONCE = 6;  // splits whose loads are in flight
+  static constexpr int OCTETS = ceil_div(WIDTH, 8 * THREADS);
   Octet octets[OCTETS];
 
   static DEVICE int column(int octet) { return 8 * (octet * THREADS + threadIdx.x); }
@@ -44,27 +44,25 @@ template <int WIDTH> struct Row {
       if (column(octet) < WIDTH) load_octet<T, WIDTH, WIDTH % 8 ? sizeof(T) : 16>(octets[octet], row, column(octet));
   }
 
-  // Awaits the product of a Weight matrix, and rounds it.
-  template <class Weight> DEVICE void finish(const Product& product, i64 token) {
+  // Awaits the product of a Weight matrix, and rounds it. AT_ONCE splits are loaded together.
+  template <class Weight, int AT_ONCE> DEVICE void finish(const Product& product, i64 token) {
     using Sum = Either<same<Weight, int8>, int, float>;
     Row channels, bias;
     channels.load(product.channel_scales, 1.f), bias.load(product.bias, 0.f);
     await_earlier_kernels();
     const float of_token = same<Weight, int8> ? product.token_scales[token] : 1.f;
     Sum sums[OCTETS][8] = {};
+#pragma unroll 1
+    for (int first = 0; first < product.splits; first += AT_ONCE) {
+      Vector<Sum, 8, 16> parts[OCTETS * AT_ONCE] = {};
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; ++octet) {
-      if (column(octet) >= WIDTH) break;
-      for (int first = 0; first < product.splits; first += AT_ONCE) {
-        Vector<Sum, 8, 16> parts[AT_ONCE] = {};
-#pragma unroll
-        for (int part = 0; part < AT_ONCE; ++part) {
-          const uint4* from = reinterpret_cast<const uint4*>(product.sums.at(first + part, token) + 4 * column(octet));
-          if (first + part < product.splits) parts[part].words[0] = from[0], parts[part].words[1] = from[1];
-        }
-#pragma unroll
-        for (int i = 0; i < 8 * AT_ONCE; ++i) sums[octet][i % 8] += parts[i / 8].items[i % 8];
+      for (int i = 0; i < OCTETS * AT_ONCE; ++i) {
+        const int split = first + i / OCTETS, start = column(i % OCTETS);
+        const uint4* from = reinterpret_cast<const uint4*>(product.sums.at(split, token) + 4 * start);
+        if (split < product.splits && start < WIDTH) parts[i].words[0] = from[0], parts[i].words[1] = from[1];
       }
+#pragma unroll
+      for (int i = 0; i < 8 * OCTETS * AT_ONCE; ++i) sums[i / 8 % OCTETS][i % 8] += parts[i / 8].items[i % 8];
     }
     for_each([&](float& value, int column, int octet, int i) {
       value = __fmul_rn(sums[octet][i] * of_token, channels.octets[octet][i]) + bias.octets[octet][i];

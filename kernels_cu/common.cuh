@@ -5,8 +5,6 @@
 // PORTABLE makes a newer GPU take the code paths of sm_80.
 #define ARCH (PORTABLE ? 800 : __CUDA_ARCH__)
 #define DEVICE __device__ __forceinline__
-#define PRAGMA_(x) _Pragma(#x)
-#define PRAGMA(x) PRAGMA_(x)
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -23,9 +21,9 @@ template <bool FIRST, class A, class B> struct Choice { using type = A; };
 template <class A, class B> struct Choice<false, A, B> { using type = B; };
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
 
-template <class T> DEVICE constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
-template <class T> DEVICE constexpr T least(T a, T b) { return a < b ? a : b; }
-template <class T> DEVICE constexpr T most(T a, T b) { return a < b ? b : a; }
+template <class Number> DEVICE constexpr Number ceil_div(Number a, Number b) { return (a + b - 1) / b; }
+template <class Number> DEVICE constexpr Number least(Number a, Number b) { return a < b ? a : b; }
+template <class Number> DEVICE constexpr Number most(Number a, Number b) { return a < b ? b : a; }
 DEVICE int clamp(i64 value, int low, int high) { return int(least<i64>(most<i64>(value, low), high)); }
 
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
@@ -88,12 +86,12 @@ DEVICE int recomputed(int value) {
 }
 
 // Sum and maximum over each run of LANES neighbouring lanes; every lane gets the result.
-template <int LANES, class T> DEVICE T lanes_sum(T value) {
+template <int LANES, class Number> DEVICE Number lanes_sum(Number value) {
 #pragma unroll
   for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
   return value;
 }
-template <int LANES, class T> DEVICE T lanes_max(T value) {
+template <int LANES, class Number> DEVICE Number lanes_max(Number value) {
 #pragma unroll
   for (int step = 1; step < LANES; step *= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, step));
   return value;
@@ -102,10 +100,10 @@ template <int LANES, class T> DEVICE T lanes_max(T value) {
 DEVICE int warp_max(int value) { return __reduce_max_sync(ALL_LANES, value); }
 
 // The sum over this lane and all lower ones.
-template <class T> DEVICE T running_sum(T value) {
+template <class Number> DEVICE Number running_sum(Number value) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const T below = __shfl_up_sync(ALL_LANES, value, step);
+    const Number below = __shfl_up_sync(ALL_LANES, value, step);
     if (lane_id() >= step) value += below;
   }
   return value;

@@ -73,7 +73,7 @@ struct Logits {
       for (int i = 0; i < RUN; ++i) values[i] = widen(raw.items[i]);
       visit(first_of(turn), values);
     };
-    PRAGMA(unroll UNROLL)
+#pragma unroll 2
     for (int turn = 0; turn < min(turns, HELD_TURNS); ++turn) take(turn, held[32 * turn]);
 
     constexpr int AT_ONCE = MOST_BLOCKS > 1 ? 1 : 4;  // a lone block holds little of a large vocabulary

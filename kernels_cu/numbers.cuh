@@ -40,20 +40,20 @@ DEVICE float widen(float8_e4m3fn x) {
 }
 
 // Two floats rounded to a 16-bit type, in one register.
-template <class T> DEVICE u32 pack(float low, float high) {
+template <class Item> DEVICE u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (same<T, bfloat16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (same<Item, bfloat16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
 // Round to nearest, ties to even. The 8-bit types saturate; NaN stays NaN, or becomes 0 in int8.
-template <class T> DEVICE T narrow(float x) {
-  if constexpr (same<T, float>) {
+template <class Item> DEVICE Item narrow(float x) {
+  if constexpr (same<Item, float>) {
     return x;
-  } else if constexpr (same<T, int8>) {
+  } else if constexpr (same<Item, int8>) {
     return int8(min(max(__float2int_rn(x), -127), 127));
-  } else if constexpr (same<T, float8_e4m3fn>) {
+  } else if constexpr (same<Item, float8_e4m3fn>) {
 #if ARCH >= 890
     u16 pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
@@ -65,11 +65,11 @@ template <class T> DEVICE T narrow(float x) {
     return {u8(x != x ? 0x7f : sign | (size < 0x1p-6f ? __float2int_rn(size * 512.f) : normal))};
 #endif
   } else {
-    return {u16(pack<T>(x, 0.f))};
+    return {u16(pack<Item>(x, 0.f))};
   }
 }
 
-template <class T> DEVICE float rounded(float x) { return widen(narrow<T>(x)); }
+template <class Item> DEVICE float rounded(float x) { return widen(narrow<Item>(x)); }
 
 template <int BYTES> struct Word;
 template <> struct Word<1> { using type = u8; };
@@ -79,15 +79,15 @@ template <> struct Word<8> { using type = uint2; };
 template <> struct Word<16> { using type = uint4; };
 
 // N elements at an address that is a multiple of ALIGN, moved in the widest words which that allows.
-template <class T, int N, int ALIGN> union Vector {
-  static constexpr int WORD_BYTES = least<int>(sizeof(T) * N, ALIGN), WORDS = sizeof(T) * N / WORD_BYTES;
+template <class Item, int N, int ALIGN> union Vector {
+  static constexpr int WORD_BYTES = least<int>(sizeof(Item) * N, ALIGN), WORDS = sizeof(Item) * N / WORD_BYTES;
   using word = typename Word<WORD_BYTES>::type;
-  T items[N];
+  Item items[N];
   word words[WORDS];
 };
 
-template <class T, int ALIGN, int N> DEVICE void load_floats(float (&values)[N], const char* from) {
-  using V = Vector<T, N, ALIGN>;
+template <class Item, int ALIGN, int N> DEVICE void load_floats(float (&values)[N], const char* from) {
+  using V = Vector<Item, N, ALIGN>;
   V vector;
 #pragma unroll
   for (int i = 0; i < V::WORDS; ++i) vector.words[i] = reinterpret_cast<const typename V::word*>(from)[i];
@@ -95,18 +95,18 @@ template <class T, int ALIGN, int N> DEVICE void load_floats(float (&values)[N],
   for (int i = 0; i < N; ++i) values[i] = widen(vector.items[i]);
 }
 
-template <class T, int ALIGN, int N> DEVICE void store_floats(char* to, const float (&values)[N]) {
-  using V = Vector<T, N, ALIGN>;
+template <class Item, int ALIGN, int N> DEVICE void store_floats(char* to, const float (&values)[N]) {
+  using V = Vector<Item, N, ALIGN>;
   V vector;
-  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+  if constexpr (sizeof(Item) == 2 && N % 2 == 0) {
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-      const u32 pair = pack<T>(values[i], values[i + 1]);
+      const u32 pair = pack<Item>(values[i], values[i + 1]);
       memcpy(&vector.items[i], &pair, 4);
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < N; ++i) vector.items[i] = narrow<T>(values[i]);
+    for (int i = 0; i < N; ++i) vector.items[i] = narrow<Item>(values[i]);
   }
 #pragma unroll
   for (int i = 0; i < V::WORDS; ++i) reinterpret_cast<typename V::word*>(to)[i] = vector.words[i];
@@ -116,27 +116,27 @@ template <class T, int ALIGN, int N> DEVICE void store_floats(char* to, const fl
 using Octet = float[8];
 
 // Columns past WIDTH read as zeros and are not written.
-template <class T, int WIDTH, int ALIGN> DEVICE void load_octet(Octet& values, const char* row, int column) {
+template <class Item, int WIDTH, int ALIGN> DEVICE void load_octet(Octet& values, const char* row, int column) {
   if constexpr (WIDTH % 8 == 0) {
-    load_floats<T, ALIGN>(values, row + column * sizeof(T));
+    load_floats<Item, ALIGN>(values, row + column * sizeof(Item));
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float one[1] = {};
-      if (column + i < WIDTH) load_floats<T, ALIGN>(one, row + (column + i) * sizeof(T));
+      if (column + i < WIDTH) load_floats<Item, ALIGN>(one, row + (column + i) * sizeof(Item));
       values[i] = one[0];
     }
   }
 }
 
-template <class T, int WIDTH, int ALIGN> DEVICE void store_octet(char* row, int column, const Octet& values) {
+template <class Item, int WIDTH, int ALIGN> DEVICE void store_octet(char* row, int column, const Octet& values) {
   if constexpr (WIDTH % 8 == 0) {
-    store_floats<T, ALIGN>(row + column * sizeof(T), values);
+    store_floats<Item, ALIGN>(row + column * sizeof(Item), values);
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float one[1] = {values[i]};
-      if (column + i < WIDTH) store_floats<T, ALIGN>(row + (column + i) * sizeof(T), one);
+      if (column + i < WIDTH) store_floats<Item, ALIGN>(row + (column + i) * sizeof(Item), one);
     }
   }
 }

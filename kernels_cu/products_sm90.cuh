@@ -3,9 +3,13 @@
 //
 // The last warpgroup loads. One of its warps copies weights and another activations, so that weights can
 // stream while the kernel that makes the activations still runs. Each other warpgroup multiplies 64 tokens.
-// The two blocks of a cluster take the same tokens, and each copies half of them for both.
+// The two blocks of a cluster take the same tokens, or with SHARE_WEIGHTS the same weights, and each copies
+// half of those for both.
 //
-// Parameters: IN_T (16 bits, or int8), TOKENS (64 or 128), COLUMNS, CLUSTER, STAGES, STAGE_BYTES.
+// TMA fills in rows that do not exist far more slowly than it copies those that do. So a last tile of tokens
+// overlaps the one before, and a lone one copies only its own rows and leaves the others as they were.
+//
+// Parameters: IN_T (16 bits, or int8), TOKENS (64 or 128), COLUMNS, CLUSTER, SHARE_WEIGHTS, STAGES, STAGE_BYTES.
 #pragma once
 #include "sm90.cuh"
 #include "softmax.cuh"
@@ -25,7 +29,7 @@ struct Work {
 // Tiles are taken a band of token tiles at a time, down each of the band's columns, so that the band stays in L2.
 struct Tiling {
   int token_tiles, column_tiles;  // of a whole cluster
-  int band, steps, splits;
+  int tokens, band, steps, splits;
 
   template <class Visit> DEVICE void for_each(Visit visit) const {
     const u32 tiles = token_tiles * column_tiles, rank = blockIdx.x % CLUSTER;
@@ -33,7 +37,8 @@ struct Tiling {
     for (u32 unit = blockIdx.x / CLUSTER; unit < tiles * splits; unit += gridDim.x / CLUSTER) {
       const u32 split = unit / tiles, tile = unit % tiles, top = tile / (band * column_tiles) * band;
       const u32 height = min(band, token_tiles - top), within = tile - top * column_tiles;
-      visit(Work{int(((top + within % height) * WEIGHT_SHARERS + rank % WEIGHT_SHARERS) * TOKENS),
+      const int token_tile = (top + within % height) * WEIGHT_SHARERS + rank % WEIGHT_SHARERS;
+      visit(Work{min(token_tile * TOKENS, max(tokens - TOKENS, 0)),
                  int(within / height * TOKEN_SHARERS + rank % TOKEN_SHARERS), int(split), int(steps * split / splits),
                  int(steps * (split + 1) / splits)});
     }
@@ -80,11 +85,12 @@ struct Position {
       });
   }
 
-  DEVICE void load_tokens(const TensorMap& map, const Work& work) {
-    const int row = blockIdx.x % TOKEN_SHARERS * (TOKENS / TOKEN_SHARERS);
+  DEVICE void load_tokens(const TensorMap& map, const Tiling& tiling, const Work& work) {
+    const int rows = min(tiling.tokens, TOKENS), box_rows = ceil_div(rows, TOKEN_SHARERS);
+    const int row = blockIdx.x % TOKEN_SHARERS * (rows - box_rows);
     const u64 policy = eviction_policy(false);
     for (int step = work.begin; step < work.end; ++step)
-      fill(TOKEN_BYTES, [&](u32 to, Barrier& landed) {
+      fill(TOKEN_SHARERS * box_rows * 128, [&](u32 to, Barrier& landed) {
         const int box[5] = {64 * step, work.first_token + row, 0, 0, 0};
         copy_box<TOKEN_SHARERS>(to + WEIGHT_BYTES + row * 128, map, box, landed, policy);
       });
@@ -102,26 +108,6 @@ struct Position {
   DEVICE void multiply(Sums& sums, const Work& work, int warp) {
 #pragma unroll
     for (auto& sum : sums) sum = 0;
-#if LAGGED
-    int previous = 0;
-#pragma unroll 1
-    for (int step = work.begin; step < work.end; ++step) {
-      pipeline.landed[stage.index].wait(stage.parity);
-      const u32 address = shared_address(pipeline.stages[stage.index]);
-      const Operand weights(address, ATOM_BYTES), tokens(address + WEIGHT_BYTES + warp / 4 * 64 * 128, ATOM_BYTES);
-      begin_products(sums);
-#pragma unroll
-      for (int byte = 0; byte < 128; byte += 32) product<IN_T, AS_KEYS>(sums, tokens.at(byte), weights.at(byte));
-      commit_products();
-      await_products<1>();
-      if (step > work.begin) pipeline.freed[previous].arrive_everywhere<CLUSTER>();
-      previous = stage.index;
-      stage.advance();
-    }
-    await_products<0>();
-    pin(sums);
-    pipeline.freed[previous].arrive_everywhere<CLUSTER>();
-#else
 #pragma unroll 1
     for (int step = work.begin; step < work.end; ++step)
       consume(sums, [&](u32 address) {
@@ -130,7 +116,6 @@ struct Position {
 #pragma unroll
         for (int byte = 0; byte < 128; byte += 32) product<IN_T, AS_KEYS>(sums, tokens.at(byte), weights.at(byte));
       });
-#endif
   }
 };
 

@@ -5,7 +5,8 @@
 // prolog_heads  a warp scales, rounds and rotates one head of one token, where cuBLAS made the second product
 //
 // Parameters: those of pool.cuh and rotation.cuh; T; HIDDEN, Q_RANK (0: c is x) and NOPE; DQ_T, DKV_T and UQ_T,
-// the types of the matrices. Shared memory: one rope part. Limits: ROPE up to 2 * THREADS.
+// the types of the matrices; SPLITS, the parts to load at once.
+// Shared memory: one rope part. Limits: ROPE up to 2 * THREADS.
 #include "block_row.cuh"
 #include "pool.cuh"
 #include "rotation.cuh"
@@ -34,7 +35,7 @@ DEVICE void make_c(const RowsArgs& args, i64 token) {
   if constexpr (same<UQ_T, int8>) smooth.load(args.smooth, 1.f);
   if constexpr (Q_RANK > 0) {
     gamma.load(args.gamma_q, 1.f);
-    c.finish<DQ_T>(args.q, token);
+    c.finish<DQ_T, SPLITS>(args.q, token);
     c.normalise<C_WIDTH>(gamma, args.q_eps);
   } else {
     c.load(args.x.at(token));
@@ -52,7 +53,7 @@ DEVICE void write_cache(const RowsArgs& args, const Pool& pool, i64 token) {
   Angles<1> angles;
   if (pair < ROPE / 2) angles.load(args.cos.at(token), args.sin.at(token), pair);
   gamma.load<LATENT>(args.gamma_kv, 0.f);
-  kv.finish<DKV_T>(args.kv, token);
+  kv.finish<DKV_T, SPLITS>(args.kv, token);
   if (!place.exists()) return;
 
   kv.for_each([&](float& value, int column, int, int) {

@@ -1,22 +1,21 @@
 // The prolog's first product on Hopper: x by w_dq and by w_dkv, as raw sums that prolog.cu turns into rows.
 //
 // The work is divided as in products_sm90.cuh. With few tokens there are too few tiles to keep device memory
-// busy, so the steps of each are split among blocks, and the next kernel adds the parts. Memory would idle
-// until the kernel after that has started: each block ends by bringing some of its weights into L2.
+// busy, so the steps of each are split among blocks, and the next kernel adds the parts.
 //
 // Shared memory: STAGES * (TOKENS + COLUMNS) * 128 bytes. Limits: rows of a multiple of 16 bytes.
 #include "products_sm90.cuh"
 
+constexpr int EARLY_STEPS = 8;  // whose weights come into L2 while the kernel before still runs
+
 struct DownArgs {
   Tensor sums;  // [splits, tokens, column tiles * COLUMNS]
   Tiling tiling;
-  int tokens;
-  int first_tiles;                           // of columns that are the first matrix's; the others are the second's
-  int ahead_boxes, ahead_rows, ahead_steps;  // what to prefetch: so many boxes of so many rows, so many steps each
+  int first_tiles;  // of columns that are the first matrix's; the others are the second's
 };
 
 struct DownMaps {
-  TensorMap tokens, weights[2], ahead;
+  TensorMap tokens, weights[2];
 };
 
 DEVICE void load_weights(Position position, const DownArgs& args, const DownMaps& maps) {
@@ -25,7 +24,7 @@ DEVICE void load_weights(Position position, const DownArgs& args, const DownMaps
     const bool second = work.column_tile >= args.first_tiles;
     const int row = (work.column_tile - (second ? args.first_tiles : 0)) * COLUMNS;
     if (first) {  // L2 stays coherent, so this may run ahead of a kernel that is still writing the weights
-      if (lane_id() < min(EARLY, work.end - work.begin))
+      if (lane_id() < min(EARLY_STEPS, work.end - work.begin))
         prefetch_box(maps.weights[second], {64 * (work.begin + lane_id()), row, 0, 0, 0});
       __syncwarp();
       await_earlier_kernels();
@@ -33,9 +32,6 @@ DEVICE void load_weights(Position position, const DownArgs& args, const DownMaps
     first = false;
     position.load_weights(maps.weights[second], row, work, eviction_policy(args.tiling.streams_weights()));
   });
-  for (int item = blockIdx.x + lane_id() * gridDim.x; item < args.ahead_boxes * args.ahead_steps; item += 32 * gridDim.x)
-    prefetch_box(maps.ahead, {item / args.ahead_boxes * 64, item % args.ahead_boxes * args.ahead_rows, 0, 0, 0});
-  __syncwarp();
   position.outlive_partner();
 }
 
@@ -53,7 +49,7 @@ DEVICE void store_sums(const Sums& sums, const DownArgs& args, const Work& work,
       const auto a = __shfl_xor_sync(ALL_LANES, odd ? v[0] : v[4], 1), b = __shfl_xor_sync(ALL_LANES, odd ? v[1] : v[5], 1);
       using Four = Either<same<IN_T, int8>, int4, float4>;
       const Four four = odd ? Four{a, b, v[4], v[5]} : Four{v[0], v[1], a, b};
-      if (token < args.tokens) reinterpret_cast<Four*>(row + 4 * column)[2 * odd + lane / 2] = four;
+      if (token < args.tiling.tokens) reinterpret_cast<Four*>(row + 4 * column)[2 * odd + lane / 2] = four;
     }
   }
 }
@@ -69,12 +65,12 @@ PIPELINED_KERNEL prolog_down_sm90(const __grid_constant__ DownArgs args, const _
   if (warp == WEIGHT_LOADER) return load_weights(position, args, maps);
   await_earlier_kernels();
   if (warp == TOKEN_LOADER) {
-    args.tiling.for_each([&](const Work& work) { position.load_tokens(maps.tokens, work); });
+    args.tiling.for_each([&](const Work& work) { position.load_tokens(maps.tokens, args.tiling, work); });
   } else if (warp < MULTIPLIERS) {
     args.tiling.for_each([&](const Work& work) {
       Sums sums;
       position.multiply(sums, work, warp);
-      if (work.first_token + 16 * warp < args.tokens) store_sums(sums, args, work, warp);
+      if (work.first_token + 16 * warp < args.tiling.tokens) store_sums(sums, args, work, warp);
     });
   }
 }

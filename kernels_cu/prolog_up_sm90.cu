@@ -14,7 +14,7 @@
 #include "rotation.cuh"
 
 constexpr int CHUNK = 128, CHUNK_BYTES = NOPE * CHUNK * 2, TRAY_ATOM = 16 * 128;
-static_assert(COLUMNS == NOPE + ROPE && ROPE <= 64 && STAGE_BYTES >= CHUNK_BYTES);
+static_assert(COLUMNS == NOPE + ROPE && !SHARE_WEIGHTS && ROPE <= 64 && STAGE_BYTES >= CHUNK_BYTES);
 
 struct UpArgs {
   Tensor q_rope;
@@ -22,7 +22,7 @@ struct UpArgs {
   const float *token_scales, *channel_scales;  // of an int8 product
   const float* factors;                        // of each token's query, or null
   Tiling tiling;
-  int tokens, heads;
+  int heads;
   int chunks;  // of latent columns; with none, the nope part itself goes out
 };
 
@@ -44,25 +44,25 @@ struct Strip {
   u8* tray;
   int first_token, head;
 
-  DEVICE bool exists() const { return first_token < args.tokens && head < args.heads; }
-  DEVICE int token(int row) const { return min(first_token + row, args.tokens - 1); }
+  DEVICE bool exists() const { return first_token < args.tiling.tokens && head < args.heads; }
+  DEVICE int token(int row) const { return min(first_token + row, args.tiling.tokens - 1); }
 
-  DEVICE void fill_tray(const Fragment* fragments, int count) const {
+  template <int COUNT> DEVICE void fill_tray(const Fragment* fragments) const {
     if (lane_id() == 0) await_stores_read();
     __syncwarp();
     const u32 address = shared_address(tray) + swizzled(lane_id() % 16, lane_id() / 16);
 #pragma unroll
-    for (int i = 0; i < count; ++i) store_matrices((address ^ i % 4 * 32) + i / 4 * TRAY_ATOM, fragments[i]);
+    for (int i = 0; i < COUNT; ++i) store_matrices((address ^ i % 4 * 32) + i / 4 * TRAY_ATOM, fragments[i]);
   }
 
   // Up to eight fragments, to the output's columns from `column`.
-  DEVICE void send(const TensorMap& map, int column, const Fragment* fragments, int count) const {
+  template <int COUNT> DEVICE void send(const TensorMap& map, int column, const Fragment* fragments) const {
     if (!exists()) return;
-    fill_tray(fragments, count);
+    fill_tray<COUNT>(fragments);
     fence_for_async_reads();
     __syncwarp();
 #pragma unroll
-    for (int atom = 0; 4 * atom < count; ++atom)
+    for (int atom = 0; 4 * atom < COUNT; ++atom)
       if (lane_id() == 0) store_box(map, {column + 64 * atom, first_token, head, 0, 0}, shared_address(tray) + atom * TRAY_ATOM);
   }
 };
@@ -82,12 +82,12 @@ struct Rotation {
 
   DEVICE void apply(const Strip& strip, const Fragment* fragments) const {
     if (!strip.exists()) return;
-    strip.fill_tray(fragments, ROPE / 16);
+    strip.fill_tray<ROPE / 16>(fragments);
     __syncwarp();
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
       const int item = 32 * turn + lane_id(), row = item / RUNS, run = item % RUNS;
-      if (row >= min(16, strip.args.tokens - strip.first_token)) break;
+      if (row >= min(16, strip.args.tiling.tokens - strip.first_token)) continue;
       Octet read[2], first, second;
 #pragma unroll
       for (int i = 0; i < 2; ++i)
@@ -139,9 +139,8 @@ DEVICE void make_queries(Position& position, const Strip& strip, const UpMaps& m
   if constexpr (ROPE > 0) rotation.apply(strip, q + NOPE / 16);
 
   if (strip.args.chunks == 0) {
-#pragma unroll
-    for (int column = 0; column < NOPE; column += CHUNK)
-      strip.send(maps.out, column, q + column / 16, least(NOPE - column, CHUNK) / 16);
+    strip.send<least(NOPE, CHUNK) / 16>(maps.out, 0, q);
+    if constexpr (NOPE > CHUNK) strip.send<(NOPE - CHUNK) / 16>(maps.out, CHUNK, q + least(NOPE, CHUNK) / 16);
   }
 #pragma unroll 1
   for (int chunk = 0; chunk < strip.args.chunks; ++chunk) {
@@ -155,7 +154,7 @@ DEVICE void make_queries(Position& position, const Strip& strip, const UpMaps& m
     Fragment packed[CHUNK / 16];
 #pragma unroll
     for (int i = 0; i < CHUNK / 16; ++i) pack_weights<T>(packed[i], out, i);
-    strip.send(maps.out, chunk * CHUNK, packed, CHUNK / 16);
+    strip.send<CHUNK / 16>(maps.out, chunk * CHUNK, packed);
   }
 }
 
@@ -167,10 +166,9 @@ DEVICE void load(Position& position, const UpArgs& args, const UpMaps& maps, int
       for (int chunk = 0; chunk < args.chunks; ++chunk)
         position.fill(CHUNK_BYTES, [&](u32 to, Barrier& landed) {
 #pragma unroll
-          for (int i = 0; i < 2; i += WEIGHT_SHARERS) {
-            const int atom = i + blockIdx.x % WEIGHT_SHARERS;
+          for (int atom = 0; atom < 2; ++atom) {
             const int box[5] = {chunk * CHUNK + 64 * atom, 0, work.column_tile, 0, 0};
-            copy_box<WEIGHT_SHARERS>(to + atom * CHUNK_BYTES / 2, maps.w_uk, box, landed, policy);
+            copy_box<1>(to + atom * CHUNK_BYTES / 2, maps.w_uk, box, landed, policy);
           }
         });
     });
@@ -178,7 +176,7 @@ DEVICE void load(Position& position, const UpArgs& args, const UpMaps& maps, int
   } else if (warp == TOKEN_LOADER) {
     await_earlier_kernels();
     args.tiling.for_each([&](const Work& work) {
-      position.load_tokens(maps.tokens, work);
+      position.load_tokens(maps.tokens, args.tiling, work);
       for (int chunk = 0; chunk < args.chunks; ++chunk) position.fill(0, [](u32, Barrier&) {});
     });
   }

@@ -4,7 +4,7 @@
 
 // One value for all requests, or an array [requests] or [requests, n].
 struct Reals {
-  enum Type : i64 { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
+  enum Type : i64 { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT64 };
   Tensor array;
   Type type;
   double otherwise;
@@ -13,6 +13,7 @@ struct Reals {
     if (!array.data) return otherwise;
     const char* item = array.at(request, index);
     if (type == FLOAT64) return *reinterpret_cast<const double*>(item);
+    if (type == INT64) return *reinterpret_cast<const i64*>(item);
     if (type == FLOAT32) return *reinterpret_cast<const float*>(item);
     return type == FLOAT16 ? widen(*reinterpret_cast<const float16*>(item)) : widen(*reinterpret_cast<const bfloat16*>(item));
   }

@@ -57,7 +57,7 @@ struct Search {
       u32 count = 0;
       u64 mass = 0, total;
       if (threadIdx.x <= Histogram::BINS) {
-#pragma unroll 4
+#pragma unroll 8
         for (u32 block = 0; block < team.blocks; ++block) {
           const Histogram& theirs = team.in_block(block, histogram);
           count += theirs.counts[threadIdx.x];

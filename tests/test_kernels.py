@@ -36,7 +36,7 @@ def row_of(format, latent_dim=512, rope_dim=64):
 def prolog_modules(target):
     yield from (rotary.module(target), quantise.module(target), quantise.module(target, "float32", 100))
     int8 = {"dq": "int8", "dkv": "int8", "uq": "int8"}
-    yield prolog.module(target, row_of("bfloat16"), Shape())
+    yield prolog.module(target, row_of("bfloat16"), Shape(), few_tokens=target.hopper)
     yield prolog.module(target, row_of("int8_grouped"), Shape(**int8))
     yield prolog.module(target, row_of("fp8", 37, 6), Shape("float32", 50, 0, 5, 6, 37, *["float32"] * 4, False))
     if target.hopper:
@@ -95,6 +95,13 @@ def label(module):
 
 def test_every_source_is_covered():
     assert {module.file for module in MODULES} == {path.name for path in compiler.SOURCES.glob("*.cu")}
+
+
+def test_no_parameter_replaces_a_name_that_the_source_declares():
+    """As a macro, T=bfloat16 would turn `template <class T>` into one whose every type seems to be bfloat16."""
+    for module in MODULES:
+        declared = re.findall(r"[<,] ?(?:class|int|bool) ([A-Z_]+)\b(?=[,>])", module.source)
+        assert not {*declared} & {*module.parameters}, module.file
 
 
 @pytest.mark.compiles

@@ -53,7 +53,7 @@ def check(place, model, tokens, format=None, put=None, angles=None, weights=None
 def test_dtypes_and_token_counts(place, dtype, int8):
     model = Model(dtype=dtype, int8=int8)
     weights = model.weights(place.put)
-    for tokens in (1, 17, 64, 65, 130, 777):
+    for tokens in (1, 17, 64, 65, 127, 130, 777):
         check(place, model, tokens, weights=weights)
 
 

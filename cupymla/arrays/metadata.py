@@ -90,11 +90,11 @@ def whole_numbers(source: Any, name: str, as_bits: bool = False) -> Integers:
 
 
 def reals(source: Any, name: str) -> np.ndarray | Array:
-    """A scalar or an array of any shape: float64 on the host, or floats on a device."""
+    """A scalar or an array of any shape: float64 on the host, or as it is on a device."""
     values = _fetch(source, name)
     if isinstance(values, Array):
-        if values.dtype not in ("float64", "float32", "float16", "bfloat16"):
-            raise TypeError(f"{name}: expected floats on the device, got {values.dtype}")
+        if values.dtype == "float8_e4m3fn":
+            raise TypeError(f"{name}: expected floats of at least 16 bits, or integers, got {values.dtype}")
         return values
     if values.dtype.kind in "cOSUMm":
         raise TypeError(f"{name}: expected real numbers, got {values.dtype}")

@@ -86,7 +86,7 @@ def _run(device: int, layer: MLALayer, exact: MLALayer, format: str | None, batc
     prompt_rate = statistics.median(length / each for length, each in zip(lengths, seconds, strict=False))
     step = statistics.median(seconds[batch:])
     print(
-        f"rate     prompts {prompt_rate:,.0f} tokens/s; decoding {batch / step:,.0f} tokens/s, {step * 1e6:,.0f} us a step"
+        f"rate     prompts {prompt_rate:,.0f} tokens/s; steps {batch / step:,.0f} tokens/s, {step * 1e6:,.0f} us each"
     )
     return 0 if error <= tolerance else 1
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ..arrays import ITEM_BYTES, Array, Integers, Side
 from ..formats import FLOATS
@@ -51,7 +52,9 @@ def dense(side: Side, array: Array) -> Array:
 def elements(side: Side, array: Array) -> Array:
     """Data at any strides, with each element at its natural alignment."""
     size = ITEM_BYTES[array.dtype]
-    return dense(side, array) if any(each % size for each in (array.ptr, *array.strides)) else array
+    if not any(each % size for each in (array.ptr, *array.strides)):
+        return array
+    return dense(side, array) if any(array.strides) else replace(dense(side, array), strides=array.strides)
 
 
 def rows(side: Side, array: Array, *, forward: bool = False) -> Array:
@@ -94,12 +97,18 @@ def count_rows(tokens: int, heads: int, name: str) -> int:
     return tokens * heads
 
 
+def as_int64(side: Side, array: Array) -> Array:
+    """A copy of integers. One value that is broadcast stays so."""
+    made = copy(side, array, side.empty(array.shape, "int64"))
+    return made if any(array.strides) else replace(made, strides=array.strides)
+
+
 def readable(side: Side, array: Array) -> Array:
     """Integers as int32 or int64, at their natural alignment."""
     size = _READ_IN_PLACE.get(array.dtype)
     if size and not (array.ptr | array.strides[0] | array.strides[-1]) % size:
         return array
-    return copy(side, array, side.empty(array.shape, "int64"))
+    return as_int64(side, array)
 
 
 def integers(side: Side, *metadata: Integers | None) -> list[tuple[int, ...]]:

@@ -90,14 +90,14 @@ class Kernel:
     def __init__(self, owner: Module, raw: Any) -> None:
         self._raw = raw
         self._function = driver.CUfunction(raw.kernel.ptr)
-        self._threads = owner.parameters["THREADS"]
+        self.threads = owner.parameters["THREADS"]
         self._shared_bytes = raw.max_dynamic_shared_size_bytes = owner.parameters.get("SHARED_BYTES", 0)
         self._overlaps = owner.target.capability >= 90 and not owner.target.portable
         self._config = functools.lru_cache(maxsize=256)(self._new_config)
 
     def blocks_per_multiprocessor(self) -> int:
         return int(
-            check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self._threads, self._shared_bytes))
+            check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self.threads, self._shared_bytes))
         )
 
     @functools.cached_property
@@ -113,7 +113,7 @@ class Kernel:
     def _new_config(self, stream: int, blocks: int, cluster: int) -> Any:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
         config.sharedMemBytes, config.hStream = self._shared_bytes, driver.CUstream(stream)
         attributes = []
         if self._overlaps:  # every kernel calls await_earlier_kernels()

@@ -15,17 +15,21 @@ from .loader import Kernel, Module, Target
 from .pool import RowType, describe
 from .prolog_sm90 import Shape
 
-THREADS = 256
+LARGEST_ROPE = 128
+_FEW_TOKENS = 256
 _PRODUCT = "9q"
 _ROWS = loader.Arguments(f"{_PRODUCT}{_PRODUCT}6q6q3q{INTEGERS}3fi", blocks=1)
 _HEADS = loader.Arguments("9q4q3q2q")
 
 
-def module(target: Target, row: RowType, shape: Shape) -> Module:
+def module(target: Target, row: RowType, shape: Shape, few_tokens: bool = False) -> Module:
+    """Few tokens come in many splits, and want the least latency. Many want the most blocks at once."""
+    octets = -(-(shape.q_rank or shape.hidden) // 8)
+    threads = min(max(-(-octets // (32 if few_tokens else 64)) * 32, 96), 512)
     return loader.module(
         "prolog.cu", target, **row.parameters(), T=shape.dtype, HIDDEN=shape.hidden, Q_RANK=shape.q_rank,
         NOPE=shape.nope, DQ_T=shape.dq, DKV_T=shape.dkv, UQ_T=shape.uq, ANGLE_T=shape.angles,
-        INTERLEAVED=int(shape.interleaved), THREADS=THREADS,
+        INTERLEAVED=int(shape.interleaved), THREADS=threads, SPLITS=6 if few_tokens and shape.q_rank <= 4096 else 1,
     )  # fmt: skip
 
 
@@ -34,8 +38,8 @@ DEFAULT = module(Target(), RowType(), Shape())
 
 def lay_out(side: Side, weights: Weights) -> Weights:
     """Refuses what no kernel takes, and copies the arrays that the kernels cannot read as they lie."""
-    if weights.rope > 2 * THREADS:
-        raise ValueError(f"w_dkv: expected a rope of at most {2 * THREADS} on a GPU, got {weights.rope}")
+    if weights.rope > LARGEST_ROPE:
+        raise ValueError(f"w_dkv: expected a rope of at most {LARGEST_ROPE} on a GPU, got {weights.rope}")
 
     def vector(array: Array | None) -> Array | None:
         return array and inputs.rows(side, array)
@@ -61,6 +65,7 @@ def lay_out(side: Side, weights: Weights) -> Weights:
 
 class _Route(NamedTuple):
     rows: Kernel
+    few_rows: Kernel
     heads: Kernel
     tuned: prolog_sm90.Products | None
 
@@ -72,9 +77,11 @@ def _route(device: int, weights: Weights, row: RowType, angles: str) -> _Route:
         shape = Shape.of(weights, angles)
         own, tuned = module(target, row, shape), target.hopper and prolog_sm90.takes(shape)
         quantisers = [quantise.module(target, shape.dtype, shape.hidden)] if "int8" in (shape.dq, shape.dkv) else []
-        loader.build_together(own, *quantisers, *(prolog_sm90.modules(target, shape) if tuned else ()))
+        few = module(target, row, shape, tuned)
+        loader.build_together(own, few, *quantisers, *(prolog_sm90.modules(target, shape) if tuned else ()))
         products = prolog_sm90.Products(device, target, shape, weights) if tuned else None
-        weights.prepared[key] = _Route(own.kernel("prolog_rows", device), own.kernel("prolog_heads", device), products)
+        rows = own.kernel("prolog_rows", device), few.kernel("prolog_rows", device)
+        weights.prepared[key] = _Route(*rows, own.kernel("prolog_heads", device), products)
     return weights.prepared[key]  # type: ignore[no-any-return]
 
 
@@ -117,7 +124,7 @@ def _up_by_cublas(side: Side, route: _Route, tokens: Tokens, weights: Weights, r
         *inputs.matrix(tokens.cos), *inputs.matrix(tokens.sin),
         *map(inputs.address, (results.c_scale, uq.scale, tokens.factors)), count * heads, heads,
     )  # fmt: skip
-    route.heads.launch(side.stream, -(-count * heads // (THREADS // 32)), arguments)
+    route.heads.launch(side.stream, -(-count * heads // (route.heads.threads // 32)), arguments)
     if results.absorbed:
         cublas.product(side, q_nope or sums.narrowed(2, 0, weights.nope), weights.w_uk, results.q)
 
@@ -142,7 +149,7 @@ def prolog(side: Side, tokens: Tokens, weights: Weights, pool: Pool, slots: Inte
         *inputs.matrix(results.c), inputs.address(results.c_scale), *slot_fields,
         *weights.eps, weights.latent_factor, route.tuned is not None,
     )  # fmt: skip
-    route.rows.launch(side.stream, 2 * count, arguments)
+    (route.few_rows if count <= _FEW_TOKENS else route.rows).launch(side.stream, 2 * count, arguments)
     if route.tuned:
         route.tuned.up(side, tokens, weights, results)
     else:

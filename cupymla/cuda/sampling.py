@@ -18,17 +18,16 @@ _REALS, _WHOLE = "4qd", f"{INTEGERS}q"
 _REQUESTS = f"3q{_REALS * 4}{_WHOLE * 4}3i"
 _SAMPLING = loader.Arguments(f"{_REQUESTS}3q")
 _ACCEPT = loader.Arguments(f"{_REQUESTS}3q{TABLE * 2}{_WHOLE * 2}7q2i")
-_REAL_TYPES = (*FLOATS, "float64")
+_REAL_TYPES = (*FLOATS, "float64", "int64")
 _LEAST_SHARE_BYTES = 8192
-TUNE = [320, 13, 3, 16, 2]
 
 
 def team_module(file: str, target: Target, dtype: str, **own: object) -> Module:
     """For a kernel that is built on logits.cuh."""
-    threads, turns, resident, blocks, unroll = TUNE if target.hopper else (1024, 5, 1, 1, 2)
+    threads, turns, resident, blocks = (320, 13, 3, 16) if target.hopper else (1024, 5, 1, 1)
     return loader.module(
         file, target, T=dtype, THREADS=threads, HELD_TURNS=turns, RESIDENT=resident, MOST_BLOCKS=blocks,
-        SHARED_BYTES=16 * threads * turns, UNROLL=unroll, **own,
+        SHARED_BYTES=16 * threads * turns, **own,
     )  # fmt: skip
 
 
@@ -69,7 +68,8 @@ def _placed(side: Side, *settings: Setting | None) -> list[Setting | None]:
 def _reals(side: Side, values: Setting | None) -> tuple[float, ...]:
     if not isinstance(values, Array):
         return 0, 0, 0, 0, 0.0 if values is None else values.item()
-    values = inputs.elements(side, values)
+    known = values.dtype in _REAL_TYPES
+    values = inputs.elements(side, values) if known else inputs.as_int64(side, values)
     return values.ptr, values.strides[0], values.strides[-1], _REAL_TYPES.index(values.dtype), 0.0
 
 

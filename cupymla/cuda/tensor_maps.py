@@ -15,7 +15,6 @@ from .loader import Block
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
 _FAR = 2**30
-PROMOTION = 256
 
 
 def _page_stride(part: Array) -> int:
@@ -31,9 +30,7 @@ def can_describe(pool: Pool) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _encode(
-    ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], promotion: int = 128
-) -> bytes:
+def _encode(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
     """A map of 16-bit elements with the 128-byte swizzle. Axes go from the contiguous one up."""
     encoded = check(
         driver.cuTensorMapEncodeTiled(
@@ -46,7 +43,7 @@ def _encode(
             [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
@@ -60,7 +57,7 @@ def box_map(array: Array | None, box_rows: int, row_axis: int = 0) -> bytes:
     axes = [row_axis, *({*range(len(array.shape) - 1)} - {row_axis})]
     shape = (array.shape[-1] * ITEM_BYTES[array.dtype] // 2, *(array.shape[axis] for axis in axes), 1, 1, 1)
     strides = (*(array.strides[axis] if array.shape[axis] > 1 else 16 for axis in axes), 16, 16, 16)
-    return _encode(array.ptr, shape[:5], strides[:4], (_ATOM_COLUMNS, box_rows, 1, 1, 1), PROMOTION)
+    return _encode(array.ptr, shape[:5], strides[:4], (_ATOM_COLUMNS, box_rows, 1, 1, 1))
 
 
 def _paged_map(part: Array, box_rows: int) -> bytes:
