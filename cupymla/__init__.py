@@ -10,6 +10,7 @@ from .ops.plans import ChunkPlan, TilePlan, plan_chunks, plan_tiles
 from .ops.prefill import prefill
 from .ops.prolog import PrologWeights, Queries, prolog, quantise_channels
 from .ops.sampling import Accepted, accept, sample, softmax
+from .ops.sparse import select_slots, select_top_k, sparse_decode
 from .settings import options
 
 __version__ = "0.1.0.dev0"
@@ -35,5 +36,8 @@ __all__ = [
     "prolog",
     "quantise_channels",
     "sample",
+    "select_slots",
+    "select_top_k",
     "softmax",
+    "sparse_decode",
 ]

@@ -66,7 +66,8 @@ class BlockManager:
         pools = [pool_of(cache) for cache in caches]
         if not pools:
             raise ValueError("caches: expected at least one PagedCache, got none")
-        layouts = {(cache.num_pages, cache.page_size, cache.device) for cache in caches}
+        pools += [pool_of(cache.index_keys) for cache in caches if cache.index_keys]
+        layouts = {(pool.num_pages, pool.page_size, arrays.place_name(pool.latent.device)) for pool in pools}
         if len(layouts) > 1:
             raise ValueError(f"caches: expected the same (num_pages, page_size, device) in all, got {sorted(layouts)}")
         if len({pool.latent.ptr for pool in pools}) < len(pools):

@@ -22,6 +22,9 @@ class PagedCache:
     `device` is "cpu", "cuda" or "cuda:N"; None takes the GPU if there is one.
     """
 
+    index_keys: PagedCache | None = None
+    """In a cache from a sparse `MLALayer`, the indexer's keys. A BlockManager moves them with the rows."""
+
     def __init__(
         self,
         num_pages: int,

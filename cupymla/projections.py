@@ -74,4 +74,15 @@ class Results(NamedTuple):
     q_rope: Array
     c: Array
     c_scale: Array | None
+    plain_c: Array | None
+    """c before it is quantised, if it is and that is wanted."""
     absorbed: bool
+
+
+class KeyNorm(NamedTuple):
+    """The indexer's LayerNorm of its keys, and how they are then rotated."""
+
+    gamma: Array
+    beta: Array
+    eps: float
+    interleaved: bool

@@ -28,7 +28,7 @@ constexpr int ROW_THREADS = THREADS / KEYS;  // that fetch one row
 
 DEVICE Place look_up(const DecodeArgs& args, const Pool& pool, const Segment& segment, int tile) {
   const int key = tile * KEYS + threadIdx.x / ROW_THREADS;
-  return tile < segment.end && key < segment.length ? args.table.find(pool, segment.sequence, key) : NOWHERE;
+  return tile < segment.end ? args.find(pool, segment, key) : NOWHERE;
 }
 
 DEVICE void fetch(u8 (&tile)[KEYS][PITCH], const Pool& pool, Place place) {
@@ -110,13 +110,16 @@ decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool poo
       next = look_up(args, pool, segment, index + 2);
       if (first_row >= segment.rows) continue;
 
+      const u32 present = SPARSE ? args.present_keys(pool, segment, index * KEYS) : ALL_LANES;
       const u32 tile = shared_address(shared.tiles[buffer]);
       float scores[16] = {};
 #pragma unroll
       for (int step = 0; step < SCORE_STEPS; ++step)
         if (16 * (4 * step + quarter) < WIDTH) add_scores<T, PITCH>(scores, q[step], tile + 32 * (4 * step + quarter));
       add_quarters(scores, shared.partial_scores[group], quarter, 1 + group, args.scale * pool.scale * LOG2_E);
-      if ((index + 1) * KEYS > doubtful_key) {
+      if (SPARSE) {
+        if (~present) mask_scores(scores, 0, present), mask_scores(scores, 1, present);
+      } else if ((index + 1) * KEYS > doubtful_key) {
 #pragma unroll
         for (int half = 0; half < 2; ++half)
           mask_scores(scores, half, args.visible_keys(segment, first_row + fragment_row(half), index * KEYS));

@@ -2,7 +2,8 @@
 // workspace in which the parts of a split sequence wait for decode_combine.
 //
 // A "row" is one head of one query; a sequence's rows are numbered query * heads + head.
-// Parameters: T (type of queries and output), OUT_ALIGN, ROWS (rows that a block attends at once).
+// Parameters: T (type of queries and output), OUT_ALIGN, ROWS (rows that a block attends at once), and SPARSE:
+// each query is then a sequence of its own, whose `longest` keys are the slots in its row of the table.
 #pragma once
 #include "pool.cuh"
 
@@ -48,6 +49,19 @@ struct DecodeArgs {
   // A row, counted over all tokens, of an array [tokens, heads, width].
   DEVICE char* row_of(const Tensor& tensor, u32 row) const { return tensor.at(row / u32(heads), row % u32(heads)); }
   DEVICE int first_row(const Segment& segment) const { return segment.first_token * heads + segment.first_row; }
+
+  DEVICE Place find(const Pool& pool, const Segment& segment, int key) const {
+    if (key >= segment.length) return NOWHERE;
+    if (!SPARSE) return table.find(pool, segment.sequence, key);
+    const i64 slot = table.at(segment.sequence, key);  // the launcher sees that a pool has under 2^32
+    const u32 page = u32(slot) / u32(pool.page_size);
+    return {u64(slot) >> 32 || page >= pool.pages ? -1 : int(page), int(u32(slot) - page * pool.page_size)};
+  }
+
+  // For a whole warp of a SPARSE kernel: bit i says whether key first_key + i exists.
+  DEVICE u32 present_keys(const Pool& pool, const Segment& segment, int first_key) const {
+    return __ballot_sync(ALL_LANES, find(pool, segment, first_key + lane_id()).exists());
+  }
 
   // Every row of the segment sees all keys under this one.
   DEVICE int first_doubtful_key(const Segment& segment) const {

@@ -14,8 +14,7 @@ static_assert(THREADS == 32 * ROWS && CLUSTER == 1 && same<T, float> && SHARED_B
 
 DEVICE void fetch(Tile& tile, const DecodeArgs& args, const Pool& pool, const Segment& segment, int first_key) {
   for (int key = warp_id(); key < KEYS; key += ROWS) {
-    const Place place =
-        first_key + key < segment.length ? args.table.find(pool, segment.sequence, first_key + key) : NOWHERE;
+    const Place place = args.find(pool, segment, first_key + key);
     for (int index = lane_id(); index < ROW_OCTETS; index += 32) {
       Octet values;
       pool.load(values, place, index);
@@ -43,8 +42,8 @@ decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ 
       __syncthreads();
       fetch(tile, args, pool, segment, index * KEYS);
       __syncthreads();
-      const bool visible = args.visible_keys(segment, row, index * KEYS) >> lane_id() % KEYS & 1;
-      if (exists) state.attend(tile, visible, args.scale * pool.scale * LOG2_E);
+      const u64 visible = SPARSE ? args.present_keys(pool, segment, index * KEYS) : args.visible_keys(segment, row, index * KEYS);
+      if (exists) state.attend(tile, visible >> lane_id() % KEYS & 1, args.scale * pool.scale * LOG2_E);
     }
 
     if (!exists) continue;

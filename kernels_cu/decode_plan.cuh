@@ -30,8 +30,8 @@ template <int KEYS> class Plan {
   static DEVICE Sequence read(const DecodeArgs& args, int index) {
     Sequence s;
     const bool real = index < args.batch;
-    s.length = real ? clamp(args.seq_lens.at(index), 0, args.longest) : 0;
-    if (args.cu_q_lens.data) {
+    s.length = !real ? 0 : SPARSE ? args.longest : clamp(args.seq_lens.at(index), 0, args.longest);
+    if (!SPARSE && args.cu_q_lens.data) {
       s.first_token = clamp(args.cu_q_lens.at(min(index, args.batch)), 0, args.tokens);
       const int end = real ? clamp(args.cu_q_lens.at(index + 1), s.first_token, args.tokens) : args.tokens;
       s.queries = index > args.batch ? 0 : end - s.first_token;
@@ -110,7 +110,7 @@ template <int KEYS> class Plan {
  public:
   // The planning warp reads 32 lengths at a time. Other threads can bring the later ones into L1 meanwhile.
   static DEVICE void prefetch(const DecodeArgs& args) {
-    if (threadIdx.x < args.batch) args.seq_lens.prefetch(threadIdx.x);
+    if (!SPARSE && threadIdx.x < args.batch) args.seq_lens.prefetch(threadIdx.x);
     if (threadIdx.x <= args.batch && args.cu_q_lens.data) args.cu_q_lens.prefetch(threadIdx.x);
   }
 

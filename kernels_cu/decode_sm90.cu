@@ -3,106 +3,30 @@
 // Three warpgroups:
 //   scorer    holds the queries in registers, multiplies them by a tile, and leaves softmax weights in it
 //   2 mixers  each hold half the columns of the 64 x LATENT float32 output, and add weights * tile
-// One mixer warp is also the feeder: between its products it steps through the plan (decode_plan.cuh),
-// posts the segments, and refills the ring of tiles. A fourth warpgroup would not fit the registers.
+// Between their products the mixers also step through the plan (decode_plan.cuh) and refill the ring of tiles
+// from a source (tiles_sm90.cuh). A fourth warpgroup would not fit the registers.
 //
-// Queries in registers leave shared memory to three whole tiles, and halve what the first product
+// Queries in registers leave shared memory to whole tiles, and halve what the first product
 // reads from it. The scorer hands a tile's weights on late, while it multiplies the next tile, so that
 // the mixers' products fill the tensor cores during its softmax. With CLUSTER = 2, two blocks take
 // 128 rows of one sequence and share every copy, which halves the traffic from L2.
 //
-// Shared memory: STAGES tiles of (LATENT + 64) * 128 bytes, 10 KB of queries and 1 KB of bookkeeping:
-// all 227 KB at 512 + 64. Limits: LATENT 256 or 512, ROPE up to 64, T of 16 bits.
-#include "decode_plan.cuh"
+// Shared memory: STAGES tiles of (LATENT + 64) * 128 bytes, 10 KB of queries, 1 KB of bookkeeping and the source's
+// own: all 227 KB at 512 + 64. Limits: LATENT 256 or 512, ROPE up to 64, T of 16 bits.
 #include "decode_store.cuh"
 #include "tiles_sm90.cuh"
+#if BY_ROWS
+#include "rows_sm90.cuh"
+#else
+#include "pages_sm90.cuh"
+#endif
 
-using Source = PagedSource;
-constexpr int KEYS = Tile::KEYS, MIXER_COLUMNS = LATENT / 2;
-constexpr int POSTS = STAGES + 3;  // the cursor is STAGES + 1 tiles, so at most as many segments, ahead
-constexpr int SCORER_BARRIER = 1, FEEDER = 11, SPARE = 6;
+constexpr int SCORER_BARRIER = 1;
 // ptxas keeps 26 of a thread's registers from wgmma. That leaves the scorer room for the scores and
 // all latent columns but the last 16, which stay in shared memory with the rope columns.
 constexpr int SCORER_REGISTERS = 184, MIXER_REGISTERS = 160, HELD_COLUMNS = LATENT - 16;
 static_assert(ROWS == 64 && THREADS == 384 && ROPE <= 64 && sizeof(T) == 2);
-
-// The first of the tiles that were last looked up. It lives in shared memory because the feeder has no registers to
-// spare.
-struct Cursor {
-  Plan<KEYS> plan;
-  int post, tile;
-};
-
-// A factor for each row of the output, from scorer to mixers. One comes with each tile's weights, to
-// rescale what was summed so far, and one after a segment's last tile, to normalise.
-struct Note {
-  float factors[ROWS];
-  Barrier sent, read;
-};
-
-struct Shared {
-  Tile tiles[STAGES];
-  u8 q_rope[ROWS * 128], q_last[ROWS * 32];
-  Note notes[2];
-  Segment segments[POSTS];  // one without tiles ends the list
-  Cursor cursor;
-  Barrier posted[POSTS], landed[STAGES], freed[STAGES];
-};
-static_assert(sizeof(Shared) == SHARED_BYTES);
-
-// Calls `attend` on each segment that the feeder posts.
-template <class Attend> DEVICE void for_each_segment(Shared& shared, Attend attend) {
-  for (Ring<POSTS> post;; post.advance()) {
-    shared.posted[post.index].wait(post.parity);
-    if (uniform(shared.segments[post.index].end) == 0) return;
-    attend(shared.segments[post.index]);
-  }
-}
-
-// ---- Feeder
-
-// Its warp's next product waits for whatever it does, so most tiles cost it only the copy itself.
-struct Feeder {
-  Source::Lookup lookup;
-  int tiles;  // looked up and not yet fetched; 0 when the block's work has all been fetched
-
-  // Moves the cursor to the next run of tiles, posting their segment if that is new, and looks them up.
-  DEVICE void look_ahead(Shared& shared, const DecodeArgs& args, const Source& source) {
-    Cursor& cursor = shared.cursor;
-    __syncwarp();
-    if (lane_id() == 0 && (cursor.tile += source.reach()) >= shared.segments[cursor.post].end) {
-      const int post = cursor.post = cursor.post + 1 == POSTS ? 0 : cursor.post + 1;
-      Segment segment = {};
-      cursor.plan.next(args, segment, true);
-      shared.segments[post] = segment;
-      shared.posted[post].arrive();
-      cursor.tile = segment.begin;
-    }
-    __syncwarp();
-    const Segment& segment = shared.segments[cursor.post];
-    tiles = uniform(min(source.reach(), segment.end - cursor.tile));
-    lookup = source.look_up(segment, cursor.tile);
-  }
-
-  // Starts the copy of the next tile, if there is one, into a stage that nobody reads any more.
-  DEVICE void feed(Shared& shared, const DecodeArgs& args, const Source& source, int stage) {
-    if (tiles == 0) return;
-    source.fill(shared.tiles[stage], shared.landed[stage], lookup);
-    if (--tiles == 0) look_ahead(shared, args, source);
-  }
-
-  DEVICE void start(Shared& shared, const DecodeArgs& args, const Source& source) {
-    Plan<KEYS> plan;
-    plan.start(args, lane_id() == 0);
-    if (lane_id() == 0) {
-      shared.cursor = {plan, POSTS - 1, 0};  // as if at the end of a segment before the first
-      shared.segments[POSTS - 1].end = 0;
-    }
-    look_ahead(shared, args, source);
-#pragma unroll 1
-    for (int stage = 0; stage < STAGES; ++stage) feed(shared, args, source, stage);
-  }
-};
+static_assert(sizeof(Shared) + Source::BYTES == SHARED_BYTES);
 
 // ---- Scorer
 
@@ -142,15 +66,21 @@ DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, con
   sync_threads(SCORER_BARRIER, 128);
 }
 
-// scores = queries * tile^T. `near_end` is called shortly before the products end.
+// scores = queries * tile^T, once the tile's first half has landed. `near_end` is called shortly before the products end.
 template <class Callback>
-DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& shared, const Tile& tile,
+DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& shared, Ring<STAGES> stage,
                             Callback near_end) {
+  const Tile& tile = shared.tiles[stage.index];
   const Operand keys(shared_address(tile.latent), Tile::DOWN), keys_rope(shared_address(tile.rope), ATOM_BYTES);
   const Operand q_rope(shared_address(shared.q_rope), ATOM_BYTES);
+  if (BY_ROWS && !STAGED) shared.landed[stage.index][HALVES - 1].wait(stage.parity), fence_for_async_reads();
   fence_registers();
 #pragma unroll
   for (int column = 0; column < HELD_COLUMNS; column += 16) {
+    if (STAGED && column == MIXER_COLUMNS) {
+      shared.landed[stage.index][HALVES - 1].wait(stage.parity);
+      if (GROUP && TUNE_FENCE) fence_for_async_reads();  // for the rope, which no thread wrote
+    }
     product<T, AS_KEYS>(scores, q[column / 16], keys.at(Tile::column_offset(column)), column == 0);
     if (column == HELD_COLUMNS - 48) near_end();
   }
@@ -184,7 +114,8 @@ DEVICE void store_weights(Tile& tile, const float (&weights)[32], int first_row)
   fence_for_async_reads();
 }
 
-DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
+DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int first_row) {
+  const float cache_scale = STAGED && !GROUP ? pool.scale : 1.f;
   Ring<STAGES> stage;
   Ring<2> note;
   bool unsent = false;
@@ -194,15 +125,18 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
     for (int half = 0; half < 2; ++half)
       if (lane_id() % 4 == 0) shared.notes[note.index].factors[first_row + fragment_row(half)] = factors[half];
     __syncwarp();
+#pragma unroll
+    for (int half = 0; half < TUNE_EARLY; ++half) shared.notes[note.index].sent[half].arrive(lane_id() == 0);
     note.advance();
     unsent = true;
   };
   const auto send_note = [&] {
-    shared.notes[note.index ^ 1].sent.arrive(unsent && lane_id() == 0);
+#pragma unroll
+    for (int half = TUNE_EARLY; half < HALVES; ++half) shared.notes[note.index ^ 1].sent[half].arrive(unsent && lane_id() == 0);
     unsent = false;
   };
 
-  for_each_segment(shared, [&](const Segment& segment) {
+  shared.agenda.for_each([&](const Segment& segment) {
     Queries q;
     load_queries(q, shared, args, segment);
     const int end = uniform(segment.end), doubtful_key = uniform(args.first_doubtful_key(segment));
@@ -211,24 +145,27 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
 
     for (int index = uniform(segment.begin); index < end; ++index, stage.advance()) {
       Tile& tile = shared.tiles[stage.index];
-      if (!shared.landed[stage.index].has_passed(stage.parity)) {
+      if (!shared.landed[stage.index][0].has_passed(stage.parity)) {
         send_note();  // never hold it while idle
-        shared.landed[stage.index].wait(stage.parity);
+        shared.landed[stage.index][0].wait(stage.parity);
       }
       float scores[32];
-      multiply_scores(scores, q, shared, tile, send_note);
+      multiply_scores(scores, q, shared, stage, send_note);
       sync_threads(SCORER_BARRIER, 128);  // no warp reads the tile's keys any more
 
 #pragma unroll
-      for (float& value : scores) value *= args.scale * LOG2_E;
-      if ((index + 1) * KEYS > doubtful_key) {
+      for (float& value : scores) value *= args.scale * cache_scale * LOG2_E;
+      if (SPARSE) {
+        const u64 present = shared.present[stage.parity][stage.index];
+        if (~present) mask_scores(scores, 0, present), mask_scores(scores, 1, present);
+      } else if ((index + 1) * KEYS > doubtful_key) {
 #pragma unroll
         for (int half = 0; half < 2; ++half)
           mask_scores(scores, half,
                       args.visible_keys(segment, recomputed(first_row + fragment_row(half)), index * KEYS));
-        clear_stale_rows(tile, min(segment.length - index * KEYS, KEYS));
+        if (Source::STALE_ROWS > 1) clear_stale_rows(tile, min(segment.length - index * KEYS, KEYS));
       }
-      softmax.update(scores, factors);
+      softmax.update<TUNE_SLACK>(scores, factors);
       store_weights(tile, scores, first_row);
       write_note(factors);
     }
@@ -237,7 +174,7 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float lse;
-      factors[half] = softmax.finish(half, lse);
+      factors[half] = softmax.finish(half, lse) * cache_scale;
       if (lane_id() % 4 == 0) args.store_lse(segment, recomputed(first_row + fragment_row(half)), lse);
     }
     write_note(factors);
@@ -247,18 +184,17 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
 
 // ---- Mixers
 
-DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, int first_row, int first_column,
-                bool feeds) {
-  Feeder feeder = {};
-  if (feeds) feeder.start(shared, args, source);
+DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first_row, int half) {
+  const int first_column = half * MIXER_COLUMNS;
+  source.start();
   Ring<STAGES> stage;
   Ring<2> note;
 
-  for_each_segment(shared, [&](const Segment& segment) {
+  shared.agenda.for_each([&](const Segment& segment) {
     float out[MIXER_COLUMNS / 2] = {};
     const auto apply_note = [&] {
       Note& received = shared.notes[note.index];
-      received.sent.wait(note.parity);
+      received.sent[half % HALVES].wait(note.parity);
       const float factors[2] = {received.factors[first_row + fragment_row(0)],
                                 received.factors[first_row + fragment_row(1)]};
       const bool matters = changes_any_row(factors);
@@ -279,46 +215,40 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, const Source& source, in
       finish_products(out);
 
       shared.freed[stage.index].arrive_everywhere<CLUSTER>();
-      if (feeds) {  // waiting after the last tile too, the block outlives its partner's arrivals here
-        shared.freed[stage.index].wait(stage.parity);
-        feeder.feed(shared, args, source, stage.index);
-      }
+      source.refill(stage);
     }
     apply_note();
     store_output(args, segment, recomputed(first_row), first_column, MIXER_COLUMNS, out);
   });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-#if CLUSTER > 1
-    __cluster_dims__(CLUSTER)
-#endif
-        decode_sm90(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool pool,
-                    const __grid_constant__ PoolMaps maps) {
+CLUSTERED_KERNEL decode_sm90(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool pool,
+                             const __grid_constant__ PoolMaps maps) {
   extern __shared__ __align__(ATOM_BYTES) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Source source = {args, pool, maps};
   const int warp = warp_id(), first_row = warp % 4 * 16;
+  const Source source = {shared, args, pool, maps, warp};
 
   if (threadIdx.x == 0) {
     source.prepare();
-    for (Barrier& posted : shared.posted) posted.init(1);
-    for (Note& note : shared.notes) note.sent.init(4), note.read.init(8);
-    for (int stage = 0; stage < STAGES; ++stage) {
-      shared.landed[stage].init(Source::ARRIVALS);
-      shared.freed[stage].init(8 * CLUSTER);
+    shared.agenda.segments[POSTS - 1].end = 0;
+    for (Barrier& posted : shared.agenda.posted) posted.init(1);
+    for (Barrier& freed : shared.freed) freed.init(8 * CLUSTER);
+    for (Note& note : shared.notes) note.read.init(8);
+    for (int half = 0; half < HALVES; ++half) {
+      for (Note& note : shared.notes) note.sent[half].init(4);
+      for (auto& landed : shared.landed) landed[half].init(Source::arrivals(half));
     }
   }
   publish_barriers<CLUSTER>();
   await_earlier_kernels();
   Plan<KEYS>::prefetch(args);
-  if (CLUSTER == 1 && warp == SPARE) source.warm_up();  // clusters wait for the tensor cores, not for memory
 
   if (warp < 4) {
     take_registers<SCORER_REGISTERS>();
-    score(shared, args, first_row);
+    score(shared, args, pool, first_row);
   } else {
     give_up_registers<MIXER_REGISTERS>();
-    mix(shared, args, source, first_row, (warp / 4 - 1) * MIXER_COLUMNS, warp == FEEDER);
+    mix(shared, args, source, first_row, warp / 4 - 1);
   }
 }

@@ -52,8 +52,7 @@ struct Distribution {
 
   DEVICE void open(const char* row, const Filters& filters) {
     logits.load(row);
-    float peak = minus_infinity();
-    logits.for_each([&](int, const Run& values) { peak = fmaxf(peak, largest_of(values)); });
+    const float peak = logits.peak();
     // So many values reach the least of the warps' peaks, or of the lanes', as there are warps or lanes.
     const int owners = ceil_div<u32>(logits.vocabulary, 32 * RUN * logits.turns) - 1;  // warps with a whole share
     const int reached = filters.top_k <= owners ? warp_max(key_of(peak)) : key_of(peak);
@@ -62,8 +61,10 @@ struct Distribution {
     if (!(filters.temperature > 0.f) || !isfinite(top)) return choose_best();
 
     scale = fminf(fmaxf(LOG2_E / filters.temperature, 1e-37f), -LOWEST);
-    if (filters.top_k > 0 && filters.top_k < logits.vocabulary)
-      keep_top_k(filters.top_k, filters.top_k <= 32 * owners ? fmaxf(value_of(-keys.y), LOWEST) : LOWEST);
+    if (filters.top_k > 0 && filters.top_k < logits.vocabulary) {
+      const float bound = filters.top_k <= 32 * owners ? fmaxf(value_of(-keys.y), LOWEST) : LOWEST;
+      floor = fmaxf(floor, search.kth_largest(team, logits, filters.top_k, bound, top));
+    }
     if (filters.top_p < 1.f) keep_top_p(fmaxf(filters.top_p, 0.f));
     if (filters.min_p > 0.f) floor = fmaxf(floor, logit_of(fminf(filters.min_p, 1.f)));
   }
@@ -110,18 +111,6 @@ struct Distribution {
     });
     best = top == minus_infinity() ? 0 : -team.largest(-lowest, 0).x;
     scale = LOG2_E;
-  }
-
-  DEVICE void keep_top_k(int k, float bound) {
-    const auto fill = [&](Histogram& histogram, float low, float high, auto bin_of, bool) {
-      logits.for_each([&](int, const Run& values) {
-        if (largest_of(values) < low) return;
-#pragma unroll
-        for (float value : values)
-          if (value >= low && value <= high) histogram.count(bin_of(value));
-      });
-    };
-    floor = fmaxf(floor, search.run<false>(team, bound, top, fill, [&](u64) { return k; }));
   }
 
   // Tokens too light to make up 1 - p even all together stay out of the bins, and only count toward the total.

@@ -47,7 +47,7 @@ struct Logits {
 
   DEVICE int first_of(int turn) const { return start + turn * 32 * RUN; }
   DEVICE float at(int token) const { return widen(reinterpret_cast<const T*>(data)[token]); }
-  DEVICE Raw fetch(int turn) const { return fetch_run<T>(data, first_of(turn), vocabulary, minus_infinity()); }
+  DEVICE Raw fetch(int turn) const { return fetch_run<T>(data, first_of(turn), vocabulary, not_a_number()); }
 
   DEVICE void load(const char* row) {
     data = row;
@@ -65,7 +65,7 @@ struct Logits {
     for (int turn = 0; turn < turns && first_of(turn) < vocabulary; ++turn) prefetch_sector(row + first_of(turn) * sizeof(Item));
   }
 
-  // visit(first token, values) by all lanes of a warp together, in the vocabulary's order. Past its end, values are -inf.
+  // visit(first token, values) by all lanes of a warp together, in the vocabulary's order. Past its end, values are NaN.
   template <class Visit> DEVICE void for_each(Visit visit) const {
     const auto take = [&](int turn, Raw raw) {
       Run values;
@@ -86,5 +86,12 @@ struct Logits {
       for (int i = 0; i < AT_ONCE; ++i)
         if (turn + i < turns) take(turn + i, raw[i]);
     }
+  }
+
+  // The largest of this lane's.
+  DEVICE float peak() const {
+    float top = minus_infinity();
+    for_each([&](int, const Run& values) { top = fmaxf(top, largest_of(values)); });
+    return top;
   }
 };

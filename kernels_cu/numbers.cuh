@@ -12,6 +12,7 @@ constexpr float E4M3_TOP = 448.f;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fffffffu); }
 
 DEVICE float fast_exp2(float x) {
   float y;
@@ -70,6 +71,26 @@ template <class Item> DEVICE Item narrow(float x) {
 }
 
 template <class Item> DEVICE float rounded(float x) { return widen(narrow<Item>(x)); }
+
+#if ARCH >= 890
+// Four 8-bit values, times `scale` in float32 if they are SCALED, rounded to a 16-bit type.
+template <class Stored, class Item, bool SCALED> DEVICE uint2 widen_four(u32 bytes, float scale) {
+  float values[4];
+  if constexpr (same<Stored, int8>) {  // as the low bits of 2^23, since a conversion from an integer is slow
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = __uint_as_float(__byte_perm(bytes ^ 0x80808080, 0x4b000000, 0x7540 + i)) - 0x1.0001p23f;
+  } else {
+    uint2 halves;
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+        : "=r"(halves.x), "=r"(halves.y) : "r"(bytes));
+    if constexpr (same<Item, float16> && !SCALED) return halves;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = widen(float16{u16((i < 2 ? halves.x : halves.y) >> i % 2 * 16)});
+  }
+  if (!SCALED) scale = 1.f;
+  return {pack<Item>(values[0] * scale, values[1] * scale), pack<Item>(values[2] * scale, values[3] * scale)};
+}
+#endif
 
 template <int BYTES> struct Word;
 template <> struct Word<1> { using type = u8; };

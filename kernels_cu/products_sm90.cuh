@@ -118,9 +118,3 @@ struct Position {
       });
   }
 };
-
-#if CLUSTER > 1
-#define PIPELINED_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER)
-#else
-#define PIPELINED_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
-#endif

@@ -18,6 +18,7 @@ struct RowsArgs {
   Matrix x, cos, sin;
   Floats gamma_q, gamma_kv, smooth;
   Factor c;
+  Matrix plain_c;  // beside an int8 one, if it has data
   Integers slots;
   float q_eps, kv_eps, latent_factor;
   int settled;  // only the sums are still being written: the kernel before is ours, and awaited all others
@@ -41,7 +42,10 @@ DEVICE void make_c(const RowsArgs& args, i64 token) {
     c.load(args.x.at(token));
     await_earlier_kernels();
   }
-  if constexpr (same<UQ_T, int8>) c.for_each([&](float& value, int, int octet, int i) { value *= smooth.octets[octet][i]; });
+  if constexpr (same<UQ_T, int8>) {
+    if (args.plain_c.data) c.store<T>({args.plain_c}, token);
+    c.for_each([&](float& value, int, int octet, int i) { value *= smooth.octets[octet][i]; });
+  }
   c.store<UQ_T>(args.c, token);
 }
 

@@ -54,7 +54,7 @@ DEVICE void store_sums(const Sums& sums, const DownArgs& args, const Work& work,
   }
 }
 
-PIPELINED_KERNEL prolog_down_sm90(const __grid_constant__ DownArgs args, const __grid_constant__ DownMaps maps) {
+CLUSTERED_KERNEL prolog_down_sm90(const __grid_constant__ DownArgs args, const __grid_constant__ DownMaps maps) {
   extern __shared__ __align__(ATOM_BYTES) u8 memory[];
   static_assert(sizeof(Pipeline) == SHARED_BYTES);
   Position position = {*reinterpret_cast<Pipeline*>(memory)};

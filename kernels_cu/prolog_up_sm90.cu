@@ -182,7 +182,7 @@ DEVICE void load(Position& position, const UpArgs& args, const UpMaps& maps, int
   }
 }
 
-PIPELINED_KERNEL prolog_up_sm90(const __grid_constant__ UpArgs args, const __grid_constant__ UpMaps maps) {
+CLUSTERED_KERNEL prolog_up_sm90(const __grid_constant__ UpArgs args, const __grid_constant__ UpMaps maps) {
   extern __shared__ __align__(ATOM_BYTES) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   Position position = {shared.pipeline};

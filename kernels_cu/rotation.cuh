@@ -1,10 +1,10 @@
-// The rotation of a rope part. Parameters: ROPE, INTERLEAVED, ANGLE_T (the type of cos and sin).
+// The rotation of a rope part. Parameters: ROTATED (its width), INTERLEAVED, ANGLE_T (the type of cos and sin).
 #pragma once
 #include "numbers.cuh"
 
-// Where the two entries of a pair come from. They go to columns `pair` and `pair + ROPE / 2`.
+// Where the two entries of a pair come from. They go to columns `pair` and `pair + ROTATED / 2`.
 DEVICE constexpr int first_of(int pair) { return INTERLEAVED ? 2 * pair : pair; }
-DEVICE constexpr int second_of(int pair) { return INTERLEAVED ? 2 * pair + 1 : pair + ROPE / 2; }
+DEVICE constexpr int second_of(int pair) { return INTERLEAVED ? 2 * pair + 1 : pair + ROTATED / 2; }
 
 // One token's cos and sin for N neighbouring pairs. They stay as loaded, so that nothing waits before their use.
 template <int N> struct Angles {
@@ -14,7 +14,7 @@ template <int N> struct Angles {
   DEVICE void load(const char* cos_row, const char* sin_row, int pair) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const int byte = (pair + side * ROPE / 2) * sizeof(ANGLE_T);
+      const int byte = (pair + side * ROTATED / 2) * sizeof(ANGLE_T);
 #pragma unroll
       for (int i = 0; i < Items::WORDS; ++i) {
         cos[side].words[i] = reinterpret_cast<const typename Items::word*>(cos_row + byte)[i];

@@ -2,6 +2,13 @@
 #pragma once
 #include "sm80.cuh"
 
+// Starts a kernel of one block a multiprocessor, in clusters of CLUSTER.
+#if CLUSTER > 1
+#define CLUSTERED_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER)
+#else
+#define CLUSTERED_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#endif
+
 // ---- Barriers in shared memory
 
 struct Barrier {
@@ -27,6 +34,10 @@ struct Barrier {
   // Arrives, and keeps the phase open until copies have delivered `bytes`.
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  // Arrives once all of this thread's earlier cp.async have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
   DEVICE bool has_passed(u32 parity) {
     u32 passed;
@@ -100,6 +111,11 @@ DEVICE void copy_box(u32 to, const TensorMap& map, const int (&at)[5], Barrier& 
 DEVICE void prefetch_box(const TensorMap& map, const int (&at)[5]) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) : "memory");
+}
+
+// Both are multiples of 16.
+DEVICE void prefetch_bytes(const void* from, u32 count) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(count) : "memory");
 }
 
 // Starts a copy of a box to global memory, without what lies outside the tensor.

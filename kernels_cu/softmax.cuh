@@ -44,14 +44,15 @@ struct Softmax {
   float sum[2] = {0.f, 0.f};  // this lane's columns only, until finish()
 
   // Turns scores into the weights 2^(scale * score - top), for a positive `scale`. `rescale` is what
-  // earlier output must be multiplied by.
-  template <int N> DEVICE void update(float (&scores)[N], float (&rescale)[2], float scale = 1.f) {
+  // earlier output must be multiplied by. `top` only follows a score that exceeds it by more than SLACK.
+  template <int SLACK = 0, int N> DEVICE void update(float (&scores)[N], float (&rescale)[2], float scale = 1.f) {
     float peak[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 0; i < N; ++i) peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], scores[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       peak[half] = fmaxf(top[half], lanes_max<4>(peak[half]) * scale);
+      if (SLACK && peak[half] <= top[half] + SLACK) peak[half] = top[half];
       rescale[half] = fast_exp2(top[half] - peak[half]);
       top[half] = peak[half];
       sum[half] *= rescale[half];

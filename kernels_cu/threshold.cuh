@@ -77,4 +77,17 @@ struct Search {
       if (top == bottom || shared.count == 1 || target == shared.within) return value_of(bottom);
     }
   }
+
+  // Or a lower value that no other lies between. Values under `bound` are not counted.
+  DEVICE float kth_largest(const Team& team, const Logits& row, int k, float bound, float top) {
+    const auto fill = [&](Histogram& histogram, float low, float high, auto bin_of, bool) {
+      row.for_each([&](int, const Run& values) {
+        if (largest_of(values) < low) return;
+#pragma unroll
+        for (float value : values)
+          if (value >= low && value <= high) histogram.count(bin_of(value));
+      });
+    };
+    return run<false>(team, bound, top, fill, [&](u64) { return k; });
+  }
 };

@@ -58,19 +58,31 @@ MODELS = {
     ),
 }
 """Each has its family's widths of heads and latents. Attention module 1 is the one that is tested."""
+TOP_K = 24
+_INDEXER = {"index_topk": TOP_K, "index_n_heads": 32}  # with few heads scores tie at 0, and theirs choose at will
+SPARSE_MODELS = {
+    "DeepSeek-V3.2": ("DeepseekV32", _INDEXER | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "GLM-5": ("GlmMoeDsa", _INDEXER | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}),
+}
 
 
 @functools.cache
 def build(name):
     """The model, and its attention module 1."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    stem, changes = MODELS[name]
+    stem, changes = (MODELS | SPARSE_MODELS)[name]
     torch.manual_seed(0)
     config = getattr(transformers, f"{stem}Config")(
         **json.loads(json.dumps(_SMALL | changes)), attn_implementation="eager"
     )
     model = getattr(transformers, f"{stem}ForCausalLM")(config).eval().requires_grad_(False)
     attention = model.model.layers[0].self_attn[1] if stem == "LongcatFlash" else model.model.layers[1].self_attn
+    for module in (attention, *(each.self_attn for each in model.model.layers[2:])):
+        sharpen(module)
+    return model, attention
+
+
+def sharpen(attention):
     for key, weight in attention.named_parameters():
         if weight.ndim == 2:
             weight.normal_(
@@ -79,7 +91,6 @@ def build(name):
             )
         else:
             weight.uniform_(0.5, 1.5) if "norm" in key else weight.normal_(std=0.3)
-    return model, attention
 
 
 class Sequence:
@@ -91,15 +102,20 @@ class Sequence:
 
         self.dtype = getattr(torch, dtype)
         attention = copy.deepcopy(attention).to(self.dtype)
-        self.model, self.attention, self.cache, self.length = model, attention, DynamicCache(), 0
+        self.model, self.attention, self.cache, self.length = (
+            model,
+            attention,
+            DynamicCache(config=model.config if hasattr(attention, "indexer") else None),
+            0,
+        )
 
-    def __call__(self, x):
+    def __call__(self, x, **extra):
         import torch
 
         x, new = torch.tensor(x.astype(np.float32))[None].to(self.dtype), len(x)
         positions = self.length + torch.arange(new)[None]
         rotary = getattr(self.model.model, "rotary_emb", None)
-        out, weights, *_ = self.attention(
+        out, weights, *self.selection = self.attention(
             hidden_states=x,
             position_embeddings=rotary and rotary(x, positions),
             attention_mask=torch.full((1, 1, new, self.length + new), -torch.inf, dtype=self.dtype).triu(
@@ -107,6 +123,7 @@ class Sequence:
             ),
             position_ids=positions,
             past_key_values=self.cache,
+            **extra,
         )
         self.length += new
         self.sharpness = float(weights[0, :, -1].amax(-1).mean())

@@ -41,6 +41,26 @@ def test_grouped_rows_that_are_not_16_bytes_apart(place, rng, format, latent_dim
     Batch(place, rng, [70, 200], format=format, latent_dim=latent_dim, rope_dim=32).check()
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"format": "fp8", "scale": 0.3},
+        {"format": "fp8", "dtype": "float16", "latent_dim": 256, "rope_dim": 32},
+        {"format": "fp8_grouped", "page_size": 5},
+        {"format": "int8_grouped", "dtype": "float16", "rope_dim": 32},
+        {"format": "int8_grouped", "rope_dim": 0},
+        {"page_size": 1},
+    ],
+    ids=str,
+)
+def test_rows_that_are_fetched_one_by_one(gpu, rng, settings):
+    """On Hopper these run several tiles, and so several short sequences, ahead."""
+    Batch(gpu, rng, [9000, 70, 0, 2000], [1, 3, 1, 2], 128, padding=1, **settings).check()
+    Batch(gpu, rng, rng.integers(100, size=1300), heads=2, **{"page_size": 16, **settings}).check()
+    batch = Batch(gpu, rng, [300, 64, 7], [64, 5, 7], 3, **settings)
+    batch.check(tree_mask=rng.integers(0, 2**64, len(batch.q), np.uint64))
+
+
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("heads", [5, 16, 128])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -13,6 +13,7 @@ from cupymla.cuda import (
     cache,
     compiler,
     decode,
+    indexer,
     inputs,
     merge,
     plans,
@@ -21,7 +22,9 @@ from cupymla.cuda import (
     quantise,
     rotary,
     sampling,
+    sparse,
 )
+from cupymla.cuda.decode import Kind
 from cupymla.cuda.loader import Target
 from cupymla.cuda.pool import RowType, describe
 from cupymla.cuda.prolog_sm90 import Shape
@@ -53,6 +56,9 @@ def prolog_modules(target):
 
 def modules_for(target):
     yield from prolog_modules(target)
+    yield from (sparse.top_k_module(target), sparse.top_k_module(target, "bfloat16"))
+    for format, dtype in (("bfloat16", "bfloat16"), ("fp8_grouped", "float16"), ("float32", "float32")):
+        yield from (make(target, row_of(format, 128, 0), dtype) for make in (sparse.scores_module, indexer.module))
     yield from (sampling.module(target), sampling.module(target, "float16"), sampling.accept_module(target))
     yield sampling.accept_module(target, "bfloat16", "float32")
     yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
@@ -69,21 +75,28 @@ def modules_for(target):
         yield attention.module(target, attention.Widths(*widths))
     for settings in (("float16", 16, False), ("float16", 2), ("float32",)):
         yield attention.module(target, attention.Widths(), *settings)
+    yield from (cache.module(target, row_of(each), each if each in FLOATS else "bfloat16") for each in FORMATS)
     yield cache.module(target, row_of("int8_grouped", 261, 7), "float32", 4)
-    variants = decode.variants(decode.PORTABLE, target, row_of("bfloat16", 80, 16)._replace(alignment=2), "bfloat16", 2)
+    yield from (module for kind in decode_kinds(target) for variant in kind.variants() for module in variant)
+
+
+def decode_kinds(target):
+    yield Kind(decode.PORTABLE, target, row_of("bfloat16", 80, 16)._replace(alignment=2), "bfloat16", 2)
     for format in FORMATS:
         dtype = format if format in FLOATS else "bfloat16"
-        yield cache.module(target, row_of(format), dtype)
-        variants += decode.variants(
-            decode.FLOAT32 if dtype == "float32" else decode.PORTABLE, target, row_of(format), dtype
-        )
-    variants += decode.variants(decode.PORTABLE, target, RowType(512, 128))
-    variants += decode.variants(decode.FLOAT32, target, RowType(512, 128), "float32")
+        name = decode.FLOAT32 if dtype == "float32" else decode.PORTABLE
+        yield Kind(name, target, row_of(format), dtype, sparse=format in ("float32", "fp8_grouped"))
+        if target.hopper and dtype != "float32":
+            yield from (
+                Kind(decode.HOPPER, target, row_of(format), dtype, 16, sparse, True) for sparse in (False, True)
+            )
+    yield Kind(decode.PORTABLE, target, RowType(512, 128))
+    yield Kind(decode.FLOAT32, target, RowType(512, 128), "float32")
     if target.hopper:
-        variants += decode.variants(decode.HOPPER, target, row_of("float16"), "float16")
-        for widths in ((latent, rope) for latent in (256, 512) for rope in (0, 32, 64)):
-            variants += decode.variants(decode.HOPPER, target, RowType(*widths))
-    yield from (module for variant in variants for module in variant)
+        yield Kind(decode.HOPPER, target, row_of("float16"), "float16")
+        yield Kind(decode.HOPPER, target, row_of("fp8", 256, 32), "float16", by_rows=True)
+        yield Kind(decode.HOPPER, target, row_of("bfloat16", 256, 0), by_rows=True)
+        yield from (Kind(decode.HOPPER, target, RowType(latent, rope)) for latent in (256, 512) for rope in (0, 32, 64))
 
 
 MODULES = list(dict.fromkeys(module for capability in (80, 90, 120) for module in modules_for(Target(capability))))
@@ -133,11 +146,13 @@ def test_compiles_within_its_budget(nvrtc, module):
         ({}, "bfloat16", Target(90, portable=True), decode.PORTABLE),
         ({}, "bfloat16", Target(120), decode.PORTABLE),
         ({}, "float16", Target(90), decode.PORTABLE),
-        ({"page_size": 1}, "bfloat16", Target(90), decode.PORTABLE),
-        ({"format": "fp8"}, "bfloat16", Target(90), decode.PORTABLE),
+        ({"page_size": 1}, "bfloat16", Target(90), decode.HOPPER),
+        ({"format": "fp8"}, "float16", Target(90), decode.HOPPER),
+        ({"format": "int8_grouped"}, "bfloat16", Target(90), decode.HOPPER),
+        ({"format": "fp8_grouped"}, "float16", Target(90), decode.PORTABLE),
         ({}, "float32", Target(90), decode.FLOAT32),
     ],
 )
 def test_choice_of_kernel(settings, dtype, target, kernel):
     made = PagedCache(**{"num_pages": 2, "page_size": 64, "device": "cpu", **settings})
-    assert decode.choose(target, pool_of(made), dtype) == kernel
+    assert decode.choose(target, pool_of(made), dtype).name == kernel

@@ -61,7 +61,7 @@ def _run(device: int, layer: MLALayer, exact: MLALayer, format: str | None, batc
     if on_host:
         print("kernel   the NumPy reference", flush=True)
     else:
-        name = cuda_decode.choose(loader.target_of(device), pool_of(cache), layer.dtype)
+        name = cuda_decode.choose(loader.target_of(device), pool_of(cache), layer.dtype).name
         print(f"kernel   {name}.cu: {_KERNELS[name]}", flush=True)
 
     stock = random.standard_normal((max(*lengths, batch) + batch + STEPS, layer.hidden_size), np.float32)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .. import checks, toolkit
-from ..arrays import Array, Integers, Repeat, Side
+from ..arrays import ITEM_BYTES, Array, Integers, Repeat, Side
 from ..pool import Pool
 from ..settings import options
 from . import inputs, loader, tensor_maps
@@ -26,37 +26,57 @@ class Variant(NamedTuple):
     combine: Module
 
 
-def _variant(name: str, target: Target, row: RowType, dtype: str, alignment: int, rows: int, **own: object) -> Variant:
-    slot_bytes = -(-(32 + 4 * rows) // 128) * 128 + 4 * rows * row.latent_dim
-    shared = {"T": dtype, "OUT_ALIGN": alignment, "ROWS": rows, "SLOT_BYTES": slot_bytes}
-    any_pool = RowType(row.latent_dim).parameters()
-    return Variant(
-        loader.module(f"{name}.cu", target, **row.parameters(), **shared, **own),
-        loader.module("decode_combine.cu", target, **any_pool, **shared, THREADS=1024),
-    )
+class Kind(NamedTuple):
+    """All that is settled at compile time."""
+
+    name: str
+    target: Target
+    row: RowType = RowType()
+    dtype: str = "bfloat16"
+    alignment: int = 16
+    """Of the output."""
+    sparse: bool = False
+    by_rows: bool = False
+    """Whether Hopper's kernel copies each row by itself, and not boxes of pages."""
+
+    def _variant(self, rows: int, **own: object) -> Variant:
+        slot_bytes = -(-(32 + 4 * rows) // 128) * 128 + 4 * rows * self.row.latent_dim
+        shared = {"T": self.dtype, "OUT_ALIGN": self.alignment, "ROWS": rows, "SLOT_BYTES": slot_bytes}
+        any_pool = RowType(self.row.latent_dim).parameters()
+        return Variant(
+            loader.module(
+                f"{self.name}.cu", self.target, **self.row.parameters(), **shared, SPARSE=int(self.sparse), **own
+            ),
+            loader.module("decode_combine.cu", self.target, **any_pool, **shared, SPARSE=0, THREADS=1024),
+        )
+
+    def variants(self) -> list[Variant]:
+        """One for sequences with few query rows, then perhaps one that takes twice as many at once."""
+        width = self.row.latent_dim + self.row.rope_dim
+        if self.name == FLOAT32:
+            return [self._variant(16, THREADS=512, CLUSTER=1, SHARED_BYTES=16 * 4 * width)]
+        if self.name == PORTABLE:
+            tiles = 2 * 32 * (2 * width + 16)
+            return [
+                self._variant(rows, THREADS=8 * rows, CLUSTER=1, SHARED_BYTES=tiles + 512 * rows) for rows in (16, 32)
+            ]
+        tile, rest, staged = 128 * (self.row.latent_dim + 64), 11 * 1024, self.row.latent != self.dtype
+        stages = 2 if staged else min((loader.HOPPER_SHARED_BYTES - rest) // tile, 3 if self.by_rows else 4)
+        own = {
+            "THREADS": 384,
+            "STAGES": stages,
+            "BY_ROWS": int(self.by_rows),
+            "SHARED_BYTES": (stages + staged) * tile + rest,
+        }
+        own |= {"TUNE_EARLY": TUNE[0] if staged else 0, "TUNE_SLACK": TUNE[1], "TUNE_FENCE": TUNE[2]}
+        return [self._variant(64, CLUSTER=blocks, **own) for blocks in ((1,) if self.by_rows else (1, 2))]
 
 
-def variants(name: str, target: Target, row: RowType, dtype: str = "bfloat16", alignment: int = 16) -> list[Variant]:
-    """A kernel's variants: one for sequences with few query rows, then perhaps one that takes twice as many at once."""
-    common, width = (name, target, row, dtype, alignment), row.latent_dim + row.rope_dim
-    if name == FLOAT32:
-        return [_variant(*common, 16, THREADS=512, CLUSTER=1, SHARED_BYTES=16 * 4 * width)]
-    if name == PORTABLE:
-        tiles = 2 * 32 * (2 * width + 16)
-        return [
-            _variant(*common, rows, THREADS=8 * rows, CLUSTER=1, SHARED_BYTES=tiles + 512 * rows) for rows in (16, 32)
-        ]
-    tile, rest = 128 * (row.latent_dim + 64), 11 * 1024
-    stages = min((loader.HOPPER_SHARED_BYTES - rest) // tile, 4)
-    return [
-        _variant(*common, 64, THREADS=384, CLUSTER=n, STAGES=stages, SHARED_BYTES=stages * tile + rest) for n in (1, 2)
-    ]
-
-
+TUNE = [1, 6, 1]
 DEFAULT = [
-    *variants(HOPPER, Target(), RowType()),
-    *variants(PORTABLE, Target(), RowType()),
-    *variants(FLOAT32, Target(), RowType(latent="float32", rope="float32"), "float32"),
+    *Kind(HOPPER, Target()).variants(),
+    *Kind(PORTABLE, Target()).variants(),
+    *Kind(FLOAT32, Target(), RowType(latent="float32", rope="float32"), "float32").variants(),
 ]
 
 
@@ -64,7 +84,7 @@ def takes(pool: Pool) -> bool:
     return pool.latent_dim % 16 == pool.rope_dim % 16 == 0 and pool.latent_dim <= 512 and pool.rope_dim <= 128
 
 
-def choose(target: Target, pool: Pool, dtype: str, alignment: int = 16) -> str:
+def choose(target: Target, pool: Pool, dtype: str, alignment: int = 16, sparse: bool = False) -> Kind:
     """The kernel for queries of `dtype` and an output of that alignment."""
     row, _ = describe(pool)
     if not takes(pool):
@@ -72,11 +92,15 @@ def choose(target: Target, pool: Pool, dtype: str, alignment: int = 16) -> str:
             "cache: expected widths that are multiples of 16, up to 512 + 128, for decode on a GPU, "
             f"got {row.latent_dim} + {row.rope_dim}"
         )
-    if dtype == "float32":
-        return FLOAT32
-    tuned = row.latent == row.rope == dtype and row.latent_dim in (256, 512) and row.rope_dim <= 64
-    aligned = row.alignment == alignment == 16 and tensor_maps.can_describe(pool)
-    return HOPPER if target.hopper and tuned and aligned else PORTABLE
+    kind = Kind(FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse)
+    narrow_latent, narrow_rope = (ITEM_BYTES[each] == 1 for each in (row.latent, row.rope))
+    latent_fits = (narrow_latent or row.latent == dtype) and row.latent_dim in (256, 512)
+    rope_fits = row.rope_dim <= 64 and (
+        row.rope_dim % 32 == 0 if narrow_rope else row.rope == dtype or not row.rope_dim
+    )
+    if kind.name == PORTABLE and target.hopper and latent_fits and rope_fits and row.alignment == alignment == 16:
+        return kind._replace(name=HOPPER, by_rows=sparse or narrow_latent or not tensor_maps.can_describe(pool))
+    return kind
 
 
 @dataclass(slots=True)
@@ -108,14 +132,13 @@ def _load(name: str, variant: Variant, device: int) -> _Launch:
     )
 
 
-def _route(device: int, pool: Pool, dtype: str, alignment: int) -> _Route:
+def _route(device: int, pool: Pool, dtype: str, alignment: int, sparse: bool) -> _Route:
     """Builds every variant now, so that no later batch has to wait for the compiler."""
-    target, (row, pool_struct) = loader.target_of(device), describe(pool)
-    name = choose(target, pool, dtype, alignment)
-    choices = variants(name, target, row, dtype, alignment)
+    kind, (_, pool_struct) = choose(loader.target_of(device), pool, dtype, alignment, sparse), describe(pool)
+    name, choices = kind.name, kind.variants()
     loader.build_together(*{module for variant in choices for module in variant})
     launches = [_load(name, variant, device) for variant in choices]
-    maps = tensor_maps.pool_maps(pool) if name == HOPPER else pool_struct  # which the other kernels do not read
+    maps = tensor_maps.pool_maps(pool) if name == HOPPER and not kind.by_rows else pool_struct  # which is not read
     return _Route(launches[0], launches[-1], choices[0].attend.parameters["ROWS"], pool_struct, maps)
 
 
@@ -162,7 +185,7 @@ def decode(
     q_rope: Array,
     pool: Pool,
     table: Integers,
-    seq_lens: Integers,
+    seq_lens: Integers | None,
     cu_q_lens: Integers | None,
     tree_mask: Integers | None,
     scale: float,
@@ -170,13 +193,18 @@ def decode(
     out: Array,
     lse: Array,
 ) -> Call | None:
-    """Returns the call if it read every array where the caller has it, so that it can be repeated."""
-    (tokens, heads), batch = lse.shape, seq_lens.shape[0]
+    """Returns the call if it read every array where the caller has it, so that it can be repeated.
+
+    Without `seq_lens` the call is sparse: the table holds each query's slots.
+    """
+    (tokens, heads), batch, sparse = lse.shape, table.shape[0], seq_lens is None
+    if sparse and pool.num_pages * pool.page_size >= 2**32:
+        raise ValueError(f"cache: expected under 2**32 slots on a GPU, got {pool.num_pages} x {pool.page_size}")
     if not inputs.count_rows(tokens, heads, "q_latent"):
         return None
-    key = out.dtype, out.alignment, options.portable
+    key = out.dtype, out.alignment, options.portable, sparse
     if key not in pool.prepared:
-        pool.prepared[key] = _route(side.device, pool, out.dtype, out.alignment)
+        pool.prepared[key] = _route(side.device, pool, out.dtype, out.alignment, sparse)
     route: _Route = pool.prepared[key]
     # The wide variant takes groups of rows in pairs, which wastes too much of a small odd number.
     groups = -(-tokens * heads // (route.rows * (batch or 1)))
@@ -185,7 +213,14 @@ def decode(
     given = q_latent, q_rope, table, seq_lens, cu_q_lens, tree_mask, out
     tensors = [inputs.tensor(each) for each in (inputs.rows(side, q_latent), inputs.rows(side, q_rope), out)]
     fields = [*tensors[:2], *inputs.integers(side, table, seq_lens, cu_q_lens, tree_mask), tensors[2]]
-    sizes = batch, tokens, heads, causal, tokens // (batch or 1), checks.table_capacity(table, pool.page_size)
+    sizes = (
+        batch,
+        tokens,
+        heads,
+        causal,
+        tokens // (batch or 1),
+        checks.table_capacity(table, 1 if sparse else pool.page_size),
+    )
     call = Call(route, launch, fields, sizes)
     addresses = [each[0] for each in fields]
     call.launch(side.stream, addresses, lse.ptr, side.workspace(launch.workspace_bytes), scale)

@@ -32,7 +32,7 @@ def rates(side: Side, pool: Pool, geometry: Geometry, dtype: str) -> Rates:
         found = Rates(_PRODUCT, _PORTABLE_ATTENTION, 0, round_us=150, query_tile=128, workers=blocks)
     if not decode.takes(pool):
         return found._replace(decode=0)
-    return found._replace(decode=_DECODE.get(decode.choose(target, pool, dtype), found.decode))
+    return found._replace(decode=_DECODE.get(decode.choose(target, pool, dtype).name, found.decode))
 
 
 @dataclass
@@ -117,7 +117,7 @@ def _build_kernels(device: int, pool: Pool, widths: attention.Widths, out: Array
     for first, result in (("float32", "float32"), ("float32", dtype), (dtype, dtype)):
         modules.add(merge.module(target, widths.value, (first, dtype, result), alignment))
     if decode.takes(pool):
-        modules.update(*decode.variants(decode.choose(target, pool, dtype), target, row, dtype))
+        modules.update(*decode.choose(target, pool, dtype).variants())
     loader.build_together(*modules)
     pool.prepared[key] = True
 

@@ -18,7 +18,7 @@ from .prolog_sm90 import Shape
 LARGEST_ROPE = 128
 _FEW_TOKENS = 256
 _PRODUCT = "9q"
-_ROWS = loader.Arguments(f"{_PRODUCT}{_PRODUCT}6q6q3q{INTEGERS}3fi", blocks=1)
+_ROWS = loader.Arguments(f"{_PRODUCT}{_PRODUCT}6q6q3q2q{INTEGERS}3fi", blocks=1)
 _HEADS = loader.Arguments("9q4q3q2q")
 
 
@@ -28,7 +28,7 @@ def module(target: Target, row: RowType, shape: Shape, few_tokens: bool = False)
     threads = min(max(-(-octets // (32 if few_tokens else 64)) * 32, 96), 512)
     return loader.module(
         "prolog.cu", target, **row.parameters(), T=shape.dtype, HIDDEN=shape.hidden, Q_RANK=shape.q_rank,
-        NOPE=shape.nope, DQ_T=shape.dq, DKV_T=shape.dkv, UQ_T=shape.uq, ANGLE_T=shape.angles,
+        NOPE=shape.nope, ROTATED=shape.rope, DQ_T=shape.dq, DKV_T=shape.dkv, UQ_T=shape.uq, ANGLE_T=shape.angles,
         INTERLEAVED=int(shape.interleaved), THREADS=threads, SPLITS=6 if few_tokens and shape.q_rank <= 4096 else 1,
     )  # fmt: skip
 
@@ -146,7 +146,8 @@ def prolog(side: Side, tokens: Tokens, weights: Weights, pool: Pool, slots: Inte
     arguments = _ROWS.pack(
         pool_struct.address, *products, *inputs.matrix(x), *inputs.matrix(cos), *inputs.matrix(sin),
         *inputs.floats(weights.gamma_q), *inputs.floats(weights.gamma_kv), *inputs.floats(weights.smooth),
-        *inputs.matrix(results.c), inputs.address(results.c_scale), *slot_fields,
+        *inputs.matrix(results.c), inputs.address(results.c_scale),
+        *(inputs.matrix(results.plain_c) if results.plain_c else (0, 0)), *slot_fields,
         *weights.eps, weights.latent_factor, route.tuned is not None,
     )  # fmt: skip
     (route.few_rows if count <= _FEW_TOKENS else route.rows).launch(side.stream, 2 * count, arguments)

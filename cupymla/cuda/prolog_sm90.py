@@ -92,7 +92,8 @@ def _up_module(target: Target, shape: Shape, tile: Tile) -> Module:
     return _pipelined(
         "prolog_up_sm90.cu", target, shape.uq, tile._replace(columns=shape.nope + shape.rope),
         2 * _CHUNK * shape.nope, tile.tokens // 16 * _TRAY_BYTES,
-        T=shape.dtype, NOPE=shape.nope, ROPE=shape.rope, ANGLE_T=shape.angles, INTERLEAVED=int(shape.interleaved),
+        T=shape.dtype, NOPE=shape.nope, ROPE=shape.rope, ROTATED=shape.rope, ANGLE_T=shape.angles,
+        INTERLEAVED=int(shape.interleaved),
     )  # fmt: skip
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import toolkit
 from ..arrays import ITEM_BYTES, Array, Side
 from ..formats import FLOATS
 from ..requests import Drafts, Requests, Setting, Verdict
-from . import inputs, loader
+from . import inputs, loader, teams
 from .inputs import INTEGERS
-from .loader import Kernel, Module, Target
+from .loader import Module, Target
 from .pool import TABLE
 
 LARGEST_VOCABULARY = 2**23
@@ -19,43 +18,17 @@ _REQUESTS = f"3q{_REALS * 4}{_WHOLE * 4}3i"
 _SAMPLING = loader.Arguments(f"{_REQUESTS}3q")
 _ACCEPT = loader.Arguments(f"{_REQUESTS}3q{TABLE * 2}{_WHOLE * 2}7q2i")
 _REAL_TYPES = (*FLOATS, "float64", "int64")
-_LEAST_SHARE_BYTES = 8192
-
-
-def team_module(file: str, target: Target, dtype: str, **own: object) -> Module:
-    """For a kernel that is built on logits.cuh."""
-    threads, turns, resident, blocks = (320, 13, 3, 16) if target.hopper else (1024, 5, 1, 1)
-    return loader.module(
-        file, target, T=dtype, THREADS=threads, HELD_TURNS=turns, RESIDENT=resident, MOST_BLOCKS=blocks,
-        SHARED_BYTES=16 * threads * turns, **own,
-    )  # fmt: skip
 
 
 def module(target: Target, dtype: str = "float32") -> Module:
-    return team_module("sampling.cu", target, dtype)
+    return teams.module("sampling.cu", target, dtype)
 
 
 def accept_module(target: Target, dtype: str = "float32", draft_dtype: str = "float32") -> Module:
-    return team_module("accept.cu", target, dtype, DRAFT_T=draft_dtype)
+    return teams.module("accept.cu", target, dtype, DRAFT_T=draft_dtype)
 
 
 DEFAULT = module(Target()), accept_module(Target())
-
-
-def team_size(side: Side, kernels: Module, kernel: Kernel, teams: int, row_bytes: int) -> int:
-    """Blocks enough to hold most of a row, and more while multiprocessors would stay idle."""
-    blocks, most = 1, min(kernels.parameters["MOST_BLOCKS"], kernel.largest_cluster)
-    while blocks < most and (
-        row_bytes > 1.25 * blocks * kernels.parameters["SHARED_BYTES"]
-        or (2 * blocks * teams <= toolkit.multiprocessors(side.device) and row_bytes >= 2 * blocks * _LEAST_SHARE_BYTES)
-    ):
-        blocks *= 2
-    return blocks
-
-
-def rows(side: Side, array: Array) -> Array:
-    """With a contiguous last axis. The kernels take any alignment of whole elements."""
-    return inputs.elements(side, array) if array.last_axis_contiguous else inputs.dense(side, array)
 
 
 def _placed(side: Side, *settings: Setting | None) -> list[Setting | None]:
@@ -85,20 +58,15 @@ def _fields(side: Side, requests: Requests) -> list[float]:
     placed = _placed(side, *reals, requests.top_k, requests.greedy, requests.seeds, requests.offsets)
     settings = [*(_reals(side, each) for each in placed[:4]), *(_whole(side, each) for each in placed[4:])]
     fields = [field for each in settings for field in each]
-    return [*inputs.tensor(rows(side, requests.logits)), *fields, rows_each, vocabulary, requests.fresh]
-
-
-def _launch(side: Side, kernels: Module, name: str, logits: Array, teams: int, arguments: int) -> None:
-    kernel = kernels.kernel(name, side.device)
-    blocks = team_size(side, kernels, kernel, teams, logits.shape[2] * ITEM_BYTES[logits.dtype])
-    kernel.launch(side.stream, teams * blocks, arguments, blocks)
+    return [*inputs.tensor(teams.rows(side, requests.logits)), *fields, rows_each, vocabulary, requests.fresh]
 
 
 def _each_row(side: Side, name: str, requests: Requests, *outputs: Array | None) -> None:
     logits = requests.logits
-    if teams := logits.shape[0] * logits.shape[1]:
+    if count := logits.shape[0] * logits.shape[1]:
         arguments = _SAMPLING.pack(*_fields(side, requests), *map(inputs.address, outputs))
-        _launch(side, module(loader.target_of(side.device), logits.dtype), name, logits, teams, arguments)
+        kernels = module(loader.target_of(side.device), logits.dtype)
+        teams.launch(side, kernels, name, count, logits.shape[2] * ITEM_BYTES[logits.dtype], arguments)
 
 
 def softmax(side: Side, requests: Requests, out: Array) -> None:
@@ -113,16 +81,17 @@ def accept(side: Side, requests: Requests, drafts: Drafts, verdict: Verdict) -> 
     logits, drafted = requests.logits, drafts.probabilities
     if not logits.shape[0]:
         return
-    fields = [*_fields(side, requests), *(inputs.tensor(rows(side, drafted)) if drafted else (0, 0, 0))]
+    fields = [*_fields(side, requests), *(inputs.tensor(teams.rows(side, drafted)) if drafted else (0, 0, 0))]
     for table in inputs.integers(side, drafts.candidates, drafts.parents):
         fields += (*table, 0, 0)[:5]
     for lengths in _placed(side, drafts.verify_lens, drafts.prefix_lens):
         fields += _whole(side, lengths)
     correct, bonus, trimmed, commit_lens, seq_lens, path, logprobs = map(inputs.address, verdict)
-    reads_ahead = drafts.parents is None and logits.shape[0] * logits.shape[2] * ITEM_BYTES[logits.dtype] <= 8 << 20
+    row_bytes = logits.shape[2] * ITEM_BYTES[logits.dtype]
+    reads_ahead = drafts.parents is None and logits.shape[0] * row_bytes <= 8 << 20
     arguments = _ACCEPT.pack(
         *fields, correct, trimmed, commit_lens, path, bonus, logprobs, seq_lens,
         ITEM_BYTES[verdict.seq_lens.dtype] if verdict.seq_lens else 0, reads_ahead,
     )  # fmt: skip
     kernels = accept_module(loader.target_of(side.device), logits.dtype, drafted.dtype if drafted else "float32")
-    _launch(side, kernels, "accept", logits, logits.shape[0], arguments)
+    teams.launch(side, kernels, "accept", logits.shape[0], row_bytes, arguments)

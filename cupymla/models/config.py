@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 NORM_EPS = 1e-6
-"""Of the two latent norms. No family passes them its `rms_norm_eps`."""
+"""Of the two latent norms, and the indexer's. No family passes them its `rms_norm_eps`."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Family:
     """Whether query and latent are multiplied by sqrt(hidden / their rank)."""
     modules: tuple[str, ...] = ("self_attn",)
     """The attention modules of a block."""
+    indexer_pairs: str | None = None
+    """How the indexer rotates; None for a dense family."""
+    shares_selections: bool = False
 
 
 _MISTRAL_ROTARY = {
@@ -39,7 +42,9 @@ _MISTRAL_ROTARY = {
 FAMILIES = {
     "deepseek_v2": Family("interleaved"),
     "deepseek_v3": Family(),
+    "deepseek_v32": Family("interleaved", indexer_pairs="half"),
     "glm4_moe_lite": Family(),
+    "glm_moe_dsa": Family("interleaved", indexer_pairs="interleaved", shares_selections=True),
     "kimi_k2": Family(),
     "kimi_linear": Family("half", rotates=False),
     "longcat_flash": Family("interleaved", theta=1e7, rescales_latents=True, modules=("self_attn.0", "self_attn.1")),
@@ -98,6 +103,21 @@ class Config(Settings):
         if blocks is not None and (len(blocks) != 2 or not all(type(size) is int and size > 0 for size in blocks)):
             raise ValueError(f"weight_block_size in quantization_config: expected two sizes, got {blocks}")
         return blocks
+
+    def has_indexer(self, layer: int) -> bool:
+        """A sparse layer without one uses the selection of the layer before."""
+        if not self.family.shares_selections:
+            return self.family.indexer_pairs is not None
+        kinds = self.get("indexer_types", list, self.values.get("index_topk_pattern"))
+        if kinds is None:
+            every, skipped = (
+                self.get(key, int, usual) for key, usual in (("index_topk_freq", 1), ("index_skip_topk_offset", 2))
+            )
+            return bool(max(layer - skipped + 1, 0) % max(every, 1) == 0)
+        kind = kinds[layer] if isinstance(kinds, list | str) and layer < len(kinds) else None
+        if kind not in ("full", "F", "shared", "S"):
+            raise ValueError(f"indexer_types: expected 'full' or 'shared' for layer {layer}, got {kind!r}")
+        return kind in ("full", "F")
 
     def module(self, layer: int) -> str:
         """The name of an attention module, from `layers` on."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import arrays, checks
-from ..arrays import Array, Side
+from ..arrays import Array, Integers, Side
 from ..blocks import LARGEST_TREE, Step
 from ..cache import PagedCache, pool_of
 from ..formats import FLOATS
@@ -18,7 +18,9 @@ from ..ops import internal
 from ..ops.decode import check_metadata, decode
 from ..ops.prefill import prefill
 from ..ops.prolog import PrologWeights, project, quantise_channels, weights_of
+from ..ops.sparse import sparse_decode
 from ..projections import Rotary
+from . import indexer
 from . import tensors as layer_tensors
 from .checkpoint import Checkpoint
 from .config import NORM_EPS, Config
@@ -34,6 +36,8 @@ class MLALayer:
     dtype: str
     scale: float
     """Of the scores."""
+    needs_selection: bool
+    """Whether this is a sparse layer without an indexer, which must be handed an earlier layer's selection."""
 
     @classmethod
     def from_pretrained(
@@ -91,6 +95,11 @@ class MLALayer:
             PrologWeights(w_uk=self._w_uk, eps=NORM_EPS, rope_pairs=config.rope_pairs, **gammas, **given)
         )
 
+        self._indexer = None
+        if indexer.TENSORS[0] in tensors:
+            self._indexer = indexer.Indexer(config, tensors, self.hidden_size, q_rank or self.hidden_size, rope)
+        self.needs_selection = config.family.indexer_pairs is not None and not self._indexer
+
         rotation = rotation_of(config, nope, rope)
         with Side({"weights": both}) as side:
             self._rotary = Rotary(
@@ -110,10 +119,16 @@ class MLALayer:
         return f"<MLALayer {sizes}, {self.dtype} on {self.device}>"
 
     def new_cache(
-        self, num_pages: int, page_size: int = 64, format: str | None = None, scale: float = 1.0
+        self,
+        num_pages: int,
+        page_size: int = 64,
+        format: str | None = None,
+        scale: float = 1.0,
+        *,
+        index_format: str | None = None,
     ) -> PagedCache:
-        """An empty cache for this layer, by default in its dtype."""
-        return PagedCache(
+        """An empty cache for this layer, with its indexer's keys if it has one. Formats default to its dtype."""
+        cache = PagedCache(
             num_pages,
             page_size,
             latent_dim=self._weights.latent,
@@ -123,44 +138,101 @@ class MLALayer:
             scale=scale,
             device=self.device,
         )
+        if self._indexer:
+            cache.index_keys = self._indexer.new_cache(cache, index_format or self.dtype, self.dtype)
+        return cache
 
-    def __call__(self, x: Any, cache: PagedCache, step: Step) -> Any:
+    def __call__(
+        self, x: Any, cache: PagedCache, step: Step, *, selection: Any = None, return_selection: bool = False
+    ) -> Any:
         """Cache the step's tokens `x [T, hidden]`, attend, and return [T, hidden].
 
         The step may mix sequences that decode, verify drafts and prefill. If none has more than 64 new tokens,
         a graph of the call replays at other lengths.
+
+        With `return_selection` the result is (output, selection): the slots [T, k] that a sparse layer attended
+        to, or None for a dense one. A later layer on the same manager that `needs_selection` takes them.
         """
         pool, rows = pool_of(cache), checks.floats(x, "x", ("tokens", self.hidden_size), self.dtype)
-        if not isinstance(step, Step):
-            raise TypeError(f"step: expected the Step from BlockManager.advance, got {type(step).__name__}")
-        table = arrays.integers(step.block_table, "block_table", 2, lenient=True)
-        vectors = {
-            name: arrays.integers(getattr(step, name), name) for name in ("slots", "positions", "seq_lens", "cu_q_lens")
-        }
-        slots, positions, lens, totals = vectors.values()
-        masks = None if step.tree_mask is None else arrays.bit_masks(step.tree_mask, "tree_mask")
-        count, (heads, _, value) = slots.shape[0], self._w_uv.shape
-        if rows.shape[0] != count:
-            raise ValueError(f"x: expected the step's {count} tokens, got {rows.shape[0]}")
-        checks.shape(positions, "positions", (count,))
+        given, (heads, _, value) = _StepArrays.of(step), self._w_uv.shape
+        if (count := rows.shape[0]) != given.slots.shape[0]:
+            raise ValueError(f"x: expected the step's {given.slots.shape[0]} tokens, got {count}")
+        chosen = self._check_sparse(cache, selection, count)
+        slots, positions, table, lens, totals, masks = given
 
-        with Side({"x": rows, "the layer": self._w_uk, "cache": pool.latent, "block_table": table, **vectors}) as side:
+        with Side(
+            {"x": rows, "the layer": self._w_uk, "cache": pool.latent, "selection": chosen, **given._asdict()}
+        ) as side:
             check_metadata(side, pool, count, table, lens, totals, masks)
-            absorb = masks is not None or count <= LARGEST_TREE or _most_new_tokens(side, step) <= LARGEST_TREE
+            if chosen is not None:
+                checks.slots(side, chosen, pool.num_pages * pool.page_size)
+            few = (
+                masks is not None or count <= LARGEST_TREE or _most(side, step.host.cu_q_lens, np.diff) <= LARGEST_TREE
+            )
+            # Prompts that the indexer would select whole are attended densely, which is the same and quicker.
+            sparse = self.needs_selection or (
+                self._indexer and (few or _most(side, step.host.seq_lens) > self._indexer.top_k)
+            )
             tokens = internal.with_angles(side, rows, self._rotary, positions, lens, totals)
-            q, q_rope, *_ = project(side, tokens, self._weights, pool, slots, absorb)
+            made = project(side, tokens, self._weights, pool, slots, bool(few or sparse), self._indexer is not None)
+            if self._indexer and cache.index_keys:
+                queries = self._indexer.prepare(side, tokens, made.plain_c or made.c, cache.index_keys, slots)
+                if sparse or return_selection:
+                    chosen = self._indexer.select(
+                        queries, cache.index_keys, table, seq_lens=lens, cu_q_lens=totals, tree_mask=masks
+                    )
+
             merged, scale = side.empty((count, heads * value), self.dtype), self.scale * self._query_factor
-            values = merged.split(1, heads)
-            if absorb:
-                decode(q, q_rope, cache, table, lens, scale=scale, cu_q_lens=totals, tree_mask=masks, out=q)
-                internal.product(side, q, self._w_uv, values)
+            q, values = (made.q, made.q_rope), merged.split(1, heads)
+            if sparse:
+                sparse_decode(*q, cache, chosen, scale=scale, out=made.q)
+            elif few:
+                decode(*q, cache, table, lens, scale=scale, cu_q_lens=totals, tree_mask=masks, out=made.q)
             else:
                 lengths = step.host.seq_lens, step.host.cu_q_lens
-                prefill(q, q_rope, self._w_uk, self._w_uv, cache, table, *lengths, scale=scale, out=values)
+                prefill(*q, self._w_uk, self._w_uv, cache, table, *lengths, scale=scale, out=values)
+            if made.absorbed:
+                internal.product(side, made.q, self._w_uv, values)
             out = side.empty((count, self.hidden_size), self.dtype)
             internal.product(side, merged.split(1, 1), self._w_out, out.split(1, 1), self._out_bias)
-            return side.result(out)
+            if self._indexer and isinstance(chosen, Array):
+                selection = side.result(chosen)
+            return (side.result(out), selection) if return_selection else side.result(out)
+
+    def _check_sparse(self, cache: PagedCache, selection: object, count: int) -> Integers | None:
+        if self._indexer and not (cache.index_keys and cache.index_keys.latent_dim == self._indexer.width):
+            raise ValueError("cache: expected one from this layer's new_cache, got one without its indexer's keys")
+        if (selection is None) == self.needs_selection:
+            wanted = "an earlier layer's, since this one has no indexer" if self.needs_selection else "None"
+            raise ValueError(f"selection: expected {wanted}, got {type(selection).__name__}")
+        if selection is None:
+            return None
+        chosen = arrays.integers(selection, "selection", 2)
+        checks.shape(chosen, "selection", (count, chosen.shape[1]))
+        return chosen
 
 
-def _most_new_tokens(side: Side, step: Step) -> int:
-    return int(np.diff(side.download(arrays.integers(step.host.cu_q_lens, "cu_q_lens"), "cu_q_lens")).max(initial=0))
+class _StepArrays(NamedTuple):
+    slots: Integers
+    positions: Integers
+    block_table: Integers
+    seq_lens: Integers
+    cu_q_lens: Integers
+    tree_mask: Integers | None
+
+    @classmethod
+    def of(cls, step: object) -> _StepArrays:
+        if not isinstance(step, Step):
+            raise TypeError(f"step: expected the Step from BlockManager.advance, got {type(step).__name__}")
+        slots, positions, lens, totals = (
+            arrays.integers(getattr(step, name), name) for name in ("slots", "positions", "seq_lens", "cu_q_lens")
+        )
+        checks.shape(positions, "positions", slots.shape)
+        masks = None if step.tree_mask is None else arrays.bit_masks(step.tree_mask, "tree_mask")
+        return cls(
+            slots, positions, arrays.integers(step.block_table, "block_table", 2, lenient=True), lens, totals, masks
+        )
+
+
+def _most(side: Side, source: object, convert: Any = np.asarray) -> int:
+    return int(convert(side.download(arrays.integers(source, "step"), "step")).max(initial=0))

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..arrays import DTYPES
 from ..formats import E4M3, FLOATS
+from . import indexer
 from .checkpoint import Checkpoint
 from .config import Config
 
@@ -95,7 +96,10 @@ def read(checkpoint: Checkpoint, config: Config, layer: int, dtype: str | None) 
     prefix = _prefix(checkpoint, config, layer)
     compressed = "q_lora_rank" in config or f"{prefix}q_proj.weight" not in checkpoint.files
     names = Geometry(1, 1, 1 if compressed else None, 1, 1, 1, 1).shapes(config.get("attention_bias", bool, False))
-    tensors = {name: checkpoint.tensor(prefix + name) for name in names}
+    tensors = {
+        name: checkpoint.tensor(prefix + name)
+        for name in (*names, *(indexer.TENSORS if config.has_indexer(layer) else ()))
+    }
     stored = tensors["kv_b_proj.weight"].dtype.name
     dtype = dtype or (stored if stored in FLOATS else "bfloat16")
     for name, values in tensors.items():

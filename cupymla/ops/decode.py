@@ -100,12 +100,13 @@ def check_metadata(
     lens: Integers,
     totals: Integers | None,
     masks: Integers | None,
+    name: str = "q_latent",
 ) -> None:
     batch = checks.batch(table, lens, totals)
     if totals is None:
         if tokens % batch if batch else tokens:
             raise ValueError(
-                f"q_latent: expected as many tokens for each of {batch} sequences, or cu_q_lens, got {tokens}"
+                f"{name}: expected as many tokens for each of {batch} sequences, or cu_q_lens, got {tokens}"
             )
         most_queries = tokens // batch if batch else 0
     else:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from ..arrays import Array, Integers, Side
 from ..cuda import cublas
+from ..cuda import indexer as cuda_indexer
 from ..cuda import rotary as cuda_rotary
-from ..projections import Rotary, Tokens
+from ..pool import Pool
+from ..projections import KeyNorm, Rotary, Tokens
+from ..reference import indexer as reference_indexer
 from ..reference import products
 from ..reference import rotary as reference_rotary
 
@@ -21,6 +24,15 @@ def with_angles(
     else:
         cuda_rotary.fill(side, rotary, positions, seq_lens, cu_q_lens, tokens)
     return tokens
+
+
+def prepare_indexer(
+    side: Side, q: Array, keys: Array, tokens: Tokens, norm: KeyNorm, pool: Pool, slots: Integers
+) -> None:
+    if side.on_host:
+        reference_indexer.prepare(q, keys, tokens, norm, pool, slots)
+    else:
+        cuda_indexer.prepare(side, q, keys, tokens, norm, pool, slots)
 
 
 def product(side: Side, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:

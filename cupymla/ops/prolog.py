@@ -188,7 +188,9 @@ def prolog(x: Any, weights: PrologWeights, cos: Any, sin: Any, cache: PagedCache
         return Queries(*(each and side.result(each) for each in (made.q, made.q_rope, made.c, made.c_scale)))
 
 
-def project(side: Side, tokens: Tokens, weights: Weights, pool: Pool, slots: Integers, absorb: bool = True) -> Results:
+def project(
+    side: Side, tokens: Tokens, weights: Weights, pool: Pool, slots: Integers, absorb: bool = True, keep_c: bool = False
+) -> Results:
     """The prolog on tokens that have been checked. Without `absorb`, it leaves out the product with `w_uk`."""
     count, heads, int8 = tokens.x.shape[0], weights.heads, weights.uq.int8
     if (pool.latent_dim, pool.rope_dim) != (weights.latent, weights.rope):
@@ -204,6 +206,7 @@ def project(side: Side, tokens: Tokens, weights: Weights, pool: Pool, slots: Int
         side.empty((count, heads, weights.rope), weights.dtype),
         side.empty((count, weights.q_rank), weights.uq.matrix.dtype),
         side.empty((count, 1), "float32") if int8 else None,
+        side.empty((count, weights.q_rank), weights.dtype) if int8 and keep_c else None,
         absorb,
     )
     if side.on_host:

@@ -59,6 +59,8 @@ def prolog(tokens: Tokens, weights: Weights, pool: Pool, slots: Any, results: Re
         c, c_scale = x, None
         if weights.dq and weights.gamma_q:
             c = rounded(_rmsnorm(rounded(_project(x, None, weights.dq)), weights.eps[0]) * _wide(weights.gamma_q))
+        if results.plain_c:
+            results.plain_c.numpy()[span] = c
         if results.c_scale:
             c, c_scale = quantise_rows(c * _wide(weights.smooth) if weights.smooth else c)
             results.c_scale.numpy()[span] = c_scale

@@ -55,7 +55,7 @@ class Workload:
         self.bytes = cached + 2 * self.batch * self.queries * self.heads * (width + latent)
         self.flop = 2 * sum(self.lengths) * self.queries * self.heads * (width + latent)
 
-    def check(self, name: str, out: torch.Tensor) -> None:
+    def check(self, name: str, out: torch.Tensor, tolerance: float = 0.01) -> None:
         """Compare the result on the first pool with the formula in float32, for the first, middle and last sequence."""
         out = out.reshape(self.batch, self.queries, self.heads, self.latent).float()
         for index in {0, self.batch // 2, self.batch - 1}:
@@ -64,7 +64,7 @@ class Workload:
             scores = self.q[index * self.queries :][: self.queries].float() @ rows.T * SCALE
             for query in range(self.queries):
                 scores[query, :, length - self.queries + query + 1 :] = -torch.inf
-            assert_near(name, out[index], scores.softmax(-1) @ rows[:, : self.latent])
+            assert_near(name, out[index], scores.softmax(-1) @ rows[:, : self.latent], tolerance)
 
 
 def ours(work: Workload, pool: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -14,7 +14,7 @@ from rich.progress import track
 
 import cupymla
 
-from . import decode, overheads, peers, prefill, prolog, sampling, timing
+from . import decode, overheads, peers, prefill, prolog, sampling, sparse, timing
 from .report import Results
 
 Row = dict[str, Any]
@@ -62,6 +62,11 @@ def _decode_variations(case: str) -> dict[str, float]:
         return times | timing.microseconds({"portable": _checked("portable", works["pages of 64"], decode.ours)})
 
 
+def _decode_formats(case: str) -> dict[str, float]:
+    works = {name: sparse.Stored(case, name) for name in ("bfloat16", "fp8", "fp8_grouped", "int8_grouped")}
+    return timing.microseconds({name: _checked(name, work, sparse.Stored.ours) for name, work in works.items()})
+
+
 def _attention_variations(case: str) -> dict[str, float]:
     with _portable():
         return timing.microseconds({"portable": _checked("portable", prefill.Attention(case), prefill.Attention.ours)})
@@ -84,6 +89,10 @@ def _prolog_variations(case: str) -> dict[str, float]:
 
 RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "decode": (decode.CASES, decode.Workload, decode.ours),
+    "decode_fp8": (sparse.FP8_CASES, sparse.Fp8, sparse.Fp8.ours),
+    "sparse": (sparse.SPARSE_CASES, sparse.Sparse, sparse.Sparse.ours),
+    "top_k": (sparse.TOP_K_CASES, sparse.TopK, sparse.TopK.ours),
+    "indexer": (sparse.INDEXER_CASES, sparse.Indexer, sparse.Indexer.ours),
     "attention": (prefill.ATTENTION_CASES, prefill.Attention, prefill.Attention.ours),
     "attention_widths": (prefill.WIDTH_CASES, prefill.Attention, prefill.Attention.ours),
     "merge": (prefill.MERGE_CASES, prefill.Merge, prefill.Merge.ours),
@@ -98,6 +107,7 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
 """Against the peers: an operation's cases, its workload and our call."""
 COMPARISONS: dict[str, tuple[Sequence[str], Callable[[str], dict[str, float]]]] = {
     "decode_variations": (decode.CASES, _decode_variations),
+    "decode_formats": (sparse.FP8_CASES, _decode_formats),
     "attention_variations": (prefill.ATTENTION_CASES, _attention_variations),
     "prefill_forms": (prefill.FORM_CASES, _forms),
     "prolog_variations": (prolog.CASES, _prolog_variations),

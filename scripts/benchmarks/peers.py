@@ -16,6 +16,7 @@ from .decode import LATENT, ROPE, SCALE, Workload
 from .prefill import NOPE, VALUE, Attention, Call, Merge, Prefill
 from .prolog import Layer, Prolog, in_torch
 from .sampling import TEMPERATURE, Accept, Sample, Softmax
+from .sparse import PICKS, Fp8, Sparse, TopK
 
 
 def _flashmla(work: Workload, pool: torch.Tensor) -> Call:
@@ -25,6 +26,35 @@ def _flashmla(work: Workload, pool: torch.Tensor) -> Call:
     )
     plan = run(None, None, None)[2:]
     return lambda: run(*plan, None)[0]
+
+
+def _flashmla_fp8(work: Fp8, pool: torch.Tensor) -> Call:
+    paged, ops, one = work.paged, torch.ops._flashmla_extension_C, torch.ones(1, device="cuda")
+    q, rows = (
+        paged.q.unflatten(0, (paged.batch, -1)).to(torch.float8_e4m3fn),
+        pool.view(torch.float8_e4m3fn)[:, :, None],
+    )
+    plan = ops.get_mla_decoding_metadata_dense_fp8(paged.seq_lens, paged.queries * paged.heads, 1)
+    return lambda: ops.fwd_kvcache_mla_fp8(q, rows, LATENT, paged.seq_lens, paged.table, SCALE, True, *plan, one, one)[
+        0
+    ]
+
+
+def _flashmla_sparse(work: Sparse, slots: torch.Tensor) -> Call:
+    """It reads the very pool that we wrote."""
+    ops = torch.ops._flashmla_C
+    if work.cache.format == "bfloat16":
+        rows = work.pool.view(torch.bfloat16).flatten(0, 1)[:, None]
+        return lambda: ops.sparse_prefill_fwd(work.q, rows, slots[:, None], SCALE, LATENT, None, None, None)[0]
+    data = (
+        work.q.unflatten(0, (work.batch, -1)),
+        work.pool[:, :, None],
+        slots.unflatten(0, (work.batch, -1)),
+        None,
+        None,
+    )
+    plan = ops.sparse_decode_fwd(*data, *[None] * 5, LATENT, SCALE, None)[2:]
+    return lambda: ops.sparse_decode_fwd(*data, *plan, *[None] * 3, LATENT, SCALE, None)[0]
 
 
 @functools.cache
@@ -163,6 +193,9 @@ def find(folder: Path | None) -> dict[type, dict[str, Callable[..., Call]]]:
     if _load(folder, "_flashmla_C.abi3.so"):
         found[Workload]["FlashMLA"] = _flashmla
         found[Layer]["torch.compile with FlashMLA"] = _flashmla_layer
+        found[Sparse]["FlashMLA"] = _flashmla_sparse
+    if _load(folder, "_flashmla_extension_C.abi3.so"):
+        found[Fp8]["FlashMLA"] = _flashmla_fp8
     if _load(folder, "_vllm_fa3_C.abi3.so"):
         found[Workload]["FA3"], found[Attention]["FA3"] = _fa3_decode, _fa3_attention
         found[Prefill]["torch with FA3"] = _fa3_prefill
@@ -177,4 +210,5 @@ def find(folder: Path | None) -> dict[type, dict[str, Callable[..., Call]]]:
     found[Attention]["cuDNN"] = _cudnn_attention
     found[Prolog]["torch.compile"] = functools.partial(Prolog.theirs, function=_compiled(in_torch))
     found[Prolog]["torch"] = Prolog.theirs
+    found[TopK]["torch"] = lambda work, scores: lambda: scores.topk(PICKS, sorted=False).indices
     return found

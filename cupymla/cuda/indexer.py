@@ -1,0 +1,39 @@
+"""Launches indexer.cu."""
+
+from __future__ import annotations
+
+from ..arrays import Array, Integers, Side
+from ..pool import Pool
+from ..projections import KeyNorm, Tokens
+from . import inputs, loader, sparse
+from .inputs import INTEGERS
+from .loader import Module, Target
+from .pool import RowType, describe
+
+_ARGUMENTS = loader.Arguments(f"3q6q4q{INTEGERS}f", blocks=1)
+
+
+def module(
+    target: Target, row: RowType, dtype: str = "bfloat16", heads: int = 64, rope: int = 64, interleaved: bool = False
+) -> Module:
+    return loader.module(
+        "indexer.cu", target, **row.parameters(), T=dtype, ANGLE_T=dtype, HEADS=heads, ROTATED=rope,
+        INTERLEAVED=int(interleaved), THREADS=544,
+    )  # fmt: skip
+
+
+DEFAULT = module(Target(), RowType(128, 0))
+
+
+def prepare(side: Side, q: Array, keys: Array, tokens: Tokens, norm: KeyNorm, pool: Pool, slots: Integers) -> None:
+    """All arrays but the norm's are dense."""
+    sparse.check_keys(pool, q.dtype, q.shape[1])
+    if count := q.shape[0]:
+        row, pool_struct = describe(pool)
+        kernels = module(loader.target_of(side.device), row, q.dtype, q.shape[1], tokens.cos.shape[1], norm.interleaved)
+        arguments = _ARGUMENTS.pack(
+            pool_struct.address, *inputs.tensor(q), *inputs.matrix(keys), *inputs.matrix(tokens.cos),
+            *inputs.matrix(tokens.sin), *inputs.floats(inputs.rows(side, norm.gamma)),
+            *inputs.floats(inputs.rows(side, norm.beta)), *inputs.integers(side, slots)[0], norm.eps,
+        )  # fmt: skip
+        kernels.kernel("indexer", side.device).launch(side.stream, count, arguments)

@@ -1,0 +1,35 @@
+"""For the kernels in which a team of blocks takes one long row: team.cuh and logits.cuh."""
+
+from __future__ import annotations
+
+from .. import toolkit
+from ..arrays import Array, Side
+from . import inputs, loader
+from .loader import Module, Target
+
+_LEAST_SHARE_BYTES = 8192
+
+
+def module(file: str, target: Target, dtype: str, **own: object) -> Module:
+    """On Hopper, eight blocks hold DeepSeek's 129,280 floats, and three such blocks fit a multiprocessor."""
+    threads, turns, resident, blocks = (320, 13, 3, 16) if target.hopper else (1024, 5, 1, 1)
+    return loader.module(
+        file, target, T=dtype, THREADS=threads, HELD_TURNS=turns, RESIDENT=resident, MOST_BLOCKS=blocks,
+        SHARED_BYTES=16 * threads * turns, **own,
+    )  # fmt: skip
+
+
+def rows(side: Side, array: Array) -> Array:
+    """With a contiguous last axis. The kernels take any alignment of whole elements."""
+    return inputs.elements(side, array) if array.last_axis_contiguous else inputs.dense(side, array)
+
+
+def launch(side: Side, kernels: Module, name: str, teams: int, row_bytes: int, arguments: int) -> None:
+    """A team has blocks enough to hold most of its row, and more while multiprocessors would stay idle."""
+    kernel, blocks = kernels.kernel(name, side.device), 1
+    while 2 * blocks <= min(kernels.parameters["MOST_BLOCKS"], kernel.largest_cluster) and (
+        row_bytes > 1.25 * blocks * kernels.parameters["SHARED_BYTES"]
+        or (2 * blocks * teams <= toolkit.multiprocessors(side.device) and row_bytes >= 2 * blocks * _LEAST_SHARE_BYTES)
+    ):
+        blocks *= 2
+    kernel.launch(side.stream, teams * blocks, arguments, blocks)

@@ -1,0 +1,60 @@
+"""The indexer of DeepSeek-V3.2 and GLM-5, which chooses the keys that each query attends to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import arrays
+from ..arrays import Array, Integers, Side
+from ..cache import PagedCache, pool_of
+from ..formats import FLOATS
+from ..ops import internal
+from ..ops.sparse import select_slots
+from ..projections import KeyNorm, Tokens
+from .config import NORM_EPS, Config
+
+TENSORS = tuple(
+    f"indexer.{name}" for name in ("wq_b.weight", "wk.weight", "weights_proj.weight", "k_norm.weight", "k_norm.bias")
+)
+
+
+class Indexer:
+    def __init__(self, config: Config, tensors: Mapping[str, Array], hidden: int, q_rank: int, rope: int) -> None:
+        w_q, w_k, w_heads, gamma, beta = given = [tensors[name] for name in TENSORS]
+        self.heads = int(config.number("index_n_heads", w_heads.shape[0]))
+        self.width = width = int(config.number("index_head_dim", w_k.shape[0]))
+        shapes = (self.heads * width, q_rank), (width, hidden), (self.heads, hidden), (width,), (width,)
+        for name, array, shape in zip(TENSORS, given, shapes, strict=True):
+            if array.shape != shape:
+                raise ValueError(f"{name}: expected shape {shape}, got {array.shape}")
+        if width < rope:
+            raise ValueError(f"index_head_dim: expected at least the {rope} columns that are rotated, got {width}")
+        self.top_k = int(config.number("index_topk", 2048))
+        self._matrices = [each.split(0, 1).transposed() for each in (w_q, w_k, w_heads)]
+        self._norm = KeyNorm(gamma, beta, NORM_EPS, config.family.indexer_pairs == "interleaved")
+
+    def new_cache(self, rows: PagedCache, format: str, dtype: str) -> PagedCache:
+        settings: dict[str, Any] = {
+            "format": format,
+            "dtype": None if format in FLOATS else dtype,
+            "device": rows.device,
+        }
+        return PagedCache(rows.num_pages, rows.page_size, latent_dim=self.width, rope_dim=0, **settings)
+
+    def prepare(self, side: Side, tokens: Tokens, c: Array, keys: PagedCache, slots: Integers) -> tuple[Array, Array]:
+        """Caches the tokens' keys, and returns their queries and the weights of their heads.
+
+        The models also scale both by positive constants, which cannot change what is chosen.
+        """
+        count, dtype = c.shape[0], c.dtype
+        q, new_keys = side.empty((count, self.heads * self.width), dtype), side.empty((count, self.width), dtype)
+        weights = side.empty((count, self.heads), "float32")
+        for rows, matrix, out in zip((c, tokens.x, tokens.x), self._matrices, (q, new_keys, weights), strict=True):
+            internal.product(side, rows.split(1, 1), matrix, out.split(1, 1))
+        internal.prepare_indexer(side, q.split(1, self.heads), new_keys, tokens, self._norm, pool_of(keys), slots)
+        return q.split(1, self.heads), weights
+
+    def select(self, queries: tuple[Array, Array], keys: PagedCache, table: Integers, **step: Any) -> Array:
+        k = min(self.top_k, table.shape[1] * keys.page_size)
+        return arrays.view(select_slots(*queries, keys, table, k=k, **step), "selection")
