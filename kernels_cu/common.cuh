@@ -75,8 +75,9 @@ struct Table {
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that all lanes agree, which keeps what follows in uniform registers.
-// All lanes must call these two.
+// All lanes must call these three.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE bool agreed(bool value) { return __any_sync(ALL_LANES, value); }
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
 // Hides a value from the compiler, so that what follows from it is worked out where it is used

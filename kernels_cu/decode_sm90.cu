@@ -17,11 +17,14 @@
 #include "tiles_sm90.cuh"
 #if BY_ROWS
 #include "rows_sm90.cuh"
+#elif STAGED
+#include "boxes_sm90.cuh"
 #else
 #include "pages_sm90.cuh"
 #endif
 
 constexpr int SCORER_BARRIER = 1;
+constexpr int SLACK = 6;  // weights may reach 2^6 before the mixers have to rescale
 // ptxas keeps 26 of a thread's registers from wgmma. That leaves the scorer room for the scores and
 // all latent columns but the last 16, which stay in shared memory with the rope columns.
 constexpr int SCORER_REGISTERS = 184, MIXER_REGISTERS = 160, HELD_COLUMNS = LATENT - 16;
@@ -50,6 +53,9 @@ DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, con
   }
 #pragma unroll
   for (int atom = 0; atom <= ATOMS; ++atom) {
+    const u32 signs = args.scale < 0.f ? 0x80008000 : 0;
+#pragma unroll
+    for (uint4& line : lines[atom]) line = {line.x ^ signs, line.y ^ signs, line.z ^ signs, line.w ^ signs};
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -69,7 +75,7 @@ DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, con
 // scores = queries * tile^T, once the tile's first half has landed. `near_end` is called shortly before the products end.
 template <class Callback>
 DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& shared, Ring<STAGES> stage,
-                            Callback near_end) {
+                            Callback send_note) {
   const Tile& tile = shared.tiles[stage.index];
   const Operand keys(shared_address(tile.latent), Tile::DOWN), keys_rope(shared_address(tile.rope), ATOM_BYTES);
   const Operand q_rope(shared_address(shared.q_rope), ATOM_BYTES);
@@ -79,10 +85,12 @@ DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& share
   for (int column = 0; column < HELD_COLUMNS; column += 16) {
     if (STAGED && column == MIXER_COLUMNS) {
       shared.landed[stage.index][HALVES - 1].wait(stage.parity);
-      if (GROUP && TUNE_FENCE) fence_for_async_reads();  // for the rope, which no thread wrote
+      if (BY_ROWS && GROUP) fence_for_async_reads();  // for the rope, which no thread wrote
+      fence_registers();
     }
     product<T, AS_KEYS>(scores, q[column / 16], keys.at(Tile::column_offset(column)), column == 0);
-    if (column == HELD_COLUMNS - 48) near_end();
+    if (HALVES > 1 && column == TUNE_A) send_note(0);
+    if (column == TUNE_B) send_note(HALVES - 1);
   }
   product<T, AS_KEYS>(scores, narrow_operand(shared_address(shared.q_last)),
                       keys.at(Tile::column_offset(HELD_COLUMNS)));
@@ -92,7 +100,8 @@ DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& share
   finish_products(scores);
 }
 
-// A weight of 0 does not cancel a NaN, so what a page holds past the sequence's end is overwritten.
+// A weight of 0 does not cancel a NaN. Boxes past the end of a sequence arrive as zeros, but the one that holds the
+// end brings whatever the page held, up to the next multiple of STALE_ROWS.
 DEVICE void clear_stale_rows(Tile& tile, int rows) {
   constexpr int PIECES = LATENT / 8;
   const int end = ceil_div(rows, Source::STALE_ROWS) * Source::STALE_ROWS;
@@ -116,6 +125,7 @@ DEVICE void store_weights(Tile& tile, const float (&weights)[32], int first_row)
 
 DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int first_row) {
   const float cache_scale = STAGED && !GROUP ? pool.scale : 1.f;
+  const float scale = fmaxf(fabsf(args.scale) * cache_scale * LOG2_E, 1e-37f);  // the queries carry its sign
   Ring<STAGES> stage;
   Ring<2> note;
   bool unsent = false;
@@ -125,14 +135,14 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int 
     for (int half = 0; half < 2; ++half)
       if (lane_id() % 4 == 0) shared.notes[note.index].factors[first_row + fragment_row(half)] = factors[half];
     __syncwarp();
-#pragma unroll
-    for (int half = 0; half < TUNE_EARLY; ++half) shared.notes[note.index].sent[half].arrive(lane_id() == 0);
+    if (HALVES > 1 && TUNE_A < 0) shared.notes[note.index].sent[0].arrive(lane_id() == 0);
     note.advance();
     unsent = true;
   };
+  const auto send_to = [&](int half) { shared.notes[note.index ^ 1].sent[half].arrive(unsent && lane_id() == 0); };
   const auto send_note = [&] {
-#pragma unroll
-    for (int half = TUNE_EARLY; half < HALVES; ++half) shared.notes[note.index ^ 1].sent[half].arrive(unsent && lane_id() == 0);
+    if (HALVES > 1 && TUNE_A >= 0) send_to(0);
+    send_to(HALVES - 1);
     unsent = false;
   };
 
@@ -150,11 +160,9 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int 
         shared.landed[stage.index][0].wait(stage.parity);
       }
       float scores[32];
-      multiply_scores(scores, q, shared, stage, send_note);
+      multiply_scores(scores, q, shared, stage, send_to);
       sync_threads(SCORER_BARRIER, 128);  // no warp reads the tile's keys any more
 
-#pragma unroll
-      for (float& value : scores) value *= args.scale * cache_scale * LOG2_E;
       if (SPARSE) {
         const u64 present = shared.present[stage.parity][stage.index];
         if (~present) mask_scores(scores, 0, present), mask_scores(scores, 1, present);
@@ -165,7 +173,7 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int 
                       args.visible_keys(segment, recomputed(first_row + fragment_row(half)), index * KEYS));
         if (Source::STALE_ROWS > 1) clear_stale_rows(tile, min(segment.length - index * KEYS, KEYS));
       }
-      softmax.update<TUNE_SLACK>(scores, factors);
+      softmax.update<SLACK>(scores, factors, scale);
       store_weights(tile, scores, first_row);
       write_note(factors);
     }
@@ -188,18 +196,18 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first
   const int first_column = half * MIXER_COLUMNS;
   source.start();
   Ring<STAGES> stage;
-  Ring<2> note;
+  u32 notes = 0;
 
   shared.agenda.for_each([&](const Segment& segment) {
     float out[MIXER_COLUMNS / 2] = {};
     const auto apply_note = [&] {
-      Note& received = shared.notes[note.index];
-      received.sent[half % HALVES].wait(note.parity);
+      Note& received = shared.notes[notes % 2];
+      received.sent[half % HALVES].wait(notes / 2 % 2);
       const float factors[2] = {received.factors[first_row + fragment_row(0)],
                                 received.factors[first_row + fragment_row(1)]};
       const bool matters = changes_any_row(factors);
       received.read.arrive(lane_id() == 0);
-      note.advance();
+      ++notes;
       if (matters) scale_rows(out, factors);
     };
 
@@ -212,7 +220,10 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first
 #pragma unroll
       for (int key = 0; key < KEYS; key += 16)
         product<T, AS_VALUES>(out, weights.at(2 * key), values.at(key / 8 * Tile::DOWN));
-      finish_products(out);
+      commit_products();
+      source.meanwhile(stage);
+      await_products<0>();
+      pin(out);
 
       shared.freed[stage.index].arrive_everywhere<CLUSTER>();
       source.refill(stage);

@@ -119,7 +119,7 @@ struct Distribution {
       const bool has_rest = is_first && low > floor;
       u64 rest = 0;
       logits.for_each([&](int, Run& values) {
-        if (largest_of(values) < (has_rest ? floor : low)) return;
+        if (!any_within(values, has_rest ? floor : low, high)) return;
 #pragma unroll
         for (float& value : values) {
           const bool binned = value >= low && value <= high;

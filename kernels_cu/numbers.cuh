@@ -76,9 +76,14 @@ template <class Item> DEVICE float rounded(float x) { return widen(narrow<Item>(
 // Four 8-bit values, times `scale` in float32 if they are SCALED, rounded to a 16-bit type.
 template <class Stored, class Item, bool SCALED> DEVICE uint2 widen_four(u32 bytes, float scale) {
   float values[4];
-  if constexpr (same<Stored, int8>) {  // as the low bits of 2^23, since a conversion from an integer is slow
+  if constexpr (same<Stored, int8>) {
+    // A conversion from an integer is slow, so each byte goes into the bits of 2^15, and one FMA does the rest. Cut
+    // to 15 bits, far more than the result has, the scale multiplies the offset exactly.
+    const float cut = __uint_as_float(__float_as_uint(scale) & ~0x1ff);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = __uint_as_float(__byte_perm(bytes ^ 0x80808080, 0x4b000000, 0x7540 + i)) - 0x1.0001p23f;
+    for (int i = 0; i < 4; ++i)
+      values[i] = fmaf(__uint_as_float(__byte_perm(bytes ^ 0x80808080, 0x47000000, 0x7404 + 16 * i)), cut, -32896.f * cut);
+    scale = 1.f;
   } else {
     uint2 halves;
     asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"

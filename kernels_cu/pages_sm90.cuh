@@ -14,10 +14,7 @@ struct PoolMaps {
 
 struct Source {
   static constexpr int FEEDER = 11, SPARE = 6;  // warps
-  static constexpr int BYTES = 0;               // of shared memory, after Shared
-  // Boxes past the end of a sequence arrive as zeros, but the box that holds the end brings whatever
-  // the page held: rows from the end up to the next multiple of this must be cleared.
-  static constexpr int STALE_ROWS = 32;
+  static constexpr int BYTES = 0, STALE_ROWS = 32;
   static DEVICE constexpr int arrivals(int) { return 1; }
 
   Shared& shared;
@@ -32,14 +29,12 @@ struct Source {
   bool once = false;  // no other cluster reads these rows
   int tiles = 0;      // looked up and not yet fetched; 0 when the block's work has all been fetched
 
-  // By one thread, before the block's first barrier.
   DEVICE void prepare() const {
     maps.latent.prefetch();
     if (ROPE) maps.rope.prefetch();
     shared.cursor = {POSTS - 1, 0};  // as if at the end of a segment before the first
   }
 
-  // By every mixer warp, as is refill.
   DEVICE void start() {
     if (CLUSTER == 1 && warp == SPARE) warm_up();  // clusters wait for the tensor cores, not for memory
     if (warp != FEEDER) return;
@@ -49,7 +44,8 @@ struct Source {
     for (int stage = 0; stage < STAGES; ++stage) feed(stage);
   }
 
-  // This warp has finished with the stage, and has said so.
+  DEVICE void meanwhile(Ring<STAGES>) const {}
+
   DEVICE void refill(Ring<STAGES> stage) {
     if (warp != FEEDER) return;
     shared.freed[stage.index].wait(stage.parity);  // after the last tile too: the block outlives its partner's arrivals

@@ -13,6 +13,13 @@ DEVICE int key_of(float value) {
 }
 DEVICE float value_of(int key) { return key < 0 ? -__int_as_float(-key) : __int_as_float(key); }
 
+DEVICE bool any_within(const Run& values, float low, float high) {
+  bool any = false;
+#pragma unroll
+  for (float value : values) any |= value >= low & value <= high;
+  return any;
+}
+
 struct Histogram {
   static constexpr int BITS = 8, BINS = 1 << BITS, REST = BINS;  // the last bin is for what lies under the range
   u32 counts[BINS + 1], low_words[BINS + 1], high_words[BINS + 1];
@@ -20,7 +27,7 @@ struct Histogram {
   DEVICE void clear() {
     if (threadIdx.x <= BINS) counts[threadIdx.x] = low_words[threadIdx.x] = high_words[threadIdx.x] = 0;
   }
-  DEVICE void count(int bin) { atomicAdd(&counts[bin], 1); }
+  DEVICE void count(u32 bin, bool wanted = true) { increment_shared(shared_address(counts) + 4 * bin, wanted); }
   DEVICE void add(int bin, u64 mass) {  // shared memory has no native sum of 64 bits
     const u32 before = atomicAdd(&low_words[bin], u32(mass)), high = (mass >> 32) + (before + u32(mass) < before);
     if (high) atomicAdd(&high_words[bin], high);
@@ -82,12 +89,18 @@ struct Search {
   DEVICE float kth_largest(const Team& team, const Logits& row, int k, float bound, float top) {
     const auto fill = [&](Histogram& histogram, float low, float high, auto bin_of, bool) {
       row.for_each([&](int, const Run& values) {
-        if (largest_of(values) < low) return;
+        if (!any_within(values, low, high)) return;
 #pragma unroll
         for (float value : values)
-          if (value >= low && value <= high) histogram.count(bin_of(value));
+          histogram.count(bin_of(value), value >= low && value <= high);
       });
     };
-    return run<false>(team, bound, top, fill, [&](u64) { return k; });
+    // It mostly lies within four octaves of the top. Over a wider range nearly all values would meet in a few bins.
+    float low = value_of(most<i64>(key_of(bound), i64(key_of(top)) - (1 << 25)));
+#pragma unroll 1
+    for (;; low = bound) {
+      const float found = run<false>(team, low, top, fill, [&](u64) { return k; });
+      if (found > minus_infinity() || low == bound) return found;
+    }
   }
 };

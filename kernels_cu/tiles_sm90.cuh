@@ -1,15 +1,21 @@
 // The shared memory of Hopper's decode: a ring of tiles of 64 cached rows, and the list of segments.
 //
-// The warps that compute know only Tile. A source fills the tiles, in the mixers' idle time: pages_sm90.cuh or
-// rows_sm90.cuh. It must leave 16-bit rows in this layout, with zeros where no row exists, and complete the tile's
-// barriers. Parameters: STAGES; BY_ROWS, which chooses the source.
+// The warps that compute know only Tile. A source fills the tiles, in the mixers' idle time: pages_sm90.cuh,
+// boxes_sm90.cuh or rows_sm90.cuh. It must leave 16-bit rows in this layout, with zeros where no row exists, and
+// complete the tile's barriers. It has these members:
+//   prepare()     called by one thread, before the block's first barrier
+//   start()       called by every mixer warp
+//   meanwhile(stage) called by every mixer warp whose products with a stage are under way
+//   refill(stage) called by every mixer warp that has finished with a stage, and has said so
+//   arrivals(half) at a tile's barrier; BYTES of shared memory after Shared; STALE_ROWS, see clear_stale_rows
+//
+// Parameters: STAGES; BY_ROWS and STAGED, which choose the source. Staged rows wait as they are stored, in 8 bits.
 #pragma once
 #include "decode_plan.cuh"
 #include "sm90.cuh"
 
 constexpr int KEYS = 64, MIXER_COLUMNS = LATENT / 2;
-constexpr bool STAGED = sizeof(LATENT_T) == 1;  // rows wait as they are stored, until a tile is free to be widened into
-constexpr int HALVES = BY_ROWS ? 2 : 1;         // in which a tile lands; the rope comes with the last
+constexpr int HALVES = BY_ROWS || STAGED ? 2 : 1;  // in which a tile lands; the rope comes with the last
 constexpr int POSTS = STAGED ? 7 : STAGES + 3;  // a source is some tiles, so at most as many segments, ahead
 
 struct alignas(ATOM_BYTES) Tile {
@@ -44,10 +50,10 @@ struct Agenda {
   }
 
   template <class Attend> DEVICE void for_each(Attend attend) {
-    for (Ring<POSTS> post;; post.advance()) {
-      posted[post.index].wait(post.parity);
-      if (uniform(segments[post.index].end) == 0) return;
-      attend(segments[post.index]);
+    for (u32 post = 0;; post = post == 2 * POSTS - 1 ? 0 : post + 1) {  // over two laps, which takes one register
+      posted[post % POSTS].wait(post / POSTS);
+      if (uniform(segments[post % POSTS].end) == 0) return;
+      attend(segments[post % POSTS]);
     }
   }
 };
@@ -70,5 +76,6 @@ struct Shared {
       int post, tile;
     } cursor;                 // of the pages' source
     u64 present[2][STAGES];  // of the rows' source: which rows of a tile exist, by the parity of its lap
+    Barrier staged[STAGES];  // of the boxes' source
   };
 };

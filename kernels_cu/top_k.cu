@@ -1,5 +1,5 @@
 // The positions of each row's k largest scores. A team of blocks takes a row (logits.cuh), finds the k-th largest
-// (threshold.cuh), and lists those above it, then those equal to it, then the NaNs, each in the row's order.
+// (threshold.cuh), and lists those above it, then the first of those equal to it, then the first of the NaNs.
 //
 // Shared memory: as in sampling.cu. Limits: rows of up to 2^30 scores.
 #include "threshold.cuh"
@@ -15,42 +15,59 @@ struct TopKArgs {
   int width, k;
 };
 
-DEVICE int result_for(const TopKArgs& args, int row, u32 position) {
-  if (!args.table.exists()) return position;
-  const u32 column = position / u32(args.page_size);
-  const i64 page = args.table.at(args.sequences[row], column);
-  return u64(page) < u64(args.pages) ? int((page - column) * args.page_size + position) : -1;
+// Lists the chosen scores in the row's order, from `place` and up to k. Only some warps have any.
+template <class Chosen> DEVICE void list_in_order(int* out, u32 place, u32 k, const Logits& row, Chosen chosen) {
+  row.for_each([&](int first, const Run& values) {
+    u32 count = 0;
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) count += chosen(first + i, values[i]);
+    if (!agreed(count)) return;
+    const u32 through = running_sum(count);
+    u32 own = place + through - count;
+    place += __shfl_sync(ALL_LANES, through, 31);
+#pragma unroll
+    for (int i = 0; i < RUN; ++i)
+      if (chosen(first + i, values[i]) && own < k) out[own++] = first + i;
+  });
 }
 
-// Lists, from `start` and up to k, the scores whose kind_of is 0 and then those whose is 1. Returns the end of the list.
-template <class Kind> DEVICE int list(const TopKArgs& args, Team& team, const Logits& row, int start, Kind kind_of) {
-  const auto counts_of = [&](int first, const Run& values) {  // of both kinds, in 16 bits each
-    u32 counts = 0;
+// Lists what is above `last` and what equals it, and returns how many. Each lane writes a run of its own.
+DEVICE u32 list(int* out, u32 k, Team& team, const Logits& row, float last) {
+  u32 above = 0, equal = 0;
+  row.for_each([&](int, const Run& values) {
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) counts += kind_of(first + i, values[i]) == 0 ? 1 : kind_of(first + i, values[i]) == 1 ? 1 << 16 : 0;
-    return counts;
-  };
-  u64 own = 0;
-  row.for_each([&](int first, const Run& values) {
-    const u32 counts = counts_of(first, values);
-    own += u64(counts >> 16) << 32 | counts & 0xffff;
+    for (float value : values) above += value > last, equal += value == last;
   });
-  const Totals totals = team.sum(own);
-  u32 next[2] = {start + u32(totals.before), start + u32(totals.all) + u32(totals.before >> 32)};
-  int* out = args.out + i64(team.index) * args.k;
+  const Totals totals = team.sum(u64(equal) << 32 | above);
+  u32 place = u32(totals.before) + running_sum(above) - above;
   row.for_each([&](int first, const Run& values) {
-    const u32 counts = counts_of(first, values), through = running_sum(counts), before = through - counts;
-    u32 places[2] = {next[0] + (before & 0xffff), next[1] + (before >> 16)};
-    const u32 all = __shfl_sync(ALL_LANES, through, 31);
-    next[0] += all & 0xffff, next[1] += all >> 16;
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
-      const int kind = kind_of(first + i, values[i]);
-      const u32 place = kind == 0 ? places[0]++ : kind == 1 ? places[1]++ : args.k;
-      if (place < args.k) out[place] = result_for(args, team.index, first + i);
+      if (values[i] > last) out[place] = first + i;
+      place += values[i] > last;
     }
   });
-  return least<u32>(start + u32(totals.all) + u32(totals.all >> 32), args.k);
+  place = u32(totals.all) + u32(totals.before >> 32);
+  if (totals.own >> 32 && place < k) list_in_order(out, place, k, row, [&](int, float value) { return value == last; });
+  return min(u32(totals.all) + u32(totals.all >> 32), k);
+}
+
+DEVICE u32 list_nans(int* out, u32 start, u32 k, Team& team, const Logits& row) {
+  const auto is_nan = [&](int position, float value) { return value != value && position < row.vocabulary; };
+  u32 count = 0;
+  row.for_each([&](int first, const Run& values) {
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) count += is_nan(first + i, values[i]);
+  });
+  const Totals totals = team.sum(count);
+  list_in_order(out, start + u32(totals.before), k, row, is_nan);
+  return min(start + u32(totals.all), k);
+}
+
+DEVICE int slot_of(const TopKArgs& args, int sequence, u32 position) {
+  const u32 column = position / u32(args.page_size);
+  const i64 page = args.table.at(sequence, column);
+  return u64(page) < u64(args.pages) ? int((page - column) * args.page_size + position) : -1;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) top_k(const __grid_constant__ TopKArgs args) {
@@ -69,9 +86,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) top_k(const __gr
     const float top = value_of(team.largest(key_of(row.peak()), 0).x);
     last = search.kth_largest(team, row, args.k, minus_infinity(), top);
   }
-  int end = list(args, team, row, 0, [&](int, float value) { return value > last ? 0 : value == last ? 1 : 2; });
-  if (end < min(length, args.k) && !args.table.exists())
-    end = list(args, team, row, end, [&](int position, float value) { return value != value && position < length ? 0 : 2; });
-  for (i64 place = end + team.rank * THREADS + threadIdx.x; place < args.k; place += team.blocks * THREADS)
-    args.out[i64(team.index) * args.k + place] = -1;
+  int* out = args.out + i64(team.index) * args.k;
+  int end = list(out, args.k, team, row, last);
+  const int thread = team.rank * THREADS + threadIdx.x, threads = team.blocks * THREADS;
+  if (args.table.exists()) {
+    team.sync();
+    for (int place = thread; place < end; place += threads) out[place] = slot_of(args, args.sequences[team.index], out[place]);
+  } else if (end < min(length, args.k)) {
+    end = list_nans(out, end, args.k, team, row);
+  }
+  for (int place = end + thread; place < args.k; place += threads) out[place] = -1;
 }

@@ -49,11 +49,13 @@ def test_grouped_rows_that_are_not_16_bytes_apart(place, rng, format, latent_dim
         {"format": "fp8_grouped", "page_size": 5},
         {"format": "int8_grouped", "dtype": "float16", "rope_dim": 32},
         {"format": "int8_grouped", "rope_dim": 0},
+        {"format": "fp8_grouped", "page_size": 48},
+        {"format": "fp8", "page_size": 8},
         {"page_size": 1},
     ],
     ids=str,
 )
-def test_rows_that_are_fetched_one_by_one(gpu, rng, settings):
+def test_8_bit_rows_and_odd_pages(gpu, rng, settings):
     """On Hopper these run several tiles, and so several short sequences, ahead."""
     Batch(gpu, rng, [9000, 70, 0, 2000], [1, 3, 1, 2], 128, padding=1, **settings).check()
     Batch(gpu, rng, rng.integers(100, size=1300), heads=2, **{"page_size": 16, **settings}).check()

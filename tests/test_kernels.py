@@ -93,6 +93,7 @@ def decode_kinds(target):
     yield Kind(decode.PORTABLE, target, RowType(512, 128))
     yield Kind(decode.FLOAT32, target, RowType(512, 128), "float32")
     if target.hopper:
+        yield from (Kind(decode.HOPPER, target, row_of(format)) for format in ("fp8", "fp8_grouped", "int8_grouped"))
         yield Kind(decode.HOPPER, target, row_of("float16"), "float16")
         yield Kind(decode.HOPPER, target, row_of("fp8", 256, 32), "float16", by_rows=True)
         yield Kind(decode.HOPPER, target, row_of("bfloat16", 256, 0), by_rows=True)

@@ -31,10 +31,11 @@ def _inline(path: Path, seen: set[str]) -> list[str]:
     if path.name in seen:
         return []
     seen.add(path.name)
-    lines = [f'#line 1 "{path.name}"']
+    lines, conditions = [f'#line 1 "{path.name}"'], 0
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
-        if match := _INCLUDE.match(line):
-            lines += [*_inline(path.with_name(match[1]), seen), f'#line {number + 1} "{path.name}"']
+        conditions += line.startswith("#if") - line.startswith("#endif")
+        if match := _INCLUDE.match(line):  # what one branch of an #if includes, another has not seen
+            lines += [*_inline(path.with_name(match[1]), set(seen) if conditions else seen), f'#line {number + 1} "{path.name}"']
         else:
             lines.append("" if line == "#pragma once" else line)
     return lines

@@ -68,11 +68,11 @@ class Kind(NamedTuple):
             "BY_ROWS": int(self.by_rows),
             "SHARED_BYTES": (stages + staged) * tile + rest,
         }
-        own |= {"TUNE_EARLY": TUNE[0] if staged else 0, "TUNE_SLACK": TUNE[1], "TUNE_FENCE": TUNE[2]}
-        return [self._variant(64, CLUSTER=blocks, **own) for blocks in ((1,) if self.by_rows else (1, 2))]
+        own |= {"STAGED": int(staged), "TUNE_SHADOW": TUNE[2], "TUNE_A": TUNE[0] if staged or self.by_rows else 0, "TUNE_B": TUNE[1] if staged or self.by_rows else self.row.latent_dim - 64}
+        return [self._variant(64, CLUSTER=blocks, **own) for blocks in ((1,) if self.by_rows or staged else (1, 2))]
 
 
-TUNE = [1, 6, 1]
+TUNE = [128, 448, 1]
 DEFAULT = [
     *Kind(HOPPER, Target()).variants(),
     *Kind(PORTABLE, Target()).variants(),
@@ -99,7 +99,7 @@ def choose(target: Target, pool: Pool, dtype: str, alignment: int = 16, sparse: 
         row.rope_dim % 32 == 0 if narrow_rope else row.rope == dtype or not row.rope_dim
     )
     if kind.name == PORTABLE and target.hopper and latent_fits and rope_fits and row.alignment == alignment == 16:
-        return kind._replace(name=HOPPER, by_rows=sparse or narrow_latent or not tensor_maps.can_describe(pool))
+        return kind._replace(name=HOPPER, by_rows=sparse or not tensor_maps.can_describe(pool))
     return kind
 
 

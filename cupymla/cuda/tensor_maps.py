@@ -14,7 +14,7 @@ from ..toolkit import check, driver
 from .loader import Block
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
-_FAR = 2**30
+_STAGED_ROWS, _FAR = 16, 2**30
 
 
 def _page_stride(part: Array) -> int:
@@ -22,16 +22,16 @@ def _page_stride(part: Array) -> int:
 
 
 def can_describe(pool: Pool) -> bool:
-    """Whether TMA can copy the pool's rows in whole atoms. Alignment is the caller's to check."""
-    strides = [
-        stride for part in (pool.latent, pool.rope) if part.shape[2] for stride in (_page_stride(part), part.strides[1])
-    ]
-    return pool.page_size % _ATOM_ROWS == 0 and all(0 < stride < 2**37 for stride in strides)
+    """Whether TMA can copy the pool's rows in whole boxes. The alignment of latent and rope is the caller's to check."""
+    strides = [stride for part in pool.parts if part.shape[2] for stride in (_page_stride(part), part.strides[1])]
+    rows = _STAGED_ROWS if ITEM_BYTES[pool.latent.dtype] == 1 else _ATOM_ROWS
+    scales_fit = pool.scales.shape[2] in (0, 4) and pool.scales.alignment == 16
+    return pool.page_size % rows == 0 and scales_fit and all(0 < stride < 2**37 and stride % 16 == 0 for stride in strides)
 
 
 @functools.lru_cache(maxsize=256)
 def _encode(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
-    """A map of 16-bit elements with the 128-byte swizzle. Axes go from the contiguous one up."""
+    """A map of 16-bit elements, with the swizzle of its boxes' width. Axes go from the contiguous one up."""
     encoded = check(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -42,7 +42,7 @@ def _encode(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tup
             [driver.cuuint32_t(each) for each in box],
             [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{2 * box[0]}B' if box[0] > 8 else 'NONE'}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -69,8 +69,21 @@ def _paged_map(part: Array, box_rows: int) -> bytes:
     return _encode(part.ptr, shape, strides, (_ATOM_COLUMNS, _ATOM_ROWS, shape[2], box_rows // _ATOM_ROWS, 1))
 
 
+def _staged_map(part: Array, box_bytes: int) -> bytes:
+    pages, page_size, width = part.shape
+    if not width:
+        return bytes(128)
+    row_bytes = width * ITEM_BYTES[part.dtype]
+    shape = min(row_bytes, 128) // 2, page_size, -(-row_bytes // 128), pages, 1
+    box = min(box_bytes, 128) // 2, _STAGED_ROWS, -(-box_bytes // 128), 1, 1
+    return _encode(part.ptr, shape, (part.strides[1], 128, _page_stride(part), 16), box)
+
+
 def pool_maps(pool: Pool) -> Block:
-    """`PoolMaps` in tiles_sm90.cuh."""
+    """`PoolMaps` in boxes_sm90.cuh for 8-bit rows, otherwise in pages_sm90.cuh."""
+    if ITEM_BYTES[pool.latent.dtype] == 1:
+        box_bytes = pool.latent_dim // 2, 128 if pool.format.group else pool.rope_dim, 16
+        return Block(b"".join(map(_staged_map, pool.parts, box_bytes)))
     box_rows = math.gcd(pool.page_size, _LARGEST_BOX_ROWS)
     return Block(_paged_map(pool.latent, box_rows) + _paged_map(pool.rope, box_rows) + struct.pack("@i60x", box_rows))
 
