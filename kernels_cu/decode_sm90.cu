@@ -1,8 +1,8 @@
-// Decode on Hopper: 64 query rows against tiles of 64 cached rows, one persistent block a multiprocessor.
+// Decode on Hopper: ROWS (64 or 32) query rows against tiles of 64 cached rows, one persistent block a multiprocessor.
 //
 // Three warpgroups:
 //   scorer    holds the queries in registers, multiplies them by a tile, and leaves softmax weights in it
-//   2 mixers  each hold half the columns of the 64 x LATENT float32 output, and add weights * tile
+//   2 mixers  each hold half the columns of the float32 output (output_sm90.cuh), and add weights * tile
 // Between their products the mixers also step through the plan (decode_plan.cuh) and refill the ring of tiles
 // from a source (tiles_sm90.cuh). A fourth warpgroup would not fit the registers.
 //
@@ -11,10 +11,13 @@
 // the mixers' products fill the tensor cores during its softmax. With CLUSTER = 2, two blocks take
 // 128 rows of one sequence and share every copy, which halves the traffic from L2.
 //
+// 8-bit rows leave room for only two tiles, so a mixer must widen the tile after next between its product with
+// this one and the scorer's next turn. The first mixer therefore gets the weights at once, and the scorer starts
+// on its columns while the second still widens its own.
+//
 // Shared memory: STAGES tiles of (LATENT + 64) * 128 bytes, 10 KB of queries, 1 KB of bookkeeping and the source's
 // own: all 227 KB at 512 + 64. Limits: LATENT 256 or 512, ROPE up to 64, T of 16 bits.
-#include "decode_store.cuh"
-#include "tiles_sm90.cuh"
+#include "output_sm90.cuh"
 #if BY_ROWS
 #include "rows_sm90.cuh"
 #elif STAGED
@@ -28,7 +31,7 @@ constexpr int SLACK = 6;  // weights may reach 2^6 before the mixers have to res
 // ptxas keeps 26 of a thread's registers from wgmma. That leaves the scorer room for the scores and
 // all latent columns but the last 16, which stay in shared memory with the rope columns.
 constexpr int SCORER_REGISTERS = 184, MIXER_REGISTERS = 160, HELD_COLUMNS = LATENT - 16;
-static_assert(ROWS == 64 && THREADS == 384 && ROPE <= 64 && sizeof(T) == 2);
+static_assert((ROWS == 64 || ROWS == 32) && THREADS == 384 && ROPE <= 64 && sizeof(T) == 2);
 static_assert(sizeof(Shared) + Source::BYTES == SHARED_BYTES);
 
 // ---- Scorer
@@ -72,25 +75,24 @@ DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, con
   sync_threads(SCORER_BARRIER, 128);
 }
 
-// scores = queries * tile^T, once the tile's first half has landed. `near_end` is called shortly before the products end.
+// scores = queries * tile^T, once the tile's first part has landed. `near_end` is called shortly before the products end.
 template <class Callback>
 DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& shared, Ring<STAGES> stage,
-                            Callback send_note) {
+                            Callback near_end) {
   const Tile& tile = shared.tiles[stage.index];
   const Operand keys(shared_address(tile.latent), Tile::DOWN), keys_rope(shared_address(tile.rope), ATOM_BYTES);
   const Operand q_rope(shared_address(shared.q_rope), ATOM_BYTES);
-  if (BY_ROWS && !STAGED) shared.landed[stage.index][HALVES - 1].wait(stage.parity), fence_for_async_reads();
-  fence_registers();
 #pragma unroll
-  for (int column = 0; column < HELD_COLUMNS; column += 16) {
-    if (STAGED && column == MIXER_COLUMNS) {
-      shared.landed[stage.index][HALVES - 1].wait(stage.parity);
-      if (BY_ROWS && GROUP) fence_for_async_reads();  // for the rope, which no thread wrote
-      fence_registers();
+  for (int part = 0; part < PARTS; ++part) {
+    if (part > 0) shared.landed[stage.index][part].wait(stage.parity);
+    if (BY_ROWS && part == PARTS - 1) fence_for_async_reads();  // cp.async's threads cannot
+    fence_registers();
+#pragma unroll
+    for (int column = 0; column < HELD_COLUMNS; column += 16) {
+      if (Tile::part_of(column) != part) continue;
+      product<T, AS_KEYS>(scores, q[column / 16], keys.at(Tile::column_offset(column)), column == 0);
+      if (column == HELD_COLUMNS - TUNE_B) near_end();
     }
-    product<T, AS_KEYS>(scores, q[column / 16], keys.at(Tile::column_offset(column)), column == 0);
-    if (HALVES > 1 && column == TUNE_A) send_note(0);
-    if (column == TUNE_B) send_note(HALVES - 1);
   }
   product<T, AS_KEYS>(scores, narrow_operand(shared_address(shared.q_last)),
                       keys.at(Tile::column_offset(HELD_COLUMNS)));
@@ -135,14 +137,12 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int 
     for (int half = 0; half < 2; ++half)
       if (lane_id() % 4 == 0) shared.notes[note.index].factors[first_row + fragment_row(half)] = factors[half];
     __syncwarp();
-    if (HALVES > 1 && TUNE_A < 0) shared.notes[note.index].sent[0].arrive(lane_id() == 0);
+    if (STAGED) shared.notes[note.index].sent[0].arrive(lane_id() == 0);
     note.advance();
     unsent = true;
   };
-  const auto send_to = [&](int half) { shared.notes[note.index ^ 1].sent[half].arrive(unsent && lane_id() == 0); };
   const auto send_note = [&] {
-    if (HALVES > 1 && TUNE_A >= 0) send_to(0);
-    send_to(HALVES - 1);
+    shared.notes[note.index ^ 1].sent[STAGED].arrive(unsent && lane_id() == 0);
     unsent = false;
   };
 
@@ -160,7 +160,7 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int 
         shared.landed[stage.index][0].wait(stage.parity);
       }
       float scores[32];
-      multiply_scores(scores, q, shared, stage, send_to);
+      multiply_scores(scores, q, shared, stage, send_note);
       sync_threads(SCORER_BARRIER, 128);  // no warp reads the tile's keys any more
 
       if (SPARSE) {
@@ -199,16 +199,17 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first
   u32 notes = 0;
 
   shared.agenda.for_each([&](const Segment& segment) {
-    float out[MIXER_COLUMNS / 2] = {};
+    Output out;
     const auto apply_note = [&] {
       Note& received = shared.notes[notes % 2];
-      received.sent[half % HALVES].wait(notes / 2 % 2);
-      const float factors[2] = {received.factors[first_row + fragment_row(0)],
-                                received.factors[first_row + fragment_row(1)]};
+      received.sent[STAGED && half].wait(notes / 2 % 2);
+      float factors[Output::FACTORS];
+#pragma unroll
+      for (int i = 0; i < Output::FACTORS; ++i) factors[i] = received.factors[Output::row_of(first_row, i)];
       const bool matters = changes_any_row(factors);
       received.read.arrive(lane_id() == 0);
       ++notes;
-      if (matters) scale_rows(out, factors);
+      if (matters) out.rescale(factors);
     };
 
     for (int left = uniform(segment.end - segment.begin); left > 0; --left, stage.advance()) {
@@ -216,20 +217,18 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first
       const Operand weights(shared_address(tile.rope), ATOM_BYTES);
       const Operand values(shared_address(tile.latent) + Tile::column_offset(first_column), Tile::DOWN);
       apply_note();
-      begin_products(out);
-#pragma unroll
-      for (int key = 0; key < KEYS; key += 16)
-        product<T, AS_VALUES>(out, weights.at(2 * key), values.at(key / 8 * Tile::DOWN));
+      begin_products(out.values);
+      out.add(weights, values);
       commit_products();
       source.meanwhile(stage);
       await_products<0>();
-      pin(out);
+      pin(out.values);
 
       shared.freed[stage.index].arrive_everywhere<CLUSTER>();
       source.refill(stage);
     }
     apply_note();
-    store_output(args, segment, recomputed(first_row), first_column, MIXER_COLUMNS, out);
+    out.store(args, segment, recomputed(first_row), first_column);
   });
 }
 
@@ -246,10 +245,10 @@ CLUSTERED_KERNEL decode_sm90(const __grid_constant__ DecodeArgs args, const __gr
     for (Barrier& posted : shared.agenda.posted) posted.init(1);
     for (Barrier& freed : shared.freed) freed.init(8 * CLUSTER);
     for (Note& note : shared.notes) note.read.init(8);
-    for (int half = 0; half < HALVES; ++half) {
-      for (Note& note : shared.notes) note.sent[half].init(4);
-      for (auto& landed : shared.landed) landed[half].init(Source::arrivals(half));
-    }
+    for (Note& note : shared.notes)
+      for (Barrier& sent : note.sent) sent.init(4);
+    for (auto& landed : shared.landed)
+      for (int part = 0; part < PARTS; ++part) landed[part].init(Source::arrivals(part));
   }
   publish_barriers<CLUSTER>();
   await_earlier_kernels();

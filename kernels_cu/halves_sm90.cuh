@@ -1,7 +1,7 @@
-// What the sources share in which a tile lands in halves: rows_sm90.cuh and boxes_sm90.cuh.
+// What the sources share in which every mixer warp fetches: rows_sm90.cuh and boxes_sm90.cuh.
 //
 // Each mixer warp looks after 16 rows of the columns that its own warpgroup multiplies, so it need not wait for
-// the other to refill them. The second mixer also brings the rope, once both have used the weights in its place.
+// the other to refill them. The first mixer also brings the rope, once both have used the weights in its place.
 //
 // 8-bit rows wait in the warp's own staging, two tiles ahead, and are widened to T, with their group's scale,
 // when their tile is free. There is no room to stage a 16-bit rope beside them: it is brought into L2 with them,
@@ -22,20 +22,23 @@ template <int COLUMNS> struct StagedRows {
   }
 
   // Lane l widens half l / 16 of row l % 16, to atoms that lie `down` bytes apart along the rows from `to`.
-  DEVICE void widen_to(u32 to, u32 down, u32 lane, float scale) const {
+  // It calls `await_room` before its first store, and `halfway`.
+  template <class Wait, class Callback>
+  DEVICE void widen_to(u32 to, u32 down, u32 lane, float scale, Wait await_room, Callback halfway) const {
+    // Beside wgmma a load takes hundreds of clocks, so they run as many half pieces ahead as there are registers for.
+    constexpr int AHEAD = ROWS < 64 ? 2 * PIECES : GROUP ? 1 : 2;
     const u32 column = lane / 16 * (COLUMNS / 2), from = address(lane % 16, column / 16);
     to += lane % 16 / 8 * down + column / 64 * ATOM_BYTES + swizzled(lane % 8, column % 64 / 8);
-    uint4 next = load_shared(from);
+    uint4 bytes[PIECES];
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece) {
-      const uint4 bytes = next;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (half == (GROUP != 0) && piece + 1 < PIECES) next = load_shared(from ^ (piece + 1) * 16);  // as early as registers allow
-        const uint2 low = widen_four<LATENT_T, T, GROUP != 0>(half ? bytes.z : bytes.x, scale);
-        const uint2 high = widen_four<LATENT_T, T, GROUP != 0>(half ? bytes.w : bytes.y, scale);
-        store_shared((to ^ (2 * piece + half) % 8 * 16) + piece / 4 * ATOM_BYTES, {low.x, low.y, high.x, high.y});
-      }
+    for (int step = -AHEAD; step < 2 * PIECES; ++step) {
+      if (step == 0) await_room();
+      if (const int next = step + AHEAD; next % 2 == 0 && next < 2 * PIECES) bytes[next / 2] = load_shared(from ^ next * 8);
+      if (step < 0) continue;
+      const uint2 low = widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].z : bytes[step / 2].x, scale);
+      const uint2 high = widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].w : bytes[step / 2].y, scale);
+      store_shared((to ^ step % 8 * 16) + step / 8 * ATOM_BYTES, {low.x, low.y, high.x, high.y});
+      if (step + 1 == PIECES) halfway();
     }
   }
 };
@@ -46,8 +49,8 @@ struct alignas(ATOM_BYTES) Staging {
   union {
     StagedRows<ROPE> rope;
     struct {
-      float scales[2][16][4];  // each mixer's own copy
-      union {                  // of a late rope
+      float scales[16][4];
+      union {  // of a late rope
         const char* addresses[16];
         Place place;
       };
@@ -79,11 +82,11 @@ struct MixerWarp {
   DEVICE u32 rope_of(int stage) const { return shared_address(shared.tiles[stage].rope) + warp % 4 * 2 * ATOM_BYTES; }
   DEVICE int group_of(u32 lane) const { return (2 * half() + lane / 16) * LATENT / 512; }
 
-  // Until nobody reads this warp's part of the tile.
-  DEVICE void await_readers(Ring<STAGES> stage) const {
-    if (ROPE && half()) shared.freed[stage.index].wait(stage.parity);
-    else sync_threads(MIXER_BARRIER + half(), 128);
-  }
+  DEVICE bool brings_rope() const { return ROPE && !half(); }
+
+  // Until nobody reads this warp's part of a tile.
+  DEVICE void await_latent_readers() const { sync_threads(MIXER_BARRIER + half(), 128); }
+  DEVICE void await_rope_readers(Ring<STAGES> stage) const { shared.freed[stage.index].wait(stage.parity); }
 
   // Moves on to the next segment if this one has no more tiles. False if the block has none.
   DEVICE bool advance() {
@@ -102,14 +105,26 @@ struct MixerWarp {
 
   DEVICE bool has_staged() const { return agreed(next_tile >= -1); }
 
-  // Turns staged rows that have landed into this warp's part of a tile.
-  DEVICE void widen(int stage) const {
-    const u32 lane = this->lane();
-    const Staging& own = staging(stage);
-    own.latent[half()].widen_to(latent_of(stage), Tile::DOWN, lane, GROUP ? own.scales[half()][lane % 16][group_of(lane)] : 1.f);
-    if (STAGED_ROPE && half()) own.rope.widen_to(rope_of(stage), ATOM_BYTES, lane, 1.f);
+  DEVICE void publish(int stage, int part) const {
     fence_for_async_reads();
     __syncwarp();
-    shared.landed[stage][half()].arrive(lane == 0);
+    shared.landed[stage][part].arrive(lane() == 0);
+  }
+
+  // Turns staged rows that have landed into this warp's part of a tile, once the products of the stage's `earlier`
+  // lap are done. copy_rope(stage) sees to a late rope.
+  template <class Copy> DEVICE void widen(Ring<STAGES> earlier, Copy copy_rope) const {
+    const u32 lane = this->lane(), stage = earlier.index;
+    const Staging& own = staging(stage);
+    const float scale = GROUP ? own.scales[lane % 16][group_of(lane)] : 1.f;
+    own.latent[half()].widen_to(latent_of(stage), Tile::DOWN, lane, scale, [&] { await_latent_readers(); }, [&] {
+      if (half()) publish(stage, 1);
+    });
+    publish(stage, 2 * half());
+    if (!brings_rope()) return;
+    earlier.index = recomputed(stage);
+    if (LATE_ROPE) return await_rope_readers(earlier), copy_rope(earlier.index);
+    own.rope.widen_to(rope_of(stage), ATOM_BYTES, this->lane(), 1.f, [&] { await_rope_readers(earlier); }, [] {});
+    publish(stage, PARTS - 1);
   }
 };

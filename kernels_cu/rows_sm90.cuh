@@ -9,7 +9,7 @@ using PoolMaps = Pool;  // the kernel's third parameter, which this source does 
 struct Source : MixerWarp {
   static constexpr int STALE_ROWS = 1;
   // One for each warp, and one for each lane that copies straight to the tile.
-  static DEVICE constexpr int arrivals(int half) { return 4 + (!STAGED || (half && LATE_ROPE) ? 128 : 0); }
+  static DEVICE constexpr int arrivals(int part) { return !STAGED ? 8 + 256 : part < 2 || !ROPE ? 4 : LATE_ROPE ? 4 + 128 : 8; }
 
   const Pool& pool;
 
@@ -22,19 +22,20 @@ struct Source : MixerWarp {
     if (warp == PLANNER) shared.agenda.start(args);
 #pragma unroll 1
     for (u32 tile = 0; tile < (STAGED ? 2 * STAGES : STAGES); ++tile) {
-      if (STAGED && tile >= STAGES) unstage(tile % STAGES);
-      if (!STAGED || !TUNE_SHADOW || tile < 2 * STAGES - 1) fetch(tile % STAGES, tile / STAGES);
+      if (STAGED && tile >= STAGES) unstage({tile % STAGES, 1});
+      if (!STAGED || tile < 2 * STAGES - 1) fetch(tile % STAGES, tile / STAGES);
     }
   }
 
   DEVICE void meanwhile(Ring<STAGES> stage) {
-    if (STAGED && TUNE_SHADOW) fetch(stage.index ^ 1, stage.parity ^ stage.index ^ 1);
+    if (STAGED) fetch(stage.index ^ 1, stage.parity ^ stage.index ^ 1);
   }
 
   DEVICE void refill(Ring<STAGES> stage) {
-    await_readers(stage);
-    if (STAGED) unstage(stage.index);
-    if (!STAGED || !TUNE_SHADOW) fetch(stage.index, STAGED ? stage.parity : stage.parity ^ 1);
+    if (STAGED) return unstage(stage);
+    if (brings_rope()) await_rope_readers(stage);
+    else await_latent_readers();
+    fetch(stage.index, stage.parity ^ 1);
   }
 
   // Copies PIECES pieces of each of the warp's rows, eight lanes to a row. Lane l gives the address of row l, or null.
@@ -69,15 +70,15 @@ struct Source : MixerWarp {
         Staging& own = staging(stage);
         copy_rows<MIXER_COLUMNS / 16>(latent, lane, [&](u32 row, u32 piece) { return own.latent[half()].address(row, piece); });
         if (GROUP && (LATENT == 512 || lane < 16))
-          copy_word_async(shared_address(&own.scales[half()][lane % 16][group_of(lane)]), row_of(pool.scales, 4 * group_of(lane)));
-        if (ROPE && half()) stage_rope(own, row_of(pool.rope, 0), lane);
+          copy_word_async(shared_address(&own.scales[lane % 16][group_of(lane)]), row_of(pool.scales, 4 * group_of(lane)));
+        if (brings_rope()) stage_rope(own, row_of(pool.rope, 0), lane);
       } else {
         copy_rows<MIXER_COLUMNS / 8>(latent, lane, [&](u32 row, u32 piece) {
           return latent_of(stage) + row / 8 * Tile::DOWN + piece / 8 * ATOM_BYTES + swizzled(row % 8, piece % 8);
         });
-        if (ROPE && half()) copy_rope(stage, row_of(pool.rope, 0), lane);
-        shared.landed[stage][half()].arrive_after_copies();
-        shared.landed[stage][half()].arrive(lane == 0);
+        if (brings_rope()) copy_rope(stage, row_of(pool.rope, 0), lane);
+        shared.landed[stage][0].arrive_after_copies();
+        shared.landed[stage][0].arrive(lane == 0);
       }
     }
     if (STAGED) commit_copies();
@@ -91,14 +92,13 @@ struct Source : MixerWarp {
       if (rope) prefetch_sector(rope + least<u32>(byte + lane / 16 * 32, 2 * ROPE - 1));
   }
 
-  DEVICE void unstage(int stage) const {
+  DEVICE void unstage(Ring<STAGES> stage) const {
     if (!has_staged()) return;
     await_copies_but<1>();
     __syncwarp();
-    if (LATE_ROPE && half()) {
-      copy_rope(stage, staging(stage).addresses[lane() % 16], lane());
-      shared.landed[stage][1].arrive_after_copies();
-    }
-    widen(stage);
+    widen(stage, [&](int index) {
+      copy_rope(index, staging(index).addresses[lane() % 16], lane());
+      shared.landed[index][PARTS - 1].arrive_after_copies();
+    });
   }
 };

@@ -7,7 +7,7 @@
 //   start()       called by every mixer warp
 //   meanwhile(stage) called by every mixer warp whose products with a stage are under way
 //   refill(stage) called by every mixer warp that has finished with a stage, and has said so
-//   arrivals(half) at a tile's barrier; BYTES of shared memory after Shared; STALE_ROWS, see clear_stale_rows
+//   arrivals(part) at a tile's barrier; BYTES of shared memory after Shared; STALE_ROWS, see clear_stale_rows
 //
 // Parameters: STAGES; BY_ROWS and STAGED, which choose the source. Staged rows wait as they are stored, in 8 bits.
 #pragma once
@@ -15,7 +15,7 @@
 #include "sm90.cuh"
 
 constexpr int KEYS = 64, MIXER_COLUMNS = LATENT / 2;
-constexpr int HALVES = BY_ROWS || STAGED ? 2 : 1;  // in which a tile lands; the rope comes with the last
+constexpr int PARTS = STAGED ? 3 : 1;           // in which a tile lands
 constexpr int POSTS = STAGED ? 7 : STAGES + 3;  // a source is some tiles, so at most as many segments, ahead
 
 struct alignas(ATOM_BYTES) Tile {
@@ -26,6 +26,11 @@ struct alignas(ATOM_BYTES) Tile {
 
   // Where row 0 has this column, from the start of `latent`.
   static DEVICE constexpr u32 column_offset(int column) { return column / 64 * ATOM_BYTES + column % 64 * 2; }
+
+  // The first mixer's columns land first. The second's come in two parts, and the rope with the last.
+  static DEVICE constexpr int part_of(int column) {
+    return PARTS == 1 || column < MIXER_COLUMNS ? 0 : column % (LATENT / 4) < LATENT / 8 ? 1 : 2;
+  }
 };
 
 // The segments that the plan has given so far. One without tiles ends the list.
@@ -61,16 +66,16 @@ struct Agenda {
 // A factor for each row of the output, from scorer to mixers. One comes with each tile's weights, to
 // rescale what was summed so far, and one after a segment's last tile, to normalise.
 struct Note {
-  float factors[ROWS];
-  Barrier sent[HALVES], read;
+  float factors[64];
+  Barrier sent[STAGED ? 2 : 1], read;
 };
 
 struct Shared {
   Tile tiles[STAGES];
-  u8 q_rope[ROWS * 128], q_last[ROWS * 32];
+  u8 q_rope[64 * 128], q_last[64 * 32];
   Note notes[2];
   Agenda agenda;
-  Barrier landed[STAGES][HALVES], freed[STAGES];
+  Barrier landed[STAGES][PARTS], freed[STAGES];
   union {
     struct {
       int post, tile;

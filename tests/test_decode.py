@@ -59,6 +59,7 @@ def test_8_bit_rows_and_odd_pages(gpu, rng, settings):
     """On Hopper these run several tiles, and so several short sequences, ahead."""
     Batch(gpu, rng, [9000, 70, 0, 2000], [1, 3, 1, 2], 128, padding=1, **settings).check()
     Batch(gpu, rng, rng.integers(100, size=1300), heads=2, **{"page_size": 16, **settings}).check()
+    Batch(gpu, rng, [9000, 70, 0, 2000], [1, 3, 1, 0], 21, **settings).check()
     batch = Batch(gpu, rng, [300, 64, 7], [64, 5, 7], 3, **settings)
     batch.check(tree_mask=rng.integers(0, 2**64, len(batch.q), np.uint64))
 

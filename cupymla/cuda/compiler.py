@@ -35,7 +35,10 @@ def _inline(path: Path, seen: set[str]) -> list[str]:
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
         conditions += line.startswith("#if") - line.startswith("#endif")
         if match := _INCLUDE.match(line):  # what one branch of an #if includes, another has not seen
-            lines += [*_inline(path.with_name(match[1]), set(seen) if conditions else seen), f'#line {number + 1} "{path.name}"']
+            lines += [
+                *_inline(path.with_name(match[1]), set(seen) if conditions else seen),
+                f'#line {number + 1} "{path.name}"',
+            ]
         else:
             lines.append("" if line == "#pragma once" else line)
     return lines

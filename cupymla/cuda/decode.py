@@ -68,11 +68,12 @@ class Kind(NamedTuple):
             "BY_ROWS": int(self.by_rows),
             "SHARED_BYTES": (stages + staged) * tile + rest,
         }
-        own |= {"STAGED": int(staged), "TUNE_SHADOW": TUNE[2], "TUNE_A": TUNE[0] if staged or self.by_rows else 0, "TUNE_B": TUNE[1] if staged or self.by_rows else self.row.latent_dim - 64}
-        return [self._variant(64, CLUSTER=blocks, **own) for blocks in ((1,) if self.by_rows or staged else (1, 2))]
+        own |= {"STAGED": int(staged), "TUNE_B": TUNE[0] if staged else 48}
+        sizes = ((32, 1), (64, 1)) if staged else ((64, 1),) if self.by_rows else ((64, 1), (64, 2))
+        return [self._variant(rows, CLUSTER=blocks, **own) for rows, blocks in sizes]
 
 
-TUNE = [128, 448, 1]
+TUNE = [48]
 DEFAULT = [
     *Kind(HOPPER, Target()).variants(),
     *Kind(PORTABLE, Target()).variants(),
@@ -119,6 +120,8 @@ class _Route:
     wide: _Launch
     rows: int
     """That the narrow variant takes at once."""
+    most_odd_groups: int
+    """The wide variant takes such groups in pairs, which wastes too much of an odd number up to this."""
     pool: Block
     maps: Block
 
@@ -139,7 +142,8 @@ def _route(device: int, pool: Pool, dtype: str, alignment: int, sparse: bool) ->
     loader.build_together(*{module for variant in choices for module in variant})
     launches = [_load(name, variant, device) for variant in choices]
     maps = tensor_maps.pool_maps(pool) if name == HOPPER and not kind.by_rows else pool_struct  # which is not read
-    return _Route(launches[0], launches[-1], choices[0].attend.parameters["ROWS"], pool_struct, maps)
+    narrow = choices[0].attend.parameters
+    return _Route(launches[0], launches[-1], narrow["ROWS"], 1 if narrow.get("STAGED") else 5, pool_struct, maps)
 
 
 class Call:
@@ -206,9 +210,8 @@ def decode(
     if key not in pool.prepared:
         pool.prepared[key] = _route(side.device, pool, out.dtype, out.alignment, sparse)
     route: _Route = pool.prepared[key]
-    # The wide variant takes groups of rows in pairs, which wastes too much of a small odd number.
     groups = -(-tokens * heads // (route.rows * (batch or 1)))
-    launch = route.wide if groups % 2 == 0 or groups > 5 else route.narrow
+    launch = route.wide if groups % 2 == 0 or groups > route.most_odd_groups else route.narrow
 
     given = q_latent, q_rope, table, seq_lens, cu_q_lens, tree_mask, out
     tensors = [inputs.tensor(each) for each in (inputs.rows(side, q_latent), inputs.rows(side, q_rope), out)]

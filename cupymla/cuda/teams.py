@@ -8,7 +8,6 @@ from . import inputs, loader
 from .loader import Module, Target
 
 _LEAST_SHARE_BYTES = 8192
-FORCE = [0]
 
 
 def module(file: str, target: Target, dtype: str, **own: object) -> Module:
@@ -33,5 +32,4 @@ def launch(side: Side, kernels: Module, name: str, teams: int, row_bytes: int, a
         or (2 * blocks * teams <= toolkit.multiprocessors(side.device) and row_bytes >= 2 * blocks * _LEAST_SHARE_BYTES)
     ):
         blocks *= 2
-    blocks = FORCE[0] or blocks
     kernel.launch(side.stream, teams * blocks, arguments, blocks)

@@ -26,7 +26,9 @@ def can_describe(pool: Pool) -> bool:
     strides = [stride for part in pool.parts if part.shape[2] for stride in (_page_stride(part), part.strides[1])]
     rows = _STAGED_ROWS if ITEM_BYTES[pool.latent.dtype] == 1 else _ATOM_ROWS
     scales_fit = pool.scales.shape[2] in (0, 4) and pool.scales.alignment == 16
-    return pool.page_size % rows == 0 and scales_fit and all(0 < stride < 2**37 and stride % 16 == 0 for stride in strides)
+    return (
+        pool.page_size % rows == 0 and scales_fit and all(0 < stride < 2**37 and stride % 16 == 0 for stride in strides)
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,7 +84,7 @@ def _staged_map(part: Array, box_bytes: int) -> bytes:
 def pool_maps(pool: Pool) -> Block:
     """`PoolMaps` in boxes_sm90.cuh for 8-bit rows, otherwise in pages_sm90.cuh."""
     if ITEM_BYTES[pool.latent.dtype] == 1:
-        box_bytes = pool.latent_dim // 2, 128 if pool.format.group else pool.rope_dim, 16
+        box_bytes = pool.latent_dim, 128 if pool.format.group else pool.rope_dim, 16
         return Block(b"".join(map(_staged_map, pool.parts, box_bytes)))
     box_rows = math.gcd(pool.page_size, _LARGEST_BOX_ROWS)
     return Block(_paged_map(pool.latent, box_rows) + _paged_map(pool.rope, box_rows) + struct.pack("@i60x", box_rows))
