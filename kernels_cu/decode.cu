@@ -4,65 +4,38 @@
 // to tiles of 32 cached rows. Four warps share each 16 query rows, so that queries and output both fit
 // in registers: each multiplies a quarter of the columns, they add their scores up in shared memory,
 // each repeats the small softmax, and each sums a quarter of the output's columns.
-// While one tile is used the next arrives, by cp.async, or converted to T if it is stored otherwise.
+// While one tile is used the next arrives, by cp.async: see tile_sm80.cuh, or with NARROW narrow_tile_sm80.cuh.
 //
-// Shared memory: two tiles of 32 * (2 * (LATENT + ROPE) + 16) bytes and 2 KB a warp: at most 97 KB.
+// Shared memory: two tiles of up to 32 * (2 * (LATENT + ROPE) + 16) bytes and 2 KB a warp: at most 97 KB.
 // Limits: widths are multiples of 16, up to 512 + 128; T has 16 bits.
 #include "decode_plan.cuh"
-#include "decode_store.cuh"
 #include "rows_sm80.cuh"
 
-constexpr int KEYS = 32, WIDTH = LATENT + ROPE;
-constexpr int PITCH = 2 * WIDTH + 16;
-constexpr int SCORE_STEPS = ceil_div(WIDTH / 16, 4), OUT_STEPS = ceil_div(LATENT / 16, 4);  // of 16 columns, a warp
-constexpr bool STORED_AS_T = same<LATENT_T, T> && same<ROPE_T, T> && POOL_ALIGN == 16;
+constexpr int KEYS = 32, ROW_THREADS = THREADS / KEYS;  // that fetch one row
 static_assert(THREADS == ROWS / 16 * 128 && CLUSTER == 1);
+#if NARROW
+#include "narrow_tile_sm80.cuh"
+#else
+#include "tile_sm80.cuh"
+#endif
 
 struct Shared {
-  u8 tiles[2][KEYS][PITCH];
+  Tile tiles[2];
   float4 partial_scores[ROWS / 16][4][4][32];  // [row group][quarter][register / 4][lane]
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
-
-constexpr int ROW_THREADS = THREADS / KEYS;  // that fetch one row
 
 DEVICE Place look_up(const DecodeArgs& args, const Pool& pool, const Segment& segment, int tile) {
   const int key = tile * KEYS + threadIdx.x / ROW_THREADS;
   return tile < segment.end ? args.find(pool, segment, key) : NOWHERE;
 }
 
-DEVICE void fetch(u8 (&tile)[KEYS][PITCH], const Pool& pool, Place place) {
-  u8* row = tile[threadIdx.x / ROW_THREADS];
-#pragma unroll
-  for (int first = 0; first < ROW_OCTETS; first += ROW_THREADS) {
-    const int index = first + threadIdx.x % ROW_THREADS;
-    if (index >= ROW_OCTETS) break;
-    if constexpr (STORED_AS_T) {
-      const bool rope = index >= LATENT_OCTETS;
-      const char* from = (rope ? pool.rope : pool.latent).at(max(place.page, 0), place.row);
-      copy_async(shared_address(row + 16 * index), from + 16 * (rope ? index - LATENT_OCTETS : index), place.exists());
-    } else {
-      Octet values;
-      pool.load(values, place, index);
-      store_floats<T, 16>(reinterpret_cast<char*>(row + 16 * index), values);
-    }
-  }
-}
-
-// The warp's steps of the first product are quarter, quarter + 4, and so on.
 DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], const DecodeArgs& args, const Segment& segment, int first_row,
                          int quarter) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = first_row + fragment_row(half);
-    const char* latent = args.row_of(args.q_latent, args.first_row(segment) + row);
-    const char* rope = args.row_of(args.q_rope, args.first_row(segment) + row);
-#pragma unroll
-    for (int step = 0; step < SCORE_STEPS; ++step) {
-      const int column = 16 * (4 * step + quarter);
-      load_query_step(q[step], half, column < LATENT ? latent + 2 * column : rope + 2 * (column - LATENT),
-                      row < segment.rows && column < WIDTH);
-    }
+    const int row = first_row + fragment_row(half), global_row = args.first_row(segment) + row;
+    Tile::load_queries(q, half, args.row_of(args.q_latent, global_row), args.row_of(args.q_rope, global_row), row < segment.rows, quarter);
   }
 }
 
@@ -83,19 +56,19 @@ DEVICE void add_quarters(float (&scores)[16], float4 (&partial)[4][4][32], int q
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool pool) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const int group = warp_id() / 4, quarter = warp_id() % 4;
-  const int first_row = 16 * group, first_column = 16 * OUT_STEPS * quarter;
+  const int group = ROWS > 16 ? warp_id() / 4 : 0, quarter = warp_id() % 4u;
+  const int first_row = 16 * group;
   await_earlier_kernels();
 
   Plan<KEYS> plan;
   plan.start(args, threadIdx.x == 0);
   int buffer = 0;
   for (Segment segment; plan.next(args, segment, threadIdx.x == 0);) {
-    fetch(shared.tiles[buffer], pool, look_up(args, pool, segment, segment.begin));
+    shared.tiles[buffer].fetch(pool, look_up(args, pool, segment, segment.begin));
     Place next = look_up(args, pool, segment, segment.begin + 1);
     u32 q[SCORE_STEPS][4];
     load_queries(q, args, segment, first_row, quarter);
@@ -106,16 +79,13 @@ decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool poo
     for (int index = segment.begin; index < segment.end; ++index, buffer ^= 1) {
       await_copies();
       __syncthreads();  // this tile is whole, and nobody reads the last one any more
-      if (index + 1 < segment.end) fetch(shared.tiles[buffer ^ 1], pool, next);
+      if (index + 1 < segment.end) shared.tiles[buffer ^ 1].fetch(pool, next);
       next = look_up(args, pool, segment, index + 2);
-      if (first_row >= segment.rows) continue;
+      if (ROWS > 16 && first_row >= segment.rows) continue;
 
       const u32 present = SPARSE ? args.present_keys(pool, segment, index * KEYS) : ALL_LANES;
-      const u32 tile = shared_address(shared.tiles[buffer]);
       float scores[16] = {};
-#pragma unroll
-      for (int step = 0; step < SCORE_STEPS; ++step)
-        if (16 * (4 * step + quarter) < WIDTH) add_scores<T, PITCH>(scores, q[step], tile + 32 * (4 * step + quarter));
+      shared.tiles[buffer].score(scores, q, quarter);
       add_quarters(scores, shared.partial_scores[group], quarter, 1 + group, args.scale * pool.scale * LOG2_E);
       if (SPARSE) {
         if (~present) mask_scores(scores, 0, present), mask_scores(scores, 1, present);
@@ -124,15 +94,15 @@ decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool poo
         for (int half = 0; half < 2; ++half)
           mask_scores(scores, half, args.visible_keys(segment, first_row + fragment_row(half), index * KEYS));
       }
-      softmax.update(scores, factors);
-      scale_rows(out, factors);
-      add_values<T, PITCH>(out, scores, tile + 2 * first_column, LATENT % 64 ? LATENT - first_column : LATENT);
+      softmax.update<true>(scores, factors);
+      if (changes_any_row(factors)) scale_rows(out, factors);
+      shared.tiles[buffer].mix(out, scores, quarter);
     }
 
     const auto store_lse = [&](int row, float lse) {
       if (quarter == 0) args.store_lse(segment, first_row + row, lse);
     };
     softmax.normalise(out, store_lse, pool.scale);
-    store_output(args, segment, first_row, first_column, LATENT - first_column, out);
+    Tile::store(args, segment, first_row, quarter, out);
   }
 }

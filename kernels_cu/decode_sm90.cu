@@ -1,8 +1,8 @@
-// Decode on Hopper: ROWS (64 or 32) query rows against tiles of 64 cached rows, one persistent block a multiprocessor.
+// Decode on Hopper: 64 query rows against tiles of 64 cached rows, one persistent block a multiprocessor.
 //
 // Three warpgroups:
 //   scorer    holds the queries in registers, multiplies them by a tile, and leaves softmax weights in it
-//   2 mixers  each hold half the columns of the float32 output (output_sm90.cuh), and add weights * tile
+//   2 mixers  each hold half the columns of the 64 x LATENT float32 output, and add weights * tile
 // Between their products the mixers also step through the plan (decode_plan.cuh) and refill the ring of tiles
 // from a source (tiles_sm90.cuh). A fourth warpgroup would not fit the registers.
 //
@@ -17,7 +17,8 @@
 //
 // Shared memory: STAGES tiles of (LATENT + 64) * 128 bytes, 10 KB of queries, 1 KB of bookkeeping and the source's
 // own: all 227 KB at 512 + 64. Limits: LATENT 256 or 512, ROPE up to 64, T of 16 bits.
-#include "output_sm90.cuh"
+#include "decode_store.cuh"
+#include "tiles_sm90.cuh"
 #if BY_ROWS
 #include "rows_sm90.cuh"
 #elif STAGED
@@ -27,11 +28,10 @@
 #endif
 
 constexpr int SCORER_BARRIER = 1;
-constexpr int SLACK = 6;  // weights may reach 2^6 before the mixers have to rescale
 // ptxas keeps 26 of a thread's registers from wgmma. That leaves the scorer room for the scores and
 // all latent columns but the last 16, which stay in shared memory with the rope columns.
 constexpr int SCORER_REGISTERS = 184, MIXER_REGISTERS = 160, HELD_COLUMNS = LATENT - 16;
-static_assert((ROWS == 64 || ROWS == 32) && THREADS == 384 && ROPE <= 64 && sizeof(T) == 2);
+static_assert(ROWS == 64 && THREADS == 384 && ROPE <= 64 && sizeof(T) == 2);
 static_assert(sizeof(Shared) + Source::BYTES == SHARED_BYTES);
 
 // ---- Scorer
@@ -91,7 +91,7 @@ DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& share
     for (int column = 0; column < HELD_COLUMNS; column += 16) {
       if (Tile::part_of(column) != part) continue;
       product<T, AS_KEYS>(scores, q[column / 16], keys.at(Tile::column_offset(column)), column == 0);
-      if (column == HELD_COLUMNS - TUNE_B) near_end();
+      if (column == HELD_COLUMNS - 48) near_end();
     }
   }
   product<T, AS_KEYS>(scores, narrow_operand(shared_address(shared.q_last)),
@@ -173,7 +173,7 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int 
                       args.visible_keys(segment, recomputed(first_row + fragment_row(half)), index * KEYS));
         if (Source::STALE_ROWS > 1) clear_stale_rows(tile, min(segment.length - index * KEYS, KEYS));
       }
-      softmax.update<SLACK>(scores, factors, scale);
+      softmax.update<true>(scores, factors, scale);
       store_weights(tile, scores, first_row);
       write_note(factors);
     }
@@ -199,17 +199,16 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first
   u32 notes = 0;
 
   shared.agenda.for_each([&](const Segment& segment) {
-    Output out;
+    float out[MIXER_COLUMNS / 2] = {};
     const auto apply_note = [&] {
       Note& received = shared.notes[notes % 2];
       received.sent[STAGED && half].wait(notes / 2 % 2);
-      float factors[Output::FACTORS];
-#pragma unroll
-      for (int i = 0; i < Output::FACTORS; ++i) factors[i] = received.factors[Output::row_of(first_row, i)];
+      const float factors[2] = {received.factors[first_row + fragment_row(0)],
+                                received.factors[first_row + fragment_row(1)]};
       const bool matters = changes_any_row(factors);
       received.read.arrive(lane_id() == 0);
       ++notes;
-      if (matters) out.rescale(factors);
+      if (matters) scale_rows(out, factors);
     };
 
     for (int left = uniform(segment.end - segment.begin); left > 0; --left, stage.advance()) {
@@ -217,18 +216,20 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first
       const Operand weights(shared_address(tile.rope), ATOM_BYTES);
       const Operand values(shared_address(tile.latent) + Tile::column_offset(first_column), Tile::DOWN);
       apply_note();
-      begin_products(out.values);
-      out.add(weights, values);
+      begin_products(out);
+#pragma unroll
+      for (int key = 0; key < KEYS; key += 16)
+        product<T, AS_VALUES>(out, weights.at(2 * key), values.at(key / 8 * Tile::DOWN));
       commit_products();
       source.meanwhile(stage);
       await_products<0>();
-      pin(out.values);
+      pin(out);
 
       shared.freed[stage.index].arrive_everywhere<CLUSTER>();
       source.refill(stage);
     }
     apply_note();
-    out.store(args, segment, recomputed(first_row), first_column);
+    store_output(args, segment, recomputed(first_row), first_column, MIXER_COLUMNS, out);
   });
 }
 

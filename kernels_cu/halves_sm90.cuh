@@ -26,7 +26,7 @@ template <int COLUMNS> struct StagedRows {
   template <class Wait, class Callback>
   DEVICE void widen_to(u32 to, u32 down, u32 lane, float scale, Wait await_room, Callback halfway) const {
     // Beside wgmma a load takes hundreds of clocks, so they run as many half pieces ahead as there are registers for.
-    constexpr int AHEAD = ROWS < 64 ? 2 * PIECES : GROUP ? 1 : 2;
+    constexpr int AHEAD = GROUP ? 1 : 2;
     const u32 column = lane / 16 * (COLUMNS / 2), from = address(lane % 16, column / 16);
     to += lane % 16 / 8 * down + column / 64 * ATOM_BYTES + swizzled(lane % 8, column % 64 / 8);
     uint4 bytes[PIECES];
@@ -35,8 +35,8 @@ template <int COLUMNS> struct StagedRows {
       if (step == 0) await_room();
       if (const int next = step + AHEAD; next % 2 == 0 && next < 2 * PIECES) bytes[next / 2] = load_shared(from ^ next * 8);
       if (step < 0) continue;
-      const uint2 low = widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].z : bytes[step / 2].x, scale);
-      const uint2 high = widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].w : bytes[step / 2].y, scale);
+      const uint2 low = widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].z : bytes[step / 2].x, scale, scale);
+      const uint2 high = widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].w : bytes[step / 2].y, scale, scale);
       store_shared((to ^ step % 8 * 16) + step / 8 * ATOM_BYTES, {low.x, low.y, high.x, high.y});
       if (step + 1 == PIECES) halfway();
     }

@@ -72,30 +72,48 @@ template <class Item> DEVICE Item narrow(float x) {
 
 template <class Item> DEVICE float rounded(float x) { return widen(narrow<Item>(x)); }
 
+// Four e4m3 values as two pairs of float16, which is exact.
+DEVICE uint2 fp8_as_halves(u32 bytes) {
+  u32 pairs[2];
 #if ARCH >= 890
-// Four 8-bit values, times `scale` in float32 if they are SCALED, rounded to a 16-bit type.
-template <class Stored, class Item, bool SCALED> DEVICE uint2 widen_four(u32 bytes, float scale) {
-  float values[4];
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
+      : "=r"(pairs[0]), "=r"(pairs[1]) : "r"(bytes));
+#else
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {  // as in widen; only a NaN's size carries into the top bit of the exponent
+    const u32 spread = __byte_perm(bytes, 0, i ? 0x3424 : 0x1404), sizes = spread >> 1 & 0x3f803f80;
+    const u32 bits = spread & 0x80008000 | sizes | sizes + 0x00800080 & 0x40004000;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pairs[i]) : "r"(bits), "r"(0x5c005c00));
+  }
+#endif
+  return {pairs[0], pairs[1]};
+}
+
+// Four 8-bit values as two pairs of a 16-bit type: the first two and the last two, or if CROSSED the even and
+// the odd ones. If they are SCALED, the first two are multiplied by `first` and the others by `second`, in float32.
+template <class Stored, class Item, bool SCALED, bool CROSSED = false>
+DEVICE uint2 widen_four(u32 bytes, float first = 1.f, float second = 1.f) {
+  [[maybe_unused]] const auto pairs = [](const float (&v)[4]) { return uint2{pack<Item>(v[0], v[CROSSED ? 2 : 1]), pack<Item>(v[CROSSED ? 1 : 2], v[3])}; };
+  [[maybe_unused]] float values[4];
   if constexpr (same<Stored, int8>) {
     // A conversion from an integer is slow, so each byte goes into the bits of 2^15, and one FMA does the rest. Cut
     // to 15 bits, far more than the result has, the scale multiplies the offset exactly.
-    const float cut = __uint_as_float(__float_as_uint(scale) & ~0x1ff);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4; ++i) {
+      const float cut = __uint_as_float(__float_as_uint(i < 2 ? first : second) & ~0x1ff);
       values[i] = fmaf(__uint_as_float(__byte_perm(bytes ^ 0x80808080, 0x47000000, 0x7404 + 16 * i)), cut, -32896.f * cut);
-    scale = 1.f;
+    }
+    return pairs(values);
+  } else if constexpr (same<Item, float16> && !SCALED) {
+    if constexpr (CROSSED) bytes = __byte_perm(bytes, 0, 0x3120);
+    return fp8_as_halves(bytes);
   } else {
-    uint2 halves;
-    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b; }"
-        : "=r"(halves.x), "=r"(halves.y) : "r"(bytes));
-    if constexpr (same<Item, float16> && !SCALED) return halves;
+    const uint2 halves = fp8_as_halves(bytes);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = widen(float16{u16((i < 2 ? halves.x : halves.y) >> i % 2 * 16)});
+    for (int i = 0; i < 4; ++i) values[i] = widen(float16{u16((i < 2 ? halves.x : halves.y) >> i % 2 * 16)}) * (i < 2 ? first : second);
+    return pairs(values);
   }
-  if (!SCALED) scale = 1.f;
-  return {pack<Item>(values[0] * scale, values[1] * scale), pack<Item>(values[2] * scale, values[3] * scale)};
 }
-#endif
 
 template <int BYTES> struct Word;
 template <> struct Word<1> { using type = u8; };

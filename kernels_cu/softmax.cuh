@@ -19,11 +19,8 @@ template <int N> DEVICE void scale_rows(float (&values)[N], const float (&factor
 }
 
 // Late in a sequence the maximum seldom moves, and a warp can skip the rescaling.
-template <int N> DEVICE bool changes_any_row(const float (&factors)[N]) {
-  bool changes = false;
-#pragma unroll
-  for (float factor : factors) changes |= factor != 1.f;
-  return __any_sync(ALL_LANES, changes);
+DEVICE bool changes_any_row(const float (&factor)[2]) {
+  return __any_sync(ALL_LANES, factor[0] != 1.f || factor[1] != 1.f);
 }
 
 // Sets to -inf the scores of one row half whose column's bit is clear, whatever they held.
@@ -47,15 +44,15 @@ struct Softmax {
   float sum[2] = {0.f, 0.f};  // this lane's columns only, until finish()
 
   // Turns scores into the weights 2^(scale * score - top), for a positive `scale`. `rescale` is what
-  // earlier output must be multiplied by. `top` only follows a score that exceeds it by more than SLACK.
-  template <int SLACK = 0, int N> DEVICE void update(float (&scores)[N], float (&rescale)[2], float scale = 1.f) {
+  // earlier output must be multiplied by. If LAZY, `top` stays until a weight would pass 2^6.
+  template <bool LAZY = false, int N> DEVICE void update(float (&scores)[N], float (&rescale)[2], float scale = 1.f) {
     float peak[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 0; i < N; ++i) peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], scores[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       peak[half] = fmaxf(top[half], lanes_max<4>(peak[half]) * scale);
-      if (SLACK && peak[half] <= top[half] + SLACK) peak[half] = top[half];
+      if (LAZY && peak[half] <= top[half] + 6.f) peak[half] = top[half];
       rescale[half] = fast_exp2(top[half] - peak[half]);
       top[half] = peak[half];
       sum[half] *= rescale[half];

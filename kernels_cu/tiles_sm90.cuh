@@ -66,13 +66,13 @@ struct Agenda {
 // A factor for each row of the output, from scorer to mixers. One comes with each tile's weights, to
 // rescale what was summed so far, and one after a segment's last tile, to normalise.
 struct Note {
-  float factors[64];
+  float factors[ROWS];
   Barrier sent[STAGED ? 2 : 1], read;
 };
 
 struct Shared {
   Tile tiles[STAGES];
-  u8 q_rope[64 * 128], q_last[64 * 32];
+  u8 q_rope[ROWS * 128], q_last[ROWS * 32];
   Note notes[2];
   Agenda agenda;
   Barrier landed[STAGES][PARTS], freed[STAGES];

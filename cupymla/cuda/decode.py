@@ -39,41 +39,49 @@ class Kind(NamedTuple):
     by_rows: bool = False
     """Whether Hopper's kernel copies each row by itself, and not boxes of pages."""
 
-    def _variant(self, rows: int, **own: object) -> Variant:
+    def _variant(self, name: str, rows: int, **own: int) -> Variant:
         slot_bytes = -(-(32 + 4 * rows) // 128) * 128 + 4 * rows * self.row.latent_dim
         shared = {"T": self.dtype, "OUT_ALIGN": self.alignment, "ROWS": rows, "SLOT_BYTES": slot_bytes}
-        any_pool = RowType(self.row.latent_dim).parameters()
+        any_pool, threads = RowType(self.row.latent_dim).parameters(), 256 if own.get("RESIDENT", 1) > 2 else 1024
         return Variant(
-            loader.module(
-                f"{self.name}.cu", self.target, **self.row.parameters(), **shared, SPARSE=int(self.sparse), **own
-            ),
-            loader.module("decode_combine.cu", self.target, **any_pool, **shared, SPARSE=0, THREADS=1024),
+            loader.module(f"{name}.cu", self.target, **self.row.parameters(), **shared, SPARSE=int(self.sparse), **own),
+            loader.module("decode_combine.cu", self.target, **any_pool, **shared, SPARSE=0, THREADS=threads),
         )
 
+    def _portable(self, rows: int) -> Variant:
+        row = self.row
+        narrow = ITEM_BYTES[row.latent] == 1 and row.latent_dim in (128, 256, 512) and _rope_fits(row, self.dtype, 16)
+        narrow, pitch = narrow and row.alignment == 16, 2 * (row.latent_dim + row.rope_dim) + 16
+        if narrow:
+            pitch = ((row.latent_dim + row.rope_dim * ITEM_BYTES[row.rope]) // 16 + 1 | 1) * 16
+        own = {"NARROW": int(narrow), "RESIDENT": TUNE[0] if narrow and rows == 16 else 1}
+        return self._variant(PORTABLE, rows, THREADS=8 * rows, CLUSTER=1, SHARED_BYTES=64 * pitch + 512 * rows, **own)
+
     def variants(self) -> list[Variant]:
-        """One for sequences with few query rows, then perhaps one that takes twice as many at once."""
-        width = self.row.latent_dim + self.row.rope_dim
+        """One for sequences with few query rows, then perhaps one that takes more at once."""
         if self.name == FLOAT32:
-            return [self._variant(16, THREADS=512, CLUSTER=1, SHARED_BYTES=16 * 4 * width)]
+            width = self.row.latent_dim + self.row.rope_dim
+            return [self._variant(FLOAT32, 16, THREADS=512, CLUSTER=1, SHARED_BYTES=16 * 4 * width)]
         if self.name == PORTABLE:
-            tiles = 2 * 32 * (2 * width + 16)
-            return [
-                self._variant(rows, THREADS=8 * rows, CLUSTER=1, SHARED_BYTES=tiles + 512 * rows) for rows in (16, 32)
-            ]
+            return [self._portable(16), self._portable(32)]
         tile, rest, staged = 128 * (self.row.latent_dim + 64), 11 * 1024, self.row.latent != self.dtype
         stages = 2 if staged else min((loader.HOPPER_SHARED_BYTES - rest) // tile, 3 if self.by_rows else 4)
-        own = {
-            "THREADS": 384,
-            "STAGES": stages,
-            "BY_ROWS": int(self.by_rows),
-            "SHARED_BYTES": (stages + staged) * tile + rest,
-        }
-        own |= {"STAGED": int(staged), "TUNE_B": TUNE[0] if staged else 48}
-        sizes = ((32, 1), (64, 1)) if staged else ((64, 1),) if self.by_rows else ((64, 1), (64, 2))
-        return [self._variant(rows, CLUSTER=blocks, **own) for rows, blocks in sizes]
+        own = {"THREADS": 384, "STAGES": stages, "BY_ROWS": int(self.by_rows), "STAGED": int(staged)}
+        own["SHARED_BYTES"] = (stages + staged) * tile + rest
+        lone = self._variant(HOPPER, 64, CLUSTER=1, **own)
+        if staged:  # widening through shared memory only pays if more than 16 query rows share it
+            return [self._portable(16), lone]
+        return [lone] if self.by_rows else [lone, self._variant(HOPPER, 64, CLUSTER=2, **own)]
 
 
-TUNE = [48]
+def _rope_fits(row: RowType, dtype: str, narrow_multiple: int) -> bool:
+    """Whether the kernels that copy rows as they are stored take the rope."""
+    if ITEM_BYTES[row.rope] == 1:
+        return row.rope_dim <= 64 and row.rope_dim % narrow_multiple == 0
+    return row.rope_dim <= 64 and (row.rope == dtype or not row.rope_dim)
+
+
+TUNE = [3]
 DEFAULT = [
     *Kind(HOPPER, Target()).variants(),
     *Kind(PORTABLE, Target()).variants(),
@@ -94,12 +102,9 @@ def choose(target: Target, pool: Pool, dtype: str, alignment: int = 16, sparse: 
             f"got {row.latent_dim} + {row.rope_dim}"
         )
     kind = Kind(FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse)
-    narrow_latent, narrow_rope = (ITEM_BYTES[each] == 1 for each in (row.latent, row.rope))
-    latent_fits = (narrow_latent or row.latent == dtype) and row.latent_dim in (256, 512)
-    rope_fits = row.rope_dim <= 64 and (
-        row.rope_dim % 32 == 0 if narrow_rope else row.rope == dtype or not row.rope_dim
-    )
-    if kind.name == PORTABLE and target.hopper and latent_fits and rope_fits and row.alignment == alignment == 16:
+    latent_fits = (ITEM_BYTES[row.latent] == 1 or row.latent == dtype) and row.latent_dim in (256, 512)
+    fits = latent_fits and _rope_fits(row, dtype, 32) and row.alignment == alignment == 16
+    if kind.name == PORTABLE and target.hopper and fits:
         return kind._replace(name=HOPPER, by_rows=sparse or not tensor_maps.can_describe(pool))
     return kind
 
@@ -126,9 +131,10 @@ class _Route:
     maps: Block
 
 
-def _load(name: str, variant: Variant, device: int) -> _Launch:
-    attend, parameters = variant.attend.kernel(name, device), variant.attend.parameters
-    blocks = toolkit.multiprocessors(device) * min(attend.blocks_per_multiprocessor() if name != HOPPER else 1, 2)
+def _load(variant: Variant, device: int) -> _Launch:
+    name, parameters = variant.attend.file.removesuffix(".cu"), variant.attend.parameters
+    attend, most = variant.attend.kernel(name, device), max(parameters.get("RESIDENT", 1), 2)
+    blocks = toolkit.multiprocessors(device) * (1 if name == HOPPER else min(attend.blocks_per_multiprocessor(), most))
     blocks -= blocks % parameters["CLUSTER"]
     return _Launch(
         attend, variant.combine.kernel("decode_combine", device), blocks, 2 * blocks * parameters["SLOT_BYTES"]
@@ -140,10 +146,10 @@ def _route(device: int, pool: Pool, dtype: str, alignment: int, sparse: bool) ->
     kind, (_, pool_struct) = choose(loader.target_of(device), pool, dtype, alignment, sparse), describe(pool)
     name, choices = kind.name, kind.variants()
     loader.build_together(*{module for variant in choices for module in variant})
-    launches = [_load(name, variant, device) for variant in choices]
+    launches = [_load(variant, device) for variant in choices]
     maps = tensor_maps.pool_maps(pool) if name == HOPPER and not kind.by_rows else pool_struct  # which is not read
-    narrow = choices[0].attend.parameters
-    return _Route(launches[0], launches[-1], narrow["ROWS"], 1 if narrow.get("STAGED") else 5, pool_struct, maps)
+    narrow, wide = choices[0].attend, choices[-1].attend
+    return _Route(launches[0], launches[-1], narrow.parameters["ROWS"], 5 if narrow.file == wide.file else 1, pool_struct, maps)
 
 
 class Call:

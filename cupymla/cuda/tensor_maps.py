@@ -22,7 +22,7 @@ def _page_stride(part: Array) -> int:
 
 
 def can_describe(pool: Pool) -> bool:
-    """Whether TMA can copy the pool's rows in whole boxes. The alignment of latent and rope is the caller's to check."""
+    """Whether TMA can copy the pool's rows in whole boxes. The caller checks how latent and rope are aligned."""
     strides = [stride for part in pool.parts if part.shape[2] for stride in (_page_stride(part), part.strides[1])]
     rows = _STAGED_ROWS if ITEM_BYTES[pool.latent.dtype] == 1 else _ATOM_ROWS
     scales_fit = pool.scales.shape[2] in (0, 4) and pool.scales.alignment == 16
