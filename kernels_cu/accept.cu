@@ -45,7 +45,8 @@ struct Residual {
 
   DEVICE float probability(int token) const {
     float weight = row.weight(row.logits.at(token));
-    for (int refusal = 0; refusal < refused; ++refusal) weight = less(weight, refusal, of_draft(shared.drafts[refusal], token));
+    for (int refusal = 0; refusal < refused; ++refusal)
+      weight = less(weight, refusal, of_draft(shared.drafts[refusal], token));
     return weight * inverse_of(totals.all);
   }
 
@@ -101,8 +102,10 @@ DEVICE int try_children(const AcceptArgs& args, Residual& residual, int node, u6
 
 DEVICE void write_lengths(const AcceptArgs& args, int request, int accepted, int correct) {
   const i64 count = args.requests.rows_each, length = args.prefix_lens.at(request) + correct + 1;
-  args.num_correct[request] = correct, args.trimmed[request] = accepted - correct, args.commit_lens[request] = correct + 1;
-  for (int byte = 0; byte < args.length_bytes; ++byte) args.seq_lens[i64(request) * args.length_bytes + byte] = length >> 8 * byte;
+  args.num_correct[request] = correct, args.trimmed[request] = accepted - correct,
+  args.commit_lens[request] = correct + 1;
+  for (int byte = 0; byte < args.length_bytes; ++byte)
+    args.seq_lens[i64(request) * args.length_bytes + byte] = length >> 8 * byte;
   for (int index = correct + 1; index < count; ++index) {
     if (args.path) args.path[request * count + index] = -1;
     if (args.log_probabilities) args.log_probabilities[request * count + index] = 0.f;

@@ -12,7 +12,6 @@ struct PoolMaps {
 
 struct Source : MixerWarp {
   static constexpr int STALE_ROWS = 16;
-  static DEVICE constexpr int arrivals(int part) { return part == 2 && ROPE ? 8 : 4; }
 
   const Pool& pool;
   const PoolMaps& maps;
@@ -76,15 +75,15 @@ struct Source : MixerWarp {
     __syncwarp();
   }
 
+  // A late rope is not for TMA, where it would queue behind a fetch that waits for device memory.
   DEVICE void unstage(Ring<STAGES> stage) const {
     widen(stage, [&](int index) {
-      Barrier& landed = shared.landed[index][PARTS - 1];
-      if (lane() == 0) {
-        const Place rope = staging(index).place;
-        landed.arrive_expecting(2 * ATOM_BYTES);
-        copy_box<1>(rope_of(index), maps.rope, {0, rope.row, 0, rope.page, 0}, landed, eviction_policy(false));
-      }
-      __syncwarp();
+      const u32 lane = this->lane();
+      const Place place = staging(index).place;
+      const char* from = pool.rope.at(max(place.page, 0), place.row + lane / 8) + lane % 8 * 16;
+#pragma unroll
+      for (int row = 0; row < 16; row += 4, from += 4 * pool.rope.inner_stride)
+        if (int(lane % 8) < ROPE / 8) copy_async(rope_of(index) + swizzled(row + lane / 8, lane % 8), from, place.exists());
     });
   }
 };

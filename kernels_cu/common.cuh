@@ -70,7 +70,9 @@ struct Table {
   i64 row_stride, width;
   DEVICE bool exists() const { return entries.data; }
   DEVICE i64 at(i64 row, i64 column) const { return entries.at(column, row * row_stride); }
-  DEVICE void prefetch(i64 row, i64 column) const { prefetch_line(entries.data + row * row_stride + column * entries.stride); }
+  DEVICE void prefetch(i64 row, i64 column) const {
+    prefetch_line(entries.data + row * row_stride + column * entries.stride);
+  }
 };
 
 DEVICE int lane_id() { return threadIdx.x % 32; }

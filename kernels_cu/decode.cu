@@ -35,7 +35,8 @@ DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], const DecodeArgs& args, const
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + fragment_row(half), global_row = args.first_row(segment) + row;
-    Tile::load_queries(q, half, args.row_of(args.q_latent, global_row), args.row_of(args.q_rope, global_row), row < segment.rows, quarter);
+    Tile::load_queries(q, half, args.row_of(args.q_latent, global_row), args.row_of(args.q_rope, global_row),
+                       row < segment.rows, quarter);
   }
 }
 
@@ -56,7 +57,7 @@ DEVICE void add_quarters(float (&scores)[16], float4 (&partial)[4][4][32], int q
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool pool) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);

@@ -42,7 +42,8 @@ decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ 
       __syncthreads();
       fetch(tile, args, pool, segment, index * KEYS);
       __syncthreads();
-      const u64 visible = SPARSE ? args.present_keys(pool, segment, index * KEYS) : args.visible_keys(segment, row, index * KEYS);
+      const u64 visible =
+          SPARSE ? args.present_keys(pool, segment, index * KEYS) : args.visible_keys(segment, row, index * KEYS);
       if (exists) state.attend(tile, visible >> lane_id() % KEYS & 1, args.scale * pool.scale * LOG2_E);
     }
 

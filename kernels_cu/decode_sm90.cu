@@ -75,7 +75,8 @@ DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, con
   sync_threads(SCORER_BARRIER, 128);
 }
 
-// scores = queries * tile^T, once the tile's first part has landed. `near_end` is called shortly before the products end.
+// scores = queries * tile^T, once the tile's first part has landed. `near_end` is called shortly before the products
+// end.
 template <class Callback>
 DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& shared, Ring<STAGES> stage,
                             Callback near_end) {
@@ -85,7 +86,7 @@ DEVICE void multiply_scores(float (&scores)[32], const Queries& q, Shared& share
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
     if (part > 0) shared.landed[stage.index][part].wait(stage.parity);
-    if (BY_ROWS && part == PARTS - 1) fence_for_async_reads();  // cp.async's threads cannot
+    if ((BY_ROWS || GROUP) && part == PARTS - 1) fence_for_async_reads();  // cp.async's threads cannot
     fence_registers();
 #pragma unroll
     for (int column = 0; column < HELD_COLUMNS; column += 16) {
@@ -196,22 +197,25 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first
   const int first_column = half * MIXER_COLUMNS;
   source.start();
   Ring<STAGES> stage;
-  u32 notes = 0;
+  struct {
+    u32 notes : 2, tiles_left : 30;
+  } count = {};  // in one register
 
   shared.agenda.for_each([&](const Segment& segment) {
     float out[MIXER_COLUMNS / 2] = {};
     const auto apply_note = [&] {
-      Note& received = shared.notes[notes % 2];
-      received.sent[STAGED && half].wait(notes / 2 % 2);
+      Note& received = shared.notes[count.notes % 2];
+      received.sent[STAGED && half].wait(count.notes / 2);
       const float factors[2] = {received.factors[first_row + fragment_row(0)],
                                 received.factors[first_row + fragment_row(1)]};
       const bool matters = changes_any_row(factors);
       received.read.arrive(lane_id() == 0);
-      ++notes;
+      ++count.notes;
       if (matters) scale_rows(out, factors);
     };
 
-    for (int left = uniform(segment.end - segment.begin); left > 0; --left, stage.advance()) {
+    count.tiles_left = uniform(segment.end - segment.begin);
+    for (; agreed(count.tiles_left); --count.tiles_left, stage.advance()) {
       const Tile& tile = shared.tiles[stage.index];
       const Operand weights(shared_address(tile.rope), ATOM_BYTES);
       const Operand values(shared_address(tile.latent) + Tile::column_offset(first_column), Tile::DOWN);

@@ -80,7 +80,8 @@ struct Distribution {
   }
 
   // The first token whose running total exceeds u * total. One lane of the team calls found(token).
-  template <class Convert, class Found> DEVICE void draw(const Totals& totals, double u, Convert convert, Found found) const {
+  template <class Convert, class Found>
+  DEVICE void draw(const Totals& totals, double u, Convert convert, Found found) const {
     u64 left = least(__double2ull_rd(u * totals.all), totals.all - 1) - totals.before;
     if (left >= totals.own) return;
     int token = -1;
@@ -132,6 +133,7 @@ struct Distribution {
       if (has_rest && lane_id() == 0) histogram.add(Histogram::REST, rest);
     };
     const float bound = fmaxf(floor, logit_of((1.f - p) / (2.f * logits.vocabulary)));
-    floor = fmaxf(floor, search.run<true>(team, bound, top, fill, [&](u64 total) { return most(__double2ull_ru(double(p) * total), 1ull); }));
+    floor = fmaxf(floor, search.run<true>(team, bound, top, fill,
+                                          [&](u64 total) { return most(__double2ull_ru(double(p) * total), 1ull); }));
   }
 };

@@ -33,10 +33,13 @@ template <int COLUMNS> struct StagedRows {
 #pragma unroll
     for (int step = -AHEAD; step < 2 * PIECES; ++step) {
       if (step == 0) await_room();
-      if (const int next = step + AHEAD; next % 2 == 0 && next < 2 * PIECES) bytes[next / 2] = load_shared(from ^ next * 8);
+      if (const int next = step + AHEAD; next % 2 == 0 && next < 2 * PIECES)
+        bytes[next / 2] = load_shared(from ^ next * 8);
       if (step < 0) continue;
-      const uint2 low = widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].z : bytes[step / 2].x, scale, scale);
-      const uint2 high = widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].w : bytes[step / 2].y, scale, scale);
+      const uint2 low =
+          widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].z : bytes[step / 2].x, scale, scale);
+      const uint2 high =
+          widen_four<LATENT_T, T, GROUP != 0>(step % 2 ? bytes[step / 2].w : bytes[step / 2].y, scale, scale);
       store_shared((to ^ step % 8 * 16) + step / 8 * ATOM_BYTES, {low.x, low.y, high.x, high.y});
       if (step + 1 == PIECES) halfway();
     }
@@ -61,6 +64,10 @@ struct alignas(ATOM_BYTES) Staging {
 struct MixerWarp {
   static constexpr int PLANNER = 4;  // a warp of the first mixer, which runs ahead of the second
   static constexpr int MIXER_BARRIER = 2, BYTES = STAGED ? STAGES * 4 * sizeof(Staging) : 0;
+  // One for each warp, and one for each lane that copies straight to the tile.
+  static DEVICE constexpr int arrivals(int part) {
+    return !STAGED ? 8 + 256 : part < 2 || !ROPE ? 4 : LATE_ROPE ? 4 + 128 : 8;
+  }
 
   Shared& shared;
   const DecodeArgs& args;
@@ -98,7 +105,8 @@ struct MixerWarp {
     shared.agenda.posted[post].wait(lap);
     next_tile = uniform(segment().end ? segment().begin : -1);
     const int row = (warp - 4) * 8 + lane();  // the scorer will wait for its queries
-    if (lane() < 8 && row < segment().rows) prefetch_bytes(args.row_of(args.q_latent, args.first_row(segment()) + row), 2 * LATENT);
+    if (lane() < 8 && row < segment().rows)
+      prefetch_bytes(args.row_of(args.q_latent, args.first_row(segment()) + row), 2 * LATENT);
     __syncwarp();
     return agreed(next_tile >= 0);
   }
@@ -112,7 +120,7 @@ struct MixerWarp {
   }
 
   // Turns staged rows that have landed into this warp's part of a tile, once the products of the stage's `earlier`
-  // lap are done. copy_rope(stage) sees to a late rope.
+  // lap are done. copy_rope(stage) starts the cp.async of a late rope.
   template <class Copy> DEVICE void widen(Ring<STAGES> earlier, Copy copy_rope) const {
     const u32 lane = this->lane(), stage = earlier.index;
     const Staging& own = staging(stage);
@@ -123,7 +131,11 @@ struct MixerWarp {
     publish(stage, 2 * half());
     if (!brings_rope()) return;
     earlier.index = recomputed(stage);
-    if (LATE_ROPE) return await_rope_readers(earlier), copy_rope(earlier.index);
+    if (LATE_ROPE) {
+      await_rope_readers(earlier);
+      copy_rope(earlier.index);
+      return shared.landed[earlier.index][PARTS - 1].arrive_after_copies();
+    }
     own.rope.widen_to(rope_of(stage), ATOM_BYTES, this->lane(), 1.f, [&] { await_rope_readers(earlier); }, [] {});
     publish(stage, PARTS - 1);
   }

@@ -49,11 +49,16 @@ struct Queries {
   }
 
   // The keys that a query may see at most.
-  DEVICE int reach(const IndexArgs& args, int query) const { return args.tree_mask.data ? length : clamp(older + index + query + 1, 0, length); }
-  DEVICE bool hidden(const IndexArgs& args, int query, int key) const {
-    return args.tree_mask.data && key >= older && (u32(key - older) >= 64 || !(u64(args.tree_mask.at(first + query)) >> (key - older) & 1));
+  DEVICE int reach(const IndexArgs& args, int query) const {
+    return args.tree_mask.data ? length : clamp(older + index + query + 1, 0, length);
   }
-  DEVICE Place find(const IndexArgs& args, const Pool& pool, int key) const { return key < length ? args.table.find(pool, sequence, key) : NOWHERE; }
+  DEVICE bool hidden(const IndexArgs& args, int query, int key) const {
+    return args.tree_mask.data && key >= older &&
+           (u32(key - older) >= 64 || !(u64(args.tree_mask.at(first + query)) >> (key - older) & 1));
+  }
+  DEVICE Place find(const IndexArgs& args, const Pool& pool, int key) const {
+    return key < length ? args.table.find(pool, sequence, key) : NOWHERE;
+  }
 };
 
 DEVICE void load_queries(Shared& shared, const IndexArgs& args, const Queries& queries) {
@@ -64,11 +69,13 @@ DEVICE void load_queries(Shared& shared, const IndexArgs& args, const Queries& q
     const char* from = args.q.at(queries.first + query, min(head, HEADS - 1)) + min(column, LATENT - 8) * sizeof(T);
 #pragma unroll
     for (int word = 0; word < Eight::WORDS; ++word)
-      copy_async(shared_address(&(&shared.q[0][0][0][0])[item].words[word]), from + 16 * word, head < HEADS && column < LATENT);
+      copy_async(shared_address(&(&shared.q[0][0][0][0])[item].words[word]), from + 16 * word,
+                 head < HEADS && column < LATENT);
   }
   for (int item = threadIdx.x; item < queries.count * 8 * GROUPS; item += THREADS) {
     const int query = item / (8 * GROUPS), head = item % (8 * GROUPS);
-    shared.weights[query][head] = head < HEADS ? reinterpret_cast<const float*>(args.weights.at(queries.first + query))[head] : 0.f;
+    shared.weights[query][head] =
+        head < HEADS ? reinterpret_cast<const float*>(args.weights.at(queries.first + query))[head] : 0.f;
   }
   await_copies();
   __syncthreads();
@@ -143,7 +150,9 @@ template <> struct Keys<float> {
         Octet values;
         pool.load<false>(values, place, column);
 #pragma unroll
-        for (int i = 0; i < 64; ++i) dots[i / 8] += values[i % 8] * widen(shared.q[query][group][column / 32][i / 8 * 4 + column % 32 / 8].items[i % 8]);
+        for (int i = 0; i < 64; ++i)
+          dots[i / 8] +=
+              values[i % 8] * widen(shared.q[query][group][column / 32][i / 8 * 4 + column % 32 / 8].items[i % 8]);
       }
 #pragma unroll
       for (int head = 0; head < 8; ++head) total += shared.weights[query][8 * group + head] * fmaxf(dots[head], 0.f);
@@ -165,7 +174,8 @@ index_scores(const __grid_constant__ IndexArgs args, const __grid_constant__ Poo
     const int row = token - args.first, last_key = min(first_key + args.span, queries.reach(args, queries.count - 1));
     token += queries.count;
     if (first_key == 0 && threadIdx.x < queries.count)
-      args.lens[row + threadIdx.x] = queries.reach(args, threadIdx.x), args.sequences[row + threadIdx.x] = queries.sequence;
+      args.lens[row + threadIdx.x] = queries.reach(args, threadIdx.x),
+                      args.sequences[row + threadIdx.x] = queries.sequence;
     if (first_key >= last_key) continue;
     int key = first_key + warp_id() * 32 + Keys<T>::own();
     Place place = queries.find(args, pool, key);
@@ -177,7 +187,8 @@ index_scores(const __grid_constant__ IndexArgs args, const __grid_constant__ Poo
 #pragma unroll 1
       for (int query = 0; query < queries.count; ++query) {
         const float score = fmaxf(keys.score(shared, query) * pool.scale, minus_infinity());
-        if (key < last_key) args.scores[i64(row + query) * args.pitch + key] = queries.hidden(args, query, key) ? not_a_number() : score;
+        if (key < last_key)
+          args.scores[i64(row + query) * args.pitch + key] = queries.hidden(args, query, key) ? not_a_number() : score;
       }
     }
   }

@@ -56,13 +56,16 @@ DEVICE void write_key(const IndexerArgs& args, const Pool& pool, const Angles<1>
   if (place.exists()) pool.store_latent(place, column, values);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) indexer(const __grid_constant__ IndexerArgs args, const __grid_constant__ Pool pool) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    indexer(const __grid_constant__ IndexerArgs args, const __grid_constant__ Pool pool) {
   await_earlier_kernels();
   Angles<1> angles[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i)
-    if (32 * i + lane_id() < ROTATED / 2) angles[i].load(args.cos.at(blockIdx.x), args.sin.at(blockIdx.x), 32 * i + lane_id());
+    if (32 * i + lane_id() < ROTATED / 2)
+      angles[i].load(args.cos.at(blockIdx.x), args.sin.at(blockIdx.x), 32 * i + lane_id());
   const int warp = warp_id();
   if (warp == 0) return write_key(args, pool, angles);
-  for (int head = warp - 1; head < HEADS; head += THREADS / 32 - 1) rotate_in_place(reinterpret_cast<T*>(args.q.at(blockIdx.x, head)), angles);
+  for (int head = warp - 1; head < HEADS; head += THREADS / 32 - 1)
+    rotate_in_place(reinterpret_cast<T*>(args.q.at(blockIdx.x, head)), angles);
 }

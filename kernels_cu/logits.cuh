@@ -62,10 +62,12 @@ struct Logits {
 
   // Starts to bring this lane's part of another row into L2.
   template <class Item> DEVICE void prefetch(const char* row) const {
-    for (int turn = 0; turn < turns && first_of(turn) < vocabulary; ++turn) prefetch_sector(row + first_of(turn) * sizeof(Item));
+    for (int turn = 0; turn < turns && first_of(turn) < vocabulary; ++turn)
+      prefetch_sector(row + first_of(turn) * sizeof(Item));
   }
 
-  // visit(first token, values) by all lanes of a warp together, in the vocabulary's order. Past its end, values are NaN.
+  // visit(first token, values) by all lanes of a warp together, in the vocabulary's order. Past its end, values are
+  // NaN.
   template <class Visit> DEVICE void for_each(Visit visit) const {
     const auto take = [&](int turn, Raw raw) {
       Run values;

@@ -29,11 +29,13 @@ struct Tile {
     };
     copy(0, pool.latent, LATENT);
     copy(LATENT, pool.rope, SCALES_AT - LATENT);
-    if (GROUP && own < LATENT / 128) copy_word_async(row + SCALES_AT + 4 * own, place.exists() ? pool.scales.at(page, place.row) + 4 * own : nullptr);
+    if (GROUP && own < LATENT / 128)
+      copy_word_async(row + SCALES_AT + 4 * own, place.exists() ? pool.scales.at(page, place.row) + 4 * own : nullptr);
   }
 
   // One row half of the warp's steps.
-  static DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], int half, const char* latent, const char* rope, bool exists, int quarter) {
+  static DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], int half, const char* latent, const char* rope, bool exists,
+                                  int quarter) {
     const auto load_four = [&](u32(&to)[4], const char* from, bool wanted) {
       const uint2 four = wanted ? reinterpret_cast<const uint2*>(from)[lane_id() % 4] : uint2{};
       to[half] = four.x, to[half + 2] = four.y;
@@ -46,7 +48,8 @@ struct Tile {
 
   // Of key `first` + 2 * (lane % 4), for the warp's columns.
   DEVICE float scale(int first, int quarter) const {
-    return GROUP ? reinterpret_cast<const float*>(rows[first + lane_id() % 4 * 2] + SCALES_AT)[quarter * LATENT / 512] : 1.f;
+    return GROUP ? reinterpret_cast<const float*>(rows[first + lane_id() % 4 * 2] + SCALES_AT)[quarter * LATENT / 512]
+                 : 1.f;
   }
 
   DEVICE void score_step(float (&scores)[16], const u32 (&q)[4], int byte) const {
@@ -76,15 +79,18 @@ struct Tile {
     for (int key = 0; key < KEYS; key += 16) {
       u32 packed[4];
       pack_weights<Wide>(packed, weights, key / 16);
-      const float scales[2][2] = {{scale(key, quarter), scale(key + 1, quarter)}, {scale(key + 8, quarter), scale(key + 9, quarter)}};
+      const float scales[2][2] = {{scale(key, quarter), scale(key + 1, quarter)},
+                                  {scale(key + 8, quarter), scale(key + 9, quarter)}};
 #pragma unroll
       for (int step = 0; step < OUT_STEPS; step += 2) {
         u32 values[4];
-        load_matrices_transposed(values, shared_address(rows[key + lane_id() % 16]) + 16 * (OUT_STEPS * quarter + step + lane_id() / 16));
+        load_matrices_transposed(
+            values, shared_address(rows[key + lane_id() % 16]) + 16 * (OUT_STEPS * quarter + step + lane_id() / 16));
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint2 low = widen_four<LATENT_T, Wide, GROUP != 0, true>(values[2 * i], scales[0][0], scales[0][1]);
-          const uint2 high = widen_four<LATENT_T, Wide, GROUP != 0, true>(values[2 * i + 1], scales[1][0], scales[1][1]);
+          const uint2 high =
+              widen_four<LATENT_T, Wide, GROUP != 0, true>(values[2 * i + 1], scales[1][0], scales[1][1]);
           mma<Wide>(&out[8 * (step + i)], packed, low.x, high.x);
           mma<Wide>(&out[8 * (step + i) + 4], packed, low.y, high.y);
         }
@@ -92,7 +98,8 @@ struct Tile {
     }
   }
 
-  static DEVICE void store(const DecodeArgs& args, const Segment& segment, int first_row, int quarter, const float (&out)[8 * OUT_STEPS]) {
+  static DEVICE void store(const DecodeArgs& args, const Segment& segment, int first_row, int quarter,
+                           const float (&out)[8 * OUT_STEPS]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + fragment_row(half);

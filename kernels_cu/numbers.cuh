@@ -93,7 +93,9 @@ DEVICE uint2 fp8_as_halves(u32 bytes) {
 // the odd ones. If they are SCALED, the first two are multiplied by `first` and the others by `second`, in float32.
 template <class Stored, class Item, bool SCALED, bool CROSSED = false>
 DEVICE uint2 widen_four(u32 bytes, float first = 1.f, float second = 1.f) {
-  [[maybe_unused]] const auto pairs = [](const float (&v)[4]) { return uint2{pack<Item>(v[0], v[CROSSED ? 2 : 1]), pack<Item>(v[CROSSED ? 1 : 2], v[3])}; };
+  [[maybe_unused]] const auto pairs = [](const float (&v)[4]) {
+    return uint2{pack<Item>(v[0], v[CROSSED ? 2 : 1]), pack<Item>(v[CROSSED ? 1 : 2], v[3])};
+  };
   [[maybe_unused]] float values[4];
   if constexpr (same<Stored, int8>) {
     // A conversion from an integer is slow, so each byte goes into the bits of 2^15, and one FMA does the rest. Cut
@@ -101,7 +103,8 @@ DEVICE uint2 widen_four(u32 bytes, float first = 1.f, float second = 1.f) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float cut = __uint_as_float(__float_as_uint(i < 2 ? first : second) & ~0x1ff);
-      values[i] = fmaf(__uint_as_float(__byte_perm(bytes ^ 0x80808080, 0x47000000, 0x7404 + 16 * i)), cut, -32896.f * cut);
+      values[i] =
+          fmaf(__uint_as_float(__byte_perm(bytes ^ 0x80808080, 0x47000000, 0x7404 + 16 * i)), cut, -32896.f * cut);
     }
     return pairs(values);
   } else if constexpr (same<Item, float16> && !SCALED) {
@@ -110,7 +113,8 @@ DEVICE uint2 widen_four(u32 bytes, float first = 1.f, float second = 1.f) {
   } else {
     const uint2 halves = fp8_as_halves(bytes);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = widen(float16{u16((i < 2 ? halves.x : halves.y) >> i % 2 * 16)}) * (i < 2 ? first : second);
+    for (int i = 0; i < 4; ++i)
+      values[i] = widen(float16{u16((i < 2 ? halves.x : halves.y) >> i % 2 * 16)}) * (i < 2 ? first : second);
     return pairs(values);
   }
 }

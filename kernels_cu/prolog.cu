@@ -92,7 +92,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prolog_heads(const __grid_
   const auto query = [&](int column) {
     const char* sums = args.sums.at(token, head);
     if constexpr (same<UQ_T, int8>)
-      return rounded<T>(reinterpret_cast<const int*>(sums)[column] * factor * args.channel_scales[head * (NOPE + ROPE) + column]);
+      return rounded<T>(reinterpret_cast<const int*>(sums)[column] * factor *
+                        args.channel_scales[head * (NOPE + ROPE) + column]);
     else return rounded<T>(widen(reinterpret_cast<const T*>(sums)[column]) * factor);
   };
 
@@ -102,7 +103,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) prolog_heads(const __grid_
     for (int i = 0; 32 * i < NOPE; ++i) values[i] = query(min(32 * i + lane_id(), NOPE - 1));
 #pragma unroll
     for (int i = 0; 32 * i < NOPE; ++i)
-      if (32 * i + lane_id() < NOPE) reinterpret_cast<T*>(args.q_nope.at(token, head))[32 * i + lane_id()] = narrow<T>(values[i]);
+      if (32 * i + lane_id() < NOPE)
+        reinterpret_cast<T*>(args.q_nope.at(token, head))[32 * i + lane_id()] = narrow<T>(values[i]);
   }
   for (int pair = lane_id(); pair < ROPE / 2; pair += 32) {
     Angles<1> angles;

@@ -46,7 +46,8 @@ DEVICE void store_sums(const Sums& sums, const DownArgs& args, const Work& work,
     for (int column = 0; column < COLUMNS; column += 16) {
       // Neighbouring lanes trade pairs, so that each stores four columns.
       const auto* v = &sums[column / 2 + 2 * half];
-      const auto a = __shfl_xor_sync(ALL_LANES, odd ? v[0] : v[4], 1), b = __shfl_xor_sync(ALL_LANES, odd ? v[1] : v[5], 1);
+      const auto a = __shfl_xor_sync(ALL_LANES, odd ? v[0] : v[4], 1),
+                 b = __shfl_xor_sync(ALL_LANES, odd ? v[1] : v[5], 1);
       using Four = Either<same<IN_T, int8>, int4, float4>;
       const Four four = odd ? Four{a, b, v[4], v[5]} : Four{v[0], v[1], a, b};
       if (token < args.tiling.tokens) reinterpret_cast<Four*>(row + 4 * column)[2 * odd + lane / 2] = four;

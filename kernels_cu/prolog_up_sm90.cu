@@ -63,7 +63,8 @@ struct Strip {
     __syncwarp();
 #pragma unroll
     for (int atom = 0; 4 * atom < COUNT; ++atom)
-      if (lane_id() == 0) store_box(map, {column + 64 * atom, first_token, head, 0, 0}, shared_address(tray) + atom * TRAY_ATOM);
+      if (lane_id() == 0)
+        store_box(map, {column + 64 * atom, first_token, head, 0, 0}, shared_address(tray) + atom * TRAY_ATOM);
   }
 };
 
@@ -91,7 +92,8 @@ struct Rotation {
       Octet read[2], first, second;
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        load_floats<T, 16>(read[i], reinterpret_cast<char*>(strip.tray) + swizzled(row, INTERLEAVED ? 2 * run + i : run + i * RUNS));
+        load_floats<T, 16>(
+            read[i], reinterpret_cast<char*>(strip.tray) + swizzled(row, INTERLEAVED ? 2 * run + i : run + i * RUNS));
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         first[i] = INTERLEAVED ? read[i / 4][2 * i % 8] : read[0][i];
@@ -106,7 +108,8 @@ struct Rotation {
 };
 
 // The head's query, scaled and rounded.
-DEVICE void multiply_query(Fragment (&q)[COLUMNS / 16], Position& position, const Strip& strip, const Work& work, int warp) {
+DEVICE void multiply_query(Fragment (&q)[COLUMNS / 16], Position& position, const Strip& strip, const Work& work,
+                           int warp) {
   const UpArgs& args = strip.args;
   const float* channels = args.channel_scales + min(strip.head, args.heads - 1) * COLUMNS;
   float of_token[2], factor[2];
@@ -197,7 +200,8 @@ CLUSTERED_KERNEL prolog_up_sm90(const __grid_constant__ UpArgs args, const __gri
     if constexpr (THREADS > 256) take_registers<232>();
     await_earlier_kernels();
     args.tiling.for_each([&](const Work& work) {
-      make_queries(position, {args, shared.trays[warp], work.first_token + 16 * warp, work.column_tile}, maps, work, warp);
+      make_queries(position, {args, shared.trays[warp], work.first_token + 16 * warp, work.column_tile}, maps, work,
+                   warp);
     });
     if (lane_id() == 0) await_stores_read();
   }

@@ -15,7 +15,8 @@ struct Reals {
     if (type == FLOAT64) return *reinterpret_cast<const double*>(item);
     if (type == INT64) return *reinterpret_cast<const i64*>(item);
     if (type == FLOAT32) return *reinterpret_cast<const float*>(item);
-    return type == FLOAT16 ? widen(*reinterpret_cast<const float16*>(item)) : widen(*reinterpret_cast<const bfloat16*>(item));
+    return type == FLOAT16 ? widen(*reinterpret_cast<const float16*>(item))
+                           : widen(*reinterpret_cast<const bfloat16*>(item));
   }
 };
 
@@ -49,7 +50,8 @@ struct Requests {
 
   DEVICE Filters filters(int request) const {
     const float own = temperature.at(request);
-    return {greedy.at(request) ? 0.f : own, float(top_p.at(request)), float(min_p.at(request)), clamp(top_k.at(request), 0, INT32_TOP)};
+    return {greedy.at(request) ? 0.f : own, float(top_p.at(request)), float(min_p.at(request)),
+            clamp(top_k.at(request), 0, INT32_TOP)};
   }
 
   // The whole team calls this.
@@ -59,6 +61,7 @@ struct Requests {
 
   // `column` is that of `uniforms`, if they were given.
   DEVICE double uniform(int request, u64 offset, int column, int position, Purpose purpose) const {
-    return uniforms.array.data ? uniforms.at(request, column) : philox_uniform(seeds.at(request), offset, position, purpose);
+    return uniforms.array.data ? uniforms.at(request, column)
+                               : philox_uniform(seeds.at(request), offset, position, purpose);
   }
 };

@@ -26,5 +26,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) rotary(const __grid_consta
   const i64 first = 2 * token * args.pairs + pair;
   args.cos[first] = args.cos[first + args.pairs] = narrow<T>(cos * args.amplitude);
   args.sin[first] = args.sin[first + args.pairs] = narrow<T>(sin * args.amplitude);
-  if (args.factors && pair == 0) args.factors[token] = 1.f + args.growth * logf(1.f + most<i64>(position, 0) / args.original);
+  if (args.factors && pair == 0)
+    args.factors[token] = 1.f + args.growth * logf(1.f + most<i64>(position, 0) / args.original);
 }

@@ -8,8 +8,6 @@ using PoolMaps = Pool;  // the kernel's third parameter, which this source does 
 
 struct Source : MixerWarp {
   static constexpr int STALE_ROWS = 1;
-  // One for each warp, and one for each lane that copies straight to the tile.
-  static DEVICE constexpr int arrivals(int part) { return !STAGED ? 8 + 256 : part < 2 || !ROPE ? 4 : LATE_ROPE ? 4 + 128 : 8; }
 
   const Pool& pool;
 
@@ -46,7 +44,7 @@ struct Source : MixerWarp {
       const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, u64(own), row));
 #pragma unroll
       for (int first = 0; first < PIECES; first += 8)
-        if (first + lane % 8 < PIECES) copy_async(to(row, first + lane % 8), from + 16 * (first + lane % 8), from);
+        if (first + int(lane % 8) < PIECES) copy_async(to(row, first + lane % 8), from + 16 * (first + lane % 8), from);
     }
   }
 
@@ -64,13 +62,17 @@ struct Source : MixerWarp {
       const u32 present = __ballot_sync(ALL_LANES, place.exists());
       if (SPARSE && !half() && lane == 0) reinterpret_cast<u16*>(&shared.present[parity][stage])[warp % 4] = present;
 
-      const auto row_of = [&](const Tensor& part, int byte) { return place.exists() ? part.at(place.page, place.row) + byte : nullptr; };
+      const auto row_of = [&](const Tensor& part, int byte) {
+        return place.exists() ? part.at(place.page, place.row) + byte : nullptr;
+      };
       const char* latent = row_of(pool.latent, half() * MIXER_COLUMNS * sizeof(LATENT_T));
       if (STAGED) {
         Staging& own = staging(stage);
-        copy_rows<MIXER_COLUMNS / 16>(latent, lane, [&](u32 row, u32 piece) { return own.latent[half()].address(row, piece); });
+        copy_rows<MIXER_COLUMNS / 16>(latent, lane,
+                                      [&](u32 row, u32 piece) { return own.latent[half()].address(row, piece); });
         if (GROUP && (LATENT == 512 || lane < 16))
-          copy_word_async(shared_address(&own.scales[lane % 16][group_of(lane)]), row_of(pool.scales, 4 * group_of(lane)));
+          copy_word_async(shared_address(&own.scales[lane % 16][group_of(lane)]),
+                          row_of(pool.scales, 4 * group_of(lane)));
         if (brings_rope()) stage_rope(own, row_of(pool.rope, 0), lane);
       } else {
         copy_rows<MIXER_COLUMNS / 8>(latent, lane, [&](u32 row, u32 piece) {
@@ -85,20 +87,18 @@ struct Source : MixerWarp {
   }
 
   DEVICE void stage_rope(Staging& own, const char* rope, u32 lane) const {
-    if (STAGED_ROPE) return copy_rows<ROPE / 16>(rope, lane, [&](u32 row, u32 piece) { return own.rope.address(row, piece); });
+    if (STAGED_ROPE)
+      return copy_rows<ROPE / 16>(rope, lane, [&](u32 row, u32 piece) { return own.rope.address(row, piece); });
     if (lane < 16) own.addresses[lane] = rope;
 #pragma unroll
     for (int byte = 0; byte <= 2 * ROPE; byte += 64)
-      if (rope) prefetch_sector(rope + least<u32>(byte + lane / 16 * 32, 2 * ROPE - 1));
+      if (rope) prefetch_sector(rope + least<int>(byte + lane / 16 * 32, 2 * ROPE - 1));
   }
 
   DEVICE void unstage(Ring<STAGES> stage) const {
     if (!has_staged()) return;
     await_copies_but<1>();
     __syncwarp();
-    widen(stage, [&](int index) {
-      copy_rope(index, staging(index).addresses[lane() % 16], lane());
-      shared.landed[index][PARTS - 1].arrive_after_copies();
-    });
+    widen(stage, [&](int index) { copy_rope(index, staging(index).addresses[lane() % 16], lane()); });
   }
 };

@@ -28,7 +28,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) softmax(const __
   row.logits.for_each([&](int first, Run& values) {
 #pragma unroll
     for (int i = 0; i < RUN; ++i) values[i] = row.best < 0 ? row.weight(values[i]) * inverse : first + i == row.best;
-    if (first + RUN <= vocabulary && u64(out) % 16 == 0) return store_floats<float, 16>(reinterpret_cast<char*>(out + first), values);
+    if (first + RUN <= vocabulary && u64(out) % 16 == 0)
+      return store_floats<float, 16>(reinterpret_cast<char*>(out + first), values);
 #pragma unroll
     for (int i = 0; i < RUN; ++i)
       if (first + i < vocabulary) out[first + i] = values[i];

@@ -61,7 +61,8 @@ struct Team {
 
   // Two maxima at once.
   DEVICE int2 largest(int a, int b) {
-    exchange(u64(u32(warp_max(a))) << 32 | u32(warp_max(b)), [&](u64 word, int) { a = max(a, int(word >> 32)), b = max(b, int(word)); });
+    exchange(u64(u32(warp_max(a))) << 32 | u32(warp_max(b)),
+             [&](u64 word, int) { a = max(a, int(word >> 32)), b = max(b, int(word)); });
     return {warp_max(a), warp_max(b)};
   }
 };

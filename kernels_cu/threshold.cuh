@@ -49,14 +49,17 @@ struct Search {
 
   // The least value to keep, given that it lies from `low` to `high`; or -inf if the target is not reached there.
   // fill(histogram, low, high, bin_of, is_first) adds the values in a range, and target_of(total) is the target.
-  template <bool BY_MASS, class Fill, class Target> DEVICE float run(const Team& team, float low, float high, Fill fill, Target target_of) {
+  template <bool BY_MASS, class Fill, class Target>
+  DEVICE float run(const Team& team, float low, float high, Fill fill, Target target_of) {
     int bottom = key_of(low), top = key_of(high);
     u64 target = 0;
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       const int shift = max(32 - Histogram::BITS - __clz(u32(top) - u32(bottom)), 0);
       Histogram& histogram = shared.histograms[round++ % 2];
-      fill(histogram, value_of(bottom), value_of(top), [&](float value) { return (u32(top) - u32(key_of(value))) >> shift; }, is_first);
+      fill(
+          histogram, value_of(bottom), value_of(top),
+          [&](float value) { return (u32(top) - u32(key_of(value))) >> shift; }, is_first);
       team.sync();
       shared.histograms[round % 2].clear();
       if (threadIdx.x == 0) shared.bin = Histogram::REST;

@@ -20,7 +20,8 @@ struct Tile {
       if constexpr (same<LATENT_T, T> && same<ROPE_T, T> && POOL_ALIGN == 16) {
         const bool rope = index >= LATENT_OCTETS;
         const char* from = (rope ? pool.rope : pool.latent).at(max(place.page, 0), place.row);
-        copy_async(shared_address(row + 16 * index), from + 16 * (rope ? index - LATENT_OCTETS : index), place.exists());
+        copy_async(shared_address(row + 16 * index), from + 16 * (rope ? index - LATENT_OCTETS : index),
+                   place.exists());
       } else {
         Octet values;
         pool.load(values, place, index);
@@ -30,18 +31,21 @@ struct Tile {
   }
 
   // One row half of the warp's steps, which are quarter, quarter + 4, and so on.
-  static DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], int half, const char* latent, const char* rope, bool exists, int quarter) {
+  static DEVICE void load_queries(u32 (&q)[SCORE_STEPS][4], int half, const char* latent, const char* rope, bool exists,
+                                  int quarter) {
 #pragma unroll
     for (int step = 0; step < SCORE_STEPS; ++step) {
       const int column = 16 * (4 * step + quarter);
-      load_query_step(q[step], half, column < LATENT ? latent + 2 * column : rope + 2 * (column - LATENT), exists && column < WIDTH);
+      load_query_step(q[step], half, column < LATENT ? latent + 2 * column : rope + 2 * (column - LATENT),
+                      exists && column < WIDTH);
     }
   }
 
   DEVICE void score(float (&scores)[16], const u32 (&q)[SCORE_STEPS][4], int quarter) const {
 #pragma unroll
     for (int step = 0; step < SCORE_STEPS; ++step)
-      if (16 * (4 * step + quarter) < WIDTH) add_scores<T, PITCH>(scores, q[step], shared_address(rows) + 32 * (4 * step + quarter));
+      if (16 * (4 * step + quarter) < WIDTH)
+        add_scores<T, PITCH>(scores, q[step], shared_address(rows) + 32 * (4 * step + quarter));
   }
 
   DEVICE void mix(float (&out)[8 * OUT_STEPS], const float (&weights)[16], int quarter) const {
@@ -49,7 +53,8 @@ struct Tile {
     add_values<T, PITCH>(out, weights, shared_address(rows) + 2 * first, LATENT % 64 ? LATENT - first : LATENT);
   }
 
-  static DEVICE void store(const DecodeArgs& args, const Segment& segment, int first_row, int quarter, const float (&out)[8 * OUT_STEPS]) {
+  static DEVICE void store(const DecodeArgs& args, const Segment& segment, int first_row, int quarter,
+                           const float (&out)[8 * OUT_STEPS]) {
     const int first = 16 * OUT_STEPS * quarter;
     store_output(args, segment, first_row, first, LATENT - first, out);
   }

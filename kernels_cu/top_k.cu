@@ -91,7 +91,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) top_k(const __gr
   const int thread = team.rank * THREADS + threadIdx.x, threads = team.blocks * THREADS;
   if (args.table.exists()) {
     team.sync();
-    for (int place = thread; place < end; place += threads) out[place] = slot_of(args, args.sequences[team.index], out[place]);
+    for (int place = thread; place < end; place += threads)
+      out[place] = slot_of(args, args.sequences[team.index], out[place]);
   } else if (end < min(length, args.k)) {
     end = list_nans(out, end, args.k, team, row);
   }

@@ -95,6 +95,7 @@ def decode_kinds(target):
     if target.hopper:
         yield from (Kind(decode.HOPPER, target, row_of(format)) for format in ("fp8", "fp8_grouped", "int8_grouped"))
         yield Kind(decode.HOPPER, target, row_of("float16"), "float16")
+        yield Kind(decode.HOPPER, target, row_of("int8_grouped", 512, 0))
         yield Kind(decode.HOPPER, target, row_of("fp8", 256, 32), "float16", by_rows=True)
         yield Kind(decode.HOPPER, target, row_of("bfloat16", 256, 0), by_rows=True)
         yield from (Kind(decode.HOPPER, target, RowType(latent, rope)) for latent in (256, 512) for rope in (0, 32, 64))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 import activations
 import numpy as np
@@ -85,25 +86,46 @@ def test_prefill_gives_deepseek_v3s_attention_on_a_second_turn(place, heads, for
     run_turns(place, heads, dtype, [(100, 37), (TOKENS, TOKENS)], chunked)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("layer", activations.LAYERS)
-def test_trained_activations(place, layer, format):
+def trained(layer, dtype):
     """A row holds SmolLM2's three key heads, then its three value heads; a query is zero outside its key head."""
     try:
         real = activations.load(layer)
     except (ImportError, OSError) as error:
         pytest.skip(f"needs {activations.MODEL}: {error}")
     assert layer == 0 or real["on_first_token"] > 0.3, "later layers should have an attention sink"
-    tokens, scale, want = len(real["q"]), float(real["scale"]), real["out"]
-    dtype = format if format in FLOATS else "bfloat16"
+    tokens = len(real["q"])
     rows, q = np.zeros((tokens, 512), dtype), np.zeros((tokens, 9, 8, 64), dtype)
     rows[:, :384] = np.hstack([real["k"], real["v"]]).reshape(tokens, 384)
     q[:, range(9), np.arange(9) // 3] = real["q"]
-    q = q.reshape(tokens, 9, 512)
+    return q.reshape(tokens, 9, 512), rows, float(real["scale"]), real["out"]
 
-    def values(out):
-        return get(out).astype(np.float64).reshape(tokens, 9, 8, 64)[:, range(9), 3 + np.arange(9) // 3]
 
+def values(out):
+    return get(out).astype(np.float64).reshape(-1, 9, 8, 64)[:, range(9), 3 + np.arange(9) // 3]
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_the_docs_give_each_formats_error(format):
+    errors = []
+    for layer in activations.LAYERS:
+        q, rows, scale, want = trained(layer, "float32")
+        cache = PagedCache(1, len(rows), rope_dim=0, format=format, device="cpu")
+        cache.write(rows, None, range(len(rows)))
+        stored = cache.read(range(len(rows)), dtype="float32")[0]
+        out = values(decode(q, None, cache, [[0]], [len(rows)], scale=scale)[0])
+        errors.append((rms(stored - rows) / rms(rows), rms(out - want) / rms(want)))
+    page = (Path(__file__).parents[1] / "docs" / "cache.md").read_text(encoding="utf-8")
+    (line,) = (line for line in page.splitlines() if line.startswith(f"| `{format}` |"))
+    stated = [float(cell.strip(" %")) / 100 for cell in line.split("|")[-3:-1]]
+    assert_close(stated, np.max(errors, axis=0), rtol=0.06)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("layer", activations.LAYERS)
+def test_trained_activations(place, layer, format):
+    dtype = format if format in FLOATS else "bfloat16"
+    q, rows, scale, want = trained(layer, dtype)
+    tokens = len(rows)
     cache = place.cache(8, rope_dim=0, format=format)
     manager, outs = BlockManager(cache), []
     for start, end in itertools.pairwise([0, *range(tokens - 5, tokens + 1)]):

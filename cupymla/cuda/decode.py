@@ -42,20 +42,21 @@ class Kind(NamedTuple):
     def _variant(self, name: str, rows: int, **own: int) -> Variant:
         slot_bytes = -(-(32 + 4 * rows) // 128) * 128 + 4 * rows * self.row.latent_dim
         shared = {"T": self.dtype, "OUT_ALIGN": self.alignment, "ROWS": rows, "SLOT_BYTES": slot_bytes}
-        any_pool, threads = RowType(self.row.latent_dim).parameters(), 256 if own.get("RESIDENT", 1) > 2 else 1024
+        any_pool = RowType(self.row.latent_dim).parameters()
         return Variant(
             loader.module(f"{name}.cu", self.target, **self.row.parameters(), **shared, SPARSE=int(self.sparse), **own),
-            loader.module("decode_combine.cu", self.target, **any_pool, **shared, SPARSE=0, THREADS=threads),
+            loader.module("decode_combine.cu", self.target, **any_pool, **shared, SPARSE=0, THREADS=1024),
         )
 
     def _portable(self, rows: int) -> Variant:
         row = self.row
         narrow = ITEM_BYTES[row.latent] == 1 and row.latent_dim in (128, 256, 512) and _rope_fits(row, self.dtype, 16)
-        narrow, pitch = narrow and row.alignment == 16, 2 * (row.latent_dim + row.rope_dim) + 16
+        narrow, pitch = narrow and row.alignment == 16 and rows == 16, 2 * (row.latent_dim + row.rope_dim) + 16
         if narrow:
             pitch = ((row.latent_dim + row.rope_dim * ITEM_BYTES[row.rope]) // 16 + 1 | 1) * 16
-        own = {"NARROW": int(narrow), "RESIDENT": TUNE[0] if narrow and rows == 16 else 1}
-        return self._variant(PORTABLE, rows, THREADS=8 * rows, CLUSTER=1, SHARED_BYTES=64 * pitch + 512 * rows, **own)
+        return self._variant(
+            PORTABLE, rows, THREADS=8 * rows, CLUSTER=1, SHARED_BYTES=64 * pitch + 512 * rows, NARROW=int(narrow)
+        )
 
     def variants(self) -> list[Variant]:
         """One for sequences with few query rows, then perhaps one that takes more at once."""
@@ -69,9 +70,7 @@ class Kind(NamedTuple):
         own = {"THREADS": 384, "STAGES": stages, "BY_ROWS": int(self.by_rows), "STAGED": int(staged)}
         own["SHARED_BYTES"] = (stages + staged) * tile + rest
         lone = self._variant(HOPPER, 64, CLUSTER=1, **own)
-        if staged:  # widening through shared memory only pays if more than 16 query rows share it
-            return [self._portable(16), lone]
-        return [lone] if self.by_rows else [lone, self._variant(HOPPER, 64, CLUSTER=2, **own)]
+        return [lone] if self.by_rows or staged else [lone, self._variant(HOPPER, 64, CLUSTER=2, **own)]
 
 
 def _rope_fits(row: RowType, dtype: str, narrow_multiple: int) -> bool:
@@ -81,7 +80,6 @@ def _rope_fits(row: RowType, dtype: str, narrow_multiple: int) -> bool:
     return row.rope_dim <= 64 and (row.rope == dtype or not row.rope_dim)
 
 
-TUNE = [3]
 DEFAULT = [
     *Kind(HOPPER, Target()).variants(),
     *Kind(PORTABLE, Target()).variants(),
@@ -93,14 +91,18 @@ def takes(pool: Pool) -> bool:
     return pool.latent_dim % 16 == pool.rope_dim % 16 == 0 and pool.latent_dim <= 512 and pool.rope_dim <= 128
 
 
-def choose(target: Target, pool: Pool, dtype: str, alignment: int = 16, sparse: bool = False) -> Kind:
-    """The kernel for queries of `dtype` and an output of that alignment."""
-    row, _ = describe(pool)
+def check_widths(pool: Pool) -> None:
     if not takes(pool):
         raise ValueError(
             "cache: expected widths that are multiples of 16, up to 512 + 128, for decode on a GPU, "
-            f"got {row.latent_dim} + {row.rope_dim}"
+            f"got {pool.latent_dim} + {pool.rope_dim}"
         )
+
+
+def choose(target: Target, pool: Pool, dtype: str, alignment: int = 16, sparse: bool = False) -> Kind:
+    """The kernel for queries of `dtype` and an output of that alignment."""
+    check_widths(pool)
+    row, _ = describe(pool)
     kind = Kind(FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse)
     latent_fits = (ITEM_BYTES[row.latent] == 1 or row.latent == dtype) and row.latent_dim in (256, 512)
     fits = latent_fits and _rope_fits(row, dtype, 32) and row.alignment == alignment == 16
@@ -125,16 +127,14 @@ class _Route:
     wide: _Launch
     rows: int
     """That the narrow variant takes at once."""
-    most_odd_groups: int
-    """The wide variant takes such groups in pairs, which wastes too much of an odd number up to this."""
     pool: Block
     maps: Block
 
 
 def _load(variant: Variant, device: int) -> _Launch:
     name, parameters = variant.attend.file.removesuffix(".cu"), variant.attend.parameters
-    attend, most = variant.attend.kernel(name, device), max(parameters.get("RESIDENT", 1), 2)
-    blocks = toolkit.multiprocessors(device) * (1 if name == HOPPER else min(attend.blocks_per_multiprocessor(), most))
+    attend = variant.attend.kernel(name, device)
+    blocks = toolkit.multiprocessors(device) * (1 if name == HOPPER else min(attend.blocks_per_multiprocessor(), 2))
     blocks -= blocks % parameters["CLUSTER"]
     return _Launch(
         attend, variant.combine.kernel("decode_combine", device), blocks, 2 * blocks * parameters["SLOT_BYTES"]
@@ -148,8 +148,7 @@ def _route(device: int, pool: Pool, dtype: str, alignment: int, sparse: bool) ->
     loader.build_together(*{module for variant in choices for module in variant})
     launches = [_load(variant, device) for variant in choices]
     maps = tensor_maps.pool_maps(pool) if name == HOPPER and not kind.by_rows else pool_struct  # which is not read
-    narrow, wide = choices[0].attend, choices[-1].attend
-    return _Route(launches[0], launches[-1], narrow.parameters["ROWS"], 5 if narrow.file == wide.file else 1, pool_struct, maps)
+    return _Route(launches[0], launches[-1], choices[0].attend.parameters["ROWS"], pool_struct, maps)
 
 
 class Call:
@@ -216,8 +215,9 @@ def decode(
     if key not in pool.prepared:
         pool.prepared[key] = _route(side.device, pool, out.dtype, out.alignment, sparse)
     route: _Route = pool.prepared[key]
+    # The wide variant takes groups of rows in pairs, which wastes too much of a small odd number.
     groups = -(-tokens * heads // (route.rows * (batch or 1)))
-    launch = route.wide if groups % 2 == 0 or groups > route.most_odd_groups else route.narrow
+    launch = route.wide if groups % 2 == 0 or groups > 5 else route.narrow
 
     given = q_latent, q_rope, table, seq_lens, cu_q_lens, tree_mask, out
     tensors = [inputs.tensor(each) for each in (inputs.rows(side, q_latent), inputs.rows(side, q_rope), out)]

@@ -163,6 +163,7 @@ class MLALayer:
         with Side(
             {"x": rows, "the layer": self._w_uk, "cache": pool.latent, "selection": chosen, **given._asdict()}
         ) as side:
+            internal.check_widths(side, pool)
             check_metadata(side, pool, count, table, lens, totals, masks)
             if chosen is not None:
                 checks.slots(side, chosen, pool.num_pages * pool.page_size)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..arrays import Array, Integers, Side
 from ..cuda import cublas
+from ..cuda import decode as cuda_decode
 from ..cuda import indexer as cuda_indexer
 from ..cuda import rotary as cuda_rotary
 from ..pool import Pool
@@ -11,6 +12,12 @@ from ..projections import KeyNorm, Rotary, Tokens
 from ..reference import indexer as reference_indexer
 from ..reference import products
 from ..reference import rotary as reference_rotary
+
+
+def check_widths(side: Side, pool: Pool) -> None:
+    """Refuses, before the prolog has written to it, a cache that attention would."""
+    if not side.on_host:
+        cuda_decode.check_widths(pool)
 
 
 def with_angles(
