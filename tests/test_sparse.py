@@ -172,6 +172,9 @@ def test_selection_takes_far_less_memory_than_queries_times_length(place):
         tracemalloc.stop()
     assert_close(got, range(4))  # ties go to the earlier key
     assert peak < 4 * tokens * length / 2
+    del got
+    if pool:  # or the garbage collector frees its memory later, which would break a capture
+        pool.free_all_blocks()
 
 
 def test_wild_device_metadata_gives_slots_in_range(gpu, rng):

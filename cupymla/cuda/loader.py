@@ -96,9 +96,9 @@ class Kernel:
         self._config = functools.lru_cache(maxsize=256)(self._new_config)
 
     def blocks_per_multiprocessor(self) -> int:
-        return int(
-            check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self.threads, self._shared_bytes))
-        )
+        sizes = self.threads, self._shared_bytes
+        with outside_capture_rules():
+            return int(check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, *sizes)))
 
     @functools.cached_property
     def largest_cluster(self) -> int:
