@@ -11,7 +11,6 @@
 #include "sm80.cuh"
 
 constexpr int GROUPS = ceil_div(HEADS, 8), CHUNKS = ceil_div(LATENT, 32);  // of 8 heads; of 32 columns
-constexpr bool STORED_AS_T = same<LATENT_T, T> && POOL_ALIGN == 16;
 using Eight = Vector<T, 8, 16>;
 
 struct Shared {
@@ -95,7 +94,7 @@ template <class Element> struct Keys {
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         const int column = min(32 * chunk + lane_id() % 4 * 8, LATENT - 8);  // past the end, the queries hold zeros
-        if constexpr (STORED_AS_T) {
+        if constexpr (same<LATENT_T, Element> && POOL_ALIGN == 16) {
           octets[i][chunk] = *reinterpret_cast<const uint4*>(pool.latent.at(max(its.page, 0), its.row) + 2 * column);
         } else {
           Octet values;
