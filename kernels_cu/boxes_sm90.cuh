@@ -75,7 +75,7 @@ struct Source : MixerWarp {
     __syncwarp();
   }
 
-  // A late rope is not for TMA, where it would queue behind a fetch that waits for device memory.
+  // A late rope comes from L2 by cp.async, eight lanes to a row.
   DEVICE void unstage(Ring<STAGES> stage) const {
     widen(stage, [&](int index) {
       const u32 lane = this->lane();
