@@ -83,7 +83,8 @@ struct Source : MixerWarp {
       const char* from = pool.rope.at(max(place.page, 0), place.row + lane / 8) + lane % 8 * 16;
 #pragma unroll
       for (int row = 0; row < 16; row += 4, from += 4 * pool.rope.inner_stride)
-        if (int(lane % 8) < ROPE / 8) copy_async(rope_of(index) + swizzled(row + lane / 8, lane % 8), from, place.exists());
+        if (int(lane % 8) < ROPE / 8)
+          copy_async(rope_of(index) + swizzled(row + lane / 8, lane % 8), from, place.exists());
     });
   }
 };

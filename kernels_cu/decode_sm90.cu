@@ -1,6 +1,6 @@
-// Decode on Hopper: 64 query rows against tiles of 64 cached rows, one persistent block a multiprocessor.
+// Decode on Hopper: ROWS query rows against tiles of 64 cached rows, one persistent block a multiprocessor.
 //
-// Three warpgroups:
+// For 64 rows, three warpgroups:
 //   scorer    holds the queries in registers, multiplies them by a tile, and leaves softmax weights in it
 //   2 mixers  each hold half the columns of the 64 x LATENT float32 output, and add weights * tile
 // Between their products the mixers also step through the plan (decode_plan.cuh) and refill the ring of tiles
@@ -13,12 +13,12 @@
 //
 // 8-bit rows leave room for only two tiles, so a mixer must widen the tile after next between its product with
 // this one and the scorer's next turn. The first mixer therefore gets the weights at once, and the scorer starts
-// on its columns while the second still widens its own.
+// on its columns while the second still widens its own. With ROWS = 32 one mixer holds the whole output, which
+// leaves registers for two warpgroups that only widen.
 //
 // Shared memory: STAGES tiles of (LATENT + 64) * 128 bytes, 10 KB of queries, 1 KB of bookkeeping and the source's
 // own: all 227 KB at 512 + 64. Limits: LATENT 256 or 512, ROPE up to 64, T of 16 bits.
-#include "decode_store.cuh"
-#include "tiles_sm90.cuh"
+#include "output_sm90.cuh"
 #if BY_ROWS
 #include "rows_sm90.cuh"
 #elif STAGED
@@ -31,7 +31,7 @@ constexpr int SCORER_BARRIER = 1;
 // ptxas keeps 26 of a thread's registers from wgmma. That leaves the scorer room for the scores and
 // all latent columns but the last 16, which stay in shared memory with the rope columns.
 constexpr int SCORER_REGISTERS = 184, MIXER_REGISTERS = 160, HELD_COLUMNS = LATENT - 16;
-static_assert(ROWS == 64 && THREADS == 384 && ROPE <= 64 && sizeof(T) == 2);
+static_assert((ROWS == 64 && THREADS == 384 || STAGED && ROWS == 32 && THREADS == 512) && ROPE <= 64 && sizeof(T) == 2);
 static_assert(sizeof(Shared) + Source::BYTES == SHARED_BYTES);
 
 // ---- Scorer
@@ -143,7 +143,8 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int 
     unsent = true;
   };
   const auto send_note = [&] {
-    shared.notes[note.index ^ 1].sent[STAGED].arrive(unsent && lane_id() == 0);
+    if (MIXERS > 1)
+      shared.notes[note.index ^ 1].sent[STAGED && MIXERS > 1].arrive(unsent && lane_id() == 0);
     unsent = false;
   };
 
@@ -195,23 +196,24 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool, int 
 
 DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first_row, int half) {
   const int first_column = half * MIXER_COLUMNS;
-  source.start();
+  if (MIXERS > 1) source.start();
   Ring<STAGES> stage;
   struct {
     u32 notes : 2, tiles_left : 30;
   } count = {};  // in one register
 
   shared.agenda.for_each([&](const Segment& segment) {
-    float out[MIXER_COLUMNS / 2] = {};
+    Output out;
     const auto apply_note = [&] {
       Note& received = shared.notes[count.notes % 2];
       received.sent[STAGED && half].wait(count.notes / 2);
-      const float factors[2] = {received.factors[first_row + fragment_row(0)],
-                                received.factors[first_row + fragment_row(1)]};
+      float factors[Output::FACTORS];
+#pragma unroll
+      for (int i = 0; i < Output::FACTORS; ++i) factors[i] = received.factors[Output::row_of(first_row, i)];
       const bool matters = changes_any_row(factors);
       received.read.arrive(lane_id() == 0);
       ++count.notes;
-      if (matters) scale_rows(out, factors);
+      if (matters) out.rescale(factors);
     };
 
     count.tiles_left = uniform(segment.end - segment.begin);
@@ -220,22 +222,30 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first
       const Operand weights(shared_address(tile.rope), ATOM_BYTES);
       const Operand values(shared_address(tile.latent) + Tile::column_offset(first_column), Tile::DOWN);
       apply_note();
-      begin_products(out);
-#pragma unroll
-      for (int key = 0; key < KEYS; key += 16)
-        product<T, AS_VALUES>(out, weights.at(2 * key), values.at(key / 8 * Tile::DOWN));
+      begin_products(out.values);
+      out.add(weights, values);
       commit_products();
-      source.meanwhile(stage);
+      if (MIXERS > 1) source.meanwhile(stage);
       await_products<0>();
-      pin(out);
+      pin(out.values);
 
       shared.freed[stage.index].arrive_everywhere<CLUSTER>();
-      source.refill(stage);
+      if (MIXERS > 1) source.refill(stage);
     }
     apply_note();
-    store_output(args, segment, recomputed(first_row), first_column, MIXER_COLUMNS, out);
+    out.store(args, segment, recomputed(first_row), first_column);
   });
 }
+
+#if ROWS < 64
+constexpr int WIDENER_REGISTERS = 80;
+
+DEVICE void only_widen(Source source) {
+  source.start();
+  for (Ring<STAGES> stage; source.has_staged(); stage.advance()) source.meanwhile(stage), source.refill(stage);
+  await_copies();
+}
+#endif
 
 CLUSTERED_KERNEL decode_sm90(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool pool,
                              const __grid_constant__ PoolMaps maps) {
@@ -248,8 +258,8 @@ CLUSTERED_KERNEL decode_sm90(const __grid_constant__ DecodeArgs args, const __gr
     source.prepare();
     shared.agenda.segments[POSTS - 1].end = 0;
     for (Barrier& posted : shared.agenda.posted) posted.init(1);
-    for (Barrier& freed : shared.freed) freed.init(8 * CLUSTER);
-    for (Note& note : shared.notes) note.read.init(8);
+    for (Barrier& freed : shared.freed) freed.init(4 * MIXERS * CLUSTER);
+    for (Note& note : shared.notes) note.read.init(4 * MIXERS);
     for (Note& note : shared.notes)
       for (Barrier& sent : note.sent) sent.init(4);
     for (auto& landed : shared.landed)
@@ -262,8 +272,17 @@ CLUSTERED_KERNEL decode_sm90(const __grid_constant__ DecodeArgs args, const __gr
   if (warp < 4) {
     take_registers<SCORER_REGISTERS>();
     score(shared, args, pool, first_row);
+#if ROWS == 64
   } else {
     give_up_registers<MIXER_REGISTERS>();
     mix(shared, args, source, first_row, warp / 4 - 1);
+#else
+  } else if (warp >= 12) {
+    take_registers<MIXER_REGISTERS>();
+    mix(shared, args, source, first_row, 0);
+  } else {
+    give_up_registers<WIDENER_REGISTERS>();
+    only_widen(source);
+#endif
   }
 }

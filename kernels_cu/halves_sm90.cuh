@@ -26,7 +26,7 @@ template <int COLUMNS> struct StagedRows {
   template <class Wait, class Callback>
   DEVICE void widen_to(u32 to, u32 down, u32 lane, float scale, Wait await_room, Callback halfway) const {
     // Beside wgmma a load takes hundreds of clocks, so they run as many half pieces ahead as there are registers for.
-    constexpr int AHEAD = GROUP ? 1 : 2;
+    constexpr int AHEAD = MIXERS == 1 ? (GROUP ? 6 : 16) : GROUP ? 1 : 2;
     const u32 column = lane / 16 * (COLUMNS / 2), from = address(lane % 16, column / 16);
     to += lane % 16 / 8 * down + column / 64 * ATOM_BYTES + swizzled(lane % 8, column % 64 / 8);
     uint4 bytes[PIECES];
@@ -92,7 +92,10 @@ struct MixerWarp {
   DEVICE bool brings_rope() const { return ROPE && !half(); }
 
   // Until nobody reads this warp's part of a tile.
-  DEVICE void await_latent_readers() const { sync_threads(MIXER_BARRIER + half(), 128); }
+  DEVICE void await_latent_readers(Ring<STAGES> stage) const {
+    if (MIXERS == 1) await_rope_readers(stage);
+    else sync_threads(MIXER_BARRIER + half(), 128);
+  }
   DEVICE void await_rope_readers(Ring<STAGES> stage) const { shared.freed[stage.index].wait(stage.parity); }
 
   // Moves on to the next segment if this one has no more tiles. False if the block has none.
@@ -125,7 +128,7 @@ struct MixerWarp {
     const u32 lane = this->lane(), stage = earlier.index;
     const Staging& own = staging(stage);
     const float scale = GROUP ? own.scales[lane % 16][group_of(lane)] : 1.f;
-    own.latent[half()].widen_to(latent_of(stage), Tile::DOWN, lane, scale, [&] { await_latent_readers(); }, [&] {
+    own.latent[half()].widen_to(latent_of(stage), Tile::DOWN, lane, scale, [&] { await_latent_readers(earlier); }, [&] {
       if (half()) publish(stage, 1);
     });
     publish(stage, 2 * half());

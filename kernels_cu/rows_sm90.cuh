@@ -32,7 +32,7 @@ struct Source : MixerWarp {
   DEVICE void refill(Ring<STAGES> stage) {
     if (STAGED) return unstage(stage);
     if (brings_rope()) await_rope_readers(stage);
-    else await_latent_readers();
+    else await_latent_readers(stage);
     fetch(stage.index, stage.parity ^ 1);
   }
 

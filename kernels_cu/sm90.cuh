@@ -236,3 +236,9 @@ DEFINE_PRODUCTS(96, 48, 48, 49, 50, 51, 52, 53)
 DEFINE_PRODUCTS(128, 64, 64, 65, 66, 67, 68, 69)
 DEFINE_PRODUCTS(192, 96, 96, 97, 98, 99, 100, 101)
 DEFINE_PRODUCTS(256, 128, 128, 129, 130, 131, 132, 133)
+
+// d[64 x 32] += a^T * b, where a[16 x 64] lies as values do and b as keys.
+template <class Element> DEVICE void transposed_product(float* d, u64 a, u64 b) {
+  WGMMA(32, "{" DECADE() "%10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1, 1, 0", BIND8("+f", 0),
+        BIND8("+f", 8) : "l"(a), "l"(b));
+}

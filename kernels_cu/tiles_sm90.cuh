@@ -15,6 +15,7 @@
 #include "sm90.cuh"
 
 constexpr int KEYS = 64, MIXER_COLUMNS = LATENT / 2;
+constexpr int MIXERS = ROWS / 32;  // beside a lone one, two warpgroups do nothing but what mixers do for the source
 constexpr int PARTS = STAGED ? 3 : 1;           // in which a tile lands
 constexpr int POSTS = STAGED ? 7 : STAGES + 3;  // a source is some tiles, so at most as many segments, ahead
 
@@ -66,13 +67,13 @@ struct Agenda {
 // A factor for each row of the output, from scorer to mixers. One comes with each tile's weights, to
 // rescale what was summed so far, and one after a segment's last tile, to normalise.
 struct Note {
-  float factors[ROWS];
-  Barrier sent[STAGED ? 2 : 1], read;
+  float factors[64];
+  Barrier sent[STAGED ? MIXERS : 1], read;
 };
 
 struct Shared {
   Tile tiles[STAGES];
-  u8 q_rope[ROWS * 128], q_last[ROWS * 32];
+  u8 q_rope[64 * 128], q_last[64 * 32];
   Note notes[2];
   Agenda agenda;
   Barrier landed[STAGES][PARTS], freed[STAGES];

@@ -130,8 +130,9 @@ def test_compiles_within_its_budget(nvrtc, module):
     assert local_bytes, "ptxas gave no report"
     if tuned:
         assert set(local_bytes) == {"0"}, log
-        if module.parameters["THREADS"] == 384 and "take_registers<" in module.source:
-            assert "Used 168 registers" in log, "setmaxnreg would wait for ever for registers that the block lacks"
+        each = {384: 168, 512: 128}.get(module.parameters["THREADS"])
+        if each and "take_registers<" in module.source:
+            assert f"Used {each} registers" in log, "setmaxnreg would wait for ever for registers that the block lacks"
 
 
 @pytest.mark.parametrize(

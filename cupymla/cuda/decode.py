@@ -67,10 +67,12 @@ class Kind(NamedTuple):
             return [self._portable(16), self._portable(32)]
         tile, rest, staged = 128 * (self.row.latent_dim + 64), 11 * 1024, self.row.latent != self.dtype
         stages = 2 if staged else min((loader.HOPPER_SHARED_BYTES - rest) // tile, 3 if self.by_rows else 4)
-        own = {"THREADS": 384, "STAGES": stages, "BY_ROWS": int(self.by_rows), "STAGED": int(staged)}
+        own = {"STAGES": stages, "BY_ROWS": int(self.by_rows), "STAGED": int(staged)}
         own["SHARED_BYTES"] = (stages + staged) * tile + rest
-        lone = self._variant(HOPPER, 64, CLUSTER=1, **own)
-        return [lone] if self.by_rows or staged else [lone, self._variant(HOPPER, 64, CLUSTER=2, **own)]
+        lone = self._variant(HOPPER, 64, THREADS=384, CLUSTER=1, **own)
+        if self.row.group:
+            return [self._variant(HOPPER, 32, THREADS=512, CLUSTER=1, **own), lone]
+        return [lone] if self.by_rows else [lone, self._variant(HOPPER, 64, THREADS=384, CLUSTER=2, **own)]
 
 
 def _rope_fits(row: RowType, dtype: str, narrow_multiple: int) -> bool:
@@ -127,6 +129,8 @@ class _Route:
     wide: _Launch
     rows: int
     """That the narrow variant takes at once."""
+    most_odd_groups: int
+    """The wide variant takes such groups in pairs, which wastes too much of an odd number up to this."""
     pool: Block
     maps: Block
 
@@ -148,7 +152,8 @@ def _route(device: int, pool: Pool, dtype: str, alignment: int, sparse: bool) ->
     loader.build_together(*{module for variant in choices for module in variant})
     launches = [_load(variant, device) for variant in choices]
     maps = tensor_maps.pool_maps(pool) if name == HOPPER and not kind.by_rows else pool_struct  # which is not read
-    return _Route(launches[0], launches[-1], choices[0].attend.parameters["ROWS"], pool_struct, maps)
+    narrow = choices[0].attend.parameters
+    return _Route(launches[0], launches[-1], narrow["ROWS"], 1 if narrow.get("STAGED") else 5, pool_struct, maps)
 
 
 class Call:
@@ -215,9 +220,8 @@ def decode(
     if key not in pool.prepared:
         pool.prepared[key] = _route(side.device, pool, out.dtype, out.alignment, sparse)
     route: _Route = pool.prepared[key]
-    # The wide variant takes groups of rows in pairs, which wastes too much of a small odd number.
     groups = -(-tokens * heads // (route.rows * (batch or 1)))
-    launch = route.wide if groups % 2 == 0 or groups > 5 else route.narrow
+    launch = route.wide if groups % 2 == 0 or groups > route.most_odd_groups else route.narrow
 
     given = q_latent, q_rope, table, seq_lens, cu_q_lens, tree_mask, out
     tensors = [inputs.tensor(each) for each in (inputs.rows(side, q_latent), inputs.rows(side, q_rope), out)]
