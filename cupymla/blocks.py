@@ -2,57 +2,37 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from . import arrays, checks
+from . import arrays, checks, mirror, trees
 from .arrays import Side
 from .cache import PagedCache, pool_of
-from .mirror import Mirror, PageList
+from .mirror import PageList
+from .steps import FixedStep, Growth, NewSteps, Step
+from .trees import LARGEST_TREE, Tree
 
-LARGEST_TREE = 64
-"""New tokens of a sequence that a tree mask can describe."""
+__all__ = ["LARGEST_TREE", "BlockManager", "OutOfPages", "Step"]
 
 
 class OutOfPages(RuntimeError):
     """The caches have too few free pages for the request. Nothing was changed."""
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    """What the operations need to know about one step. It is valid until the manager next changes."""
-
-    block_table: Any
-    """int32 [B, pages]. Entries past a sequence's end mean nothing."""
-    seq_lens: Any
-    """int32 [B], the new tokens included."""
-    cu_q_lens: Any
-    """int32 [B + 1], running totals of the new tokens."""
-    slots: Any
-    """int64 [T], where to write each new token."""
-    positions: Any
-    """int64 [T], each new token's place in its sequence, or along its branch of a tree."""
-    tree_mask: Any
-    """uint64 [T] if the step has trees, otherwise None."""
-    _host: Step | None = field(default=None, repr=False)
-
-    @property
-    def host(self) -> Step:
-        """The same step in NumPy arrays."""
-        return self._host or self
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Sequence(PageList):
     length: int = 0
     new: int = 0
     """How many of the tokens came with its last step, and can still be passed to `keep`."""
-    parents: list[int] | None = None
+    tree: Tree | None = None
     """Of those tokens; None for a chain."""
+
+
+_Places = list[tuple[_Sequence, int]]
+"""Sequences, each with an index into its pages or a number of pages."""
 
 
 class BlockManager:
@@ -75,8 +55,9 @@ class BlockManager:
         for pool in pools:
             for part in pool.parts:
                 checks.writable(part, "caches")
-        self._page_size = pools[0].page_size
-        self._mirror = Mirror(pools)
+        self._pools, self._page_size = pools, pools[0].page_size
+        self._steps = NewSteps()
+        self._fixed: WeakKeyDictionary[Step, FixedStep] = WeakKeyDictionary()
         self._sequences: dict[Hashable, _Sequence] = {}
         self._users = [0] * pools[0].num_pages
         self._free = list(reversed(range(pools[0].num_pages)))
@@ -93,40 +74,62 @@ class BlockManager:
 
     def pages_needed(self, new_tokens: Mapping[Any, int]) -> int:
         """The free pages that `advance(new_tokens)` would take, copies of shared pages included."""
-        return self._pages_needed(*self._requests(new_tokens))
+        return self._needs(*self._requests(new_tokens))[0]
 
-    def advance(self, new_tokens: Mapping[Any, int], *, parents: Any = None) -> Step:
+    def fixed_step(self, batch: int, tokens: int, max_length: int, *, trees: bool = False) -> Step:
+        """A step whose arrays stay where they are, for a CUDA graph. `advance(..., into=step)` fills them.
+
+        It has room for `batch` sequences of up to `max_length` tokens, with `tokens` new ones among them and at
+        most 64 in each. The rest is padding, which is all that it holds at first: sequences of length 0, and tokens
+        with slot -1 past the last total. With `trees` it always has a `tree_mask`, and takes chains too.
+        """
+        sizes = {"batch": batch, "tokens": tokens, "max_length": max_length}
+        batch, tokens, max_length = (checks.count(size, name, 1, checks.LONGEST) for name, size in sizes.items())
+        with self._side("fixed_step") as side:
+            fixed = FixedStep(side, batch, tokens, max_length, self._page_size, bool(trees))
+            step = fixed.new_step(side)
+            side.synchronize()  # the graph may be captured and replayed on any stream
+        self._fixed[step] = fixed
+        return step
+
+    def advance(self, new_tokens: Mapping[Any, int], *, parents: Any = None, into: Step | None = None) -> Step:
         """Make room for each sequence's new tokens, starting the sequences that are new.
 
         The step's rows follow the order of `new_tokens`. `parents` has a row for each, with the index of
         each new token's parent among them, or -1 for a root: a [B, n] array, or lists of any lengths.
+        `into`, from `fixed_step`, is filled and returned in place of a new step.
         """
-        sequences, counts = self._requests(new_tokens)
-        trees = None if parents is None else _read_trees(parents, counts)
-        self._require(self._pages_needed(sequences, counts))
-        copies = []
-        for index, (seq_id, sequence, count) in enumerate(zip(new_tokens, sequences, counts, strict=True)):
-            self._sequences[seq_id] = sequence
-            if count and sequence.length % self._page_size:
-                copies += self._unshare(sequence, len(sequence.pages) - 1)
-            sequence.length += count
-            sequence.new, sequence.parents = count, trees[index] if trees else None
-            for _ in range(self._pages_for(sequence.length) - len(sequence.pages)):
-                sequence.pages.append(self._take())
-        self._mirror.copy_pages(copies)
-        host = self._describe(sequences, counts, trees)
-        vectors = [host.seq_lens, host.cu_q_lens, host.slots, host.positions, host.tree_mask]
-        mirrored = self._mirror.publish(host.block_table, vectors)
-        return host if mirrored is None else Step(*mirrored, _host=host)  # type: ignore[misc]
+        sequences, counts, lengths = self._requests(new_tokens)
+        fixed = None if into is None else self._find_fixed(into)
+        if fixed:
+            fixed.check(lengths, counts, parents is not None)
+        shapes = trees.read(parents, counts) if parents is not None or (fixed and fixed.has_trees) else None
+        needed, shared, growing = self._needs(sequences, counts, lengths)
+        self._require(needed)
+        growth = Growth(sequences, lengths, counts, shapes, self._page_size)
+        with self._side("advance") as side:
+            self._unshare(side, shared)
+            try:
+                for sequence, pages in growing:
+                    sequence.pages.extend(self._take(pages))
+                if fixed:
+                    fixed.refill(side, growth)
+                step = into or self._steps.make(side, growth)
+            except BaseException:  # such as a device that is out of memory
+                for sequence, _ in reversed(growing):
+                    self._release(sequence, sequence.length)
+                raise
+        self._sequences.update(zip(new_tokens, sequences, strict=True))
+        for sequence, length, count, tree in zip(sequences, lengths, counts, shapes or repeat(None), strict=False):
+            sequence.length, sequence.new, sequence.tree = length, count, tree
+        return step
 
     def fork(self, parent: Hashable, child: Hashable) -> None:
         """Start `child` with all of `parent`'s tokens. No page is taken until one of them writes."""
         source = self._find(parent, "parent")
         if child in self._sequences:
             raise ValueError(f"child: expected an id that is not in use, got {child!r}")
-        self._sequences[child] = _Sequence(
-            list(source.pages), length=source.length, new=source.new, parents=source.parents
-        )
+        self._sequences[child] = _Sequence(source.pages[:], length=source.length, new=source.new, tree=source.tree)
         for page in source.pages:
             self._users[page] += 1
 
@@ -135,10 +138,7 @@ class BlockManager:
         sequence, length = self._find(seq_id, "seq_id"), checks.count(length, "length")
         if length > sequence.length:
             raise ValueError(f"length: expected at most {sequence.length}, the length of {seq_id!r}, got {length}")
-        for page in reversed(sequence.cut(self._pages_for(length))):
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free.append(page)
+        self._release(sequence, length)
         sequence.new = max(sequence.new - (sequence.length - length), 0)
         sequence.length = length
 
@@ -152,117 +152,96 @@ class BlockManager:
         `path` lists their indices from a root down; trailing -1s are padding.
         """
         sequence = self._find(seq_id, "seq_id")
-        kept = _read_path(path, sequence)
+        kept = trees.read_path(path, sequence.new, sequence.tree)
         base, size = sequence.length - sequence.new, self._page_size
-        moves = [(base + index, base + place) for place, index in enumerate(kept) if index != place]
-        written = sorted({target // size for _, target in moves})
-        self._require(sum(self._users[sequence.pages[index]] > 1 for index in written))
-        self._mirror.copy_pages([copy for index in written for copy in self._unshare(sequence, index)])
-        self._mirror.move_rows(
-            [[sequence.pages[token // size] * size + token % size for token in move] for move in moves]
-        )
+        if moves := [(base + index, base + place) for place, index in enumerate(kept) if index != place]:
+            shared = self._shared((sequence, index) for index in sorted({target // size for _, target in moves}))
+            self._require(len(shared))
+            with self._side("keep") as side:
+                self._unshare(side, shared)
+                slots = [[sequence.pages[token // size] * size + token % size for token in move] for move in moves]
+                mirror.move_rows(side, self._pools, slots)
         self.truncate(seq_id, base + len(kept))
         sequence.new = 0
+
+    def _side(self, call: str) -> Side:
+        side = Side({"cache": self._pools[0].latent}, shared=True)
+        if side.capturing:
+            raise RuntimeError(f"{call} cannot be captured in a graph: call it before, and capture a fixed_step")
+        return side
 
     def _find(self, seq_id: Hashable, name: str) -> _Sequence:
         if seq_id not in self._sequences:
             raise ValueError(f"{name}: expected the id of a live sequence, got {seq_id!r}")
         return self._sequences[seq_id]
 
-    def _requests(self, new_tokens: Mapping[Any, int]) -> tuple[list[_Sequence], list[int]]:
+    def _find_fixed(self, step: object) -> FixedStep:
+        if not isinstance(step, Step):
+            raise TypeError(f"into: expected a Step from fixed_step, got {type(step).__name__}")
+        if (fixed := self._fixed.get(step)) is None:
+            raise ValueError("into: expected a Step from this manager's fixed_step, got another")
+        return fixed
+
+    def _requests(self, new_tokens: Mapping[Any, int]) -> tuple[list[_Sequence], list[int], list[int]]:
+        """The sequences, their new tokens, and their lengths with those."""
         if not isinstance(new_tokens, Mapping):
             raise TypeError(f"new_tokens: expected a dict of sequence id to count, got {type(new_tokens).__name__}")
         counts = [
             count if type(count) is int and count >= 0 else checks.count(count, f"new_tokens[{seq_id!r}]")
             for seq_id, count in new_tokens.items()
         ]
-        return [self._sequences.get(seq_id) or _Sequence() for seq_id in new_tokens], counts
+        sequences = [sequence or _Sequence() for sequence in map(self._sequences.get, new_tokens)]
+        lengths = [sequence.length + count for sequence, count in zip(sequences, counts, strict=True)]
+        if (most := max(sum(counts), max(lengths, default=0))) > checks.LONGEST:
+            raise ValueError(f"new_tokens: expected at most 2**30 tokens in a step and in a sequence, got {most}")
+        return sequences, counts, lengths
 
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self._page_size)
+    def _needs(self, sequences: list[_Sequence], counts: list[int], lengths: list[int]) -> tuple[int, _Places, _Places]:
+        """The free pages that a step takes: for the shared ones that it writes to, and to lengthen sequences."""
+        size, users, written, growing = self._page_size, self._users, [], []
+        for sequence, count, length in zip(sequences, counts, lengths, strict=True):
+            pages = sequence.pages
+            if length > len(pages) * size:
+                growing.append((sequence, -(-length // size) - len(pages)))
+            if count and sequence.length % size and users[pages[-1]] > 1:
+                written.append((sequence, len(pages) - 1))
+        shared = self._shared(written)
+        return len(shared) + sum([pages for _, pages in growing]), shared, growing
 
-    def _pages_needed(self, sequences: list[_Sequence], counts: list[int]) -> int:
-        pairs = list(zip(sequences, counts, strict=True))
-        added = sum(self._pages_for(sequence.length + count) - len(sequence.pages) for sequence, count in pairs)
-        writers = Counter(
-            sequence.pages[-1] for sequence, count in pairs if count and sequence.length % self._page_size
-        )
-        return added + sum(
-            min(count, self._users[page] - 1) for page, count in writers.items()
-        )  # the last user keeps it
+    def _shared(self, written: Iterable[tuple[_Sequence, int]]) -> _Places:
+        """Of the pages that are about to be written, those that must be copied first. The last user keeps one."""
+        left: dict[int, int] = {}
+        shared = []
+        for sequence, index in written:
+            page = sequence.pages[index]
+            left[page] = left.get(page, self._users[page]) - 1
+            if left[page]:
+                shared.append((sequence, index))
+        return shared
 
     def _require(self, pages: int) -> None:
         if pages > len(self._free):
             raise OutOfPages(f"{pages} pages are needed, and {len(self._free)} of {len(self._users)} are free")
 
-    def _take(self) -> int:
-        page = self._free.pop()
-        self._users[page] = 1
-        return page
+    def _take(self, count: int) -> list[int]:
+        pages = self._free[: -count - 1 : -1]
+        del self._free[-count:]
+        for page in pages:
+            self._users[page] = 1
+        return pages
 
-    def _unshare(self, sequence: _Sequence, index: int) -> list[tuple[int, int]]:
-        """Give the sequence a page of its own at `index`, and return the copy that this needs, if any."""
-        shared = sequence.pages[index]
-        if self._users[shared] == 1:
-            return []
-        self._users[shared] -= 1
-        sequence.replace(index, self._take())
-        return [(shared, sequence.pages[index])]
+    def _release(self, sequence: _Sequence, length: int) -> None:
+        """Take away the pages that `length` tokens do not need."""
+        for page in reversed(sequence.cut(-(-length // self._page_size))):
+            self._users[page] -= 1
+            if not self._users[page]:
+                self._free.append(page)
 
-    def _describe(self, sequences: list[_Sequence], counts: list[int], trees: list[list[int]] | None) -> Step:
-        table = self._mirror.lay_out(sequences)
-        seq_lens = np.array([sequence.length for sequence in sequences], np.int32)
-        cu_q_lens = np.cumsum([0, *counts], dtype=np.int32)
-        rows = np.repeat(np.arange(len(counts)), counts)
-        tokens = np.arange(cu_q_lens[-1], dtype=np.int64) + (seq_lens - cu_q_lens[1:])[rows]
-        slots = table[rows, tokens // self._page_size].astype(np.int64) * self._page_size + tokens % self._page_size
-        if trees is None:
-            return Step(table, seq_lens, cu_q_lens, slots, tokens, None)
-        masks = [mask for tree in trees for mask in _ancestries(tree)]
-        depths = np.array([mask.bit_count() - 1 for mask in masks], np.int64)
-        positions = (seq_lens - np.diff(cu_q_lens))[rows] + depths
-        return Step(table, seq_lens, cu_q_lens, slots, positions, np.array(masks, np.uint64))
-
-
-def _ancestries(parents: list[int]) -> list[int]:
-    """For each token, a mask of itself and its ancestors."""
-    masks: list[int] = []
-    for index, parent in enumerate(parents):
-        masks.append(1 << index | (masks[parent] if parent >= 0 else 0))
-    return masks
-
-
-def _on_host(source: Any, name: str, ndim: int) -> Any:
-    values = arrays.integers(source, name, ndim)
-    if isinstance(values, np.ndarray):
-        return values.tolist()
-    with Side({name: values}) as side:
-        return side.download(values, name).tolist()
-
-
-def _read_trees(parents: Any, counts: list[int]) -> list[list[int]]:
-    ragged = isinstance(parents, list | tuple)
-    trees: list[list[int]] = (
-        [_on_host(row, "parents", 1) for row in parents] if ragged else _on_host(parents, "parents", 2)
-    )
-    if [len(tree) for tree in trees] != counts:
-        raise ValueError(f"parents: expected rows of lengths {counts}, got {[len(tree) for tree in trees]}")
-    for row, tree in enumerate(trees):
-        if len(tree) > LARGEST_TREE:
-            raise ValueError(f"parents: expected at most {LARGEST_TREE} tokens in a tree, got {len(tree)}")
-        for index, parent in enumerate(tree):
-            if not -1 <= parent < index:
-                raise ValueError(f"parents: expected -1 or an earlier token at [{row}, {index}], got {parent}")
-    return trees
-
-
-def _read_path(path: Any, sequence: _Sequence) -> list[int]:
-    kept: list[int] = _on_host(path, "path", 1)
-    while kept and kept[-1] == -1:
-        kept.pop()
-    for above, index in zip([-1, *kept], kept, strict=False):
-        if not 0 <= index < sequence.new:
-            raise ValueError(f"path: expected indices of the {sequence.new} tokens of the last step, got {index}")
-        if (sequence.parents[index] if sequence.parents else index - 1) != above:
-            raise ValueError(f"path: expected a root and then each token's child, got {kept}")
-    return kept
+    def _unshare(self, side: Side, shared: _Places) -> None:
+        """Give the sequences pages of their own there. The copies come first, in case they fail."""
+        if shared:
+            sources = [sequence.pages[index] for sequence, index in shared]
+            mirror.copy_pages(side, self._pools, list(zip(sources, reversed(self._free), strict=False)))
+            for (sequence, index), source, page in zip(shared, sources, self._take(len(shared)), strict=True):
+                self._users[source] -= 1
+                sequence.replace(index, page)

@@ -38,7 +38,8 @@ class PagedCache:
         device: Any = None,
     ) -> None:
         self._scale = _positive(scale)
-        shape = checks.count(num_pages, "num_pages", 1), checks.count(page_size, "page_size", 1)
+        most = checks.LONGEST
+        shape = checks.count(num_pages, "num_pages", 1, most), checks.count(page_size, "page_size", 1, most)
         widths = checks.count(latent_dim, "latent_dim", 1), checks.count(rope_dim, "rope_dim")
         self._pool = pools.allocate(
             shape, *widths, format_named(format), dtype, self._scale, arrays.parse_device(device)

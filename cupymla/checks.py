@@ -16,13 +16,15 @@ LONGEST = 2**30
 """Tokens in one sequence: the kernels count them in 32 bits."""
 
 
-def count(value: Any, name: str, least: int = 0) -> int:
+def count(value: Any, name: str, least: int = 0, most: int | None = None) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name}: expected an integer, got {value!r}") from None
     if number < least:
         raise ValueError(f"{name}: expected at least {least}, got {number}")
+    if most is not None and number > most:
+        raise ValueError(f"{name}: expected at most {most}, got {number}")
     return number
 
 

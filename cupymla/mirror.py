@@ -1,14 +1,19 @@
-"""Carries a block manager's decisions out: in the caches' memory, and in a copy of its table beside them."""
+"""Carries a block manager's decisions out: in the caches' memory, and in copies of its arrays beside them.
+
+The host's arrays hold the truth. The copies are of the caches' kind, and there are none if that is NumPy.
+"""
 
 from __future__ import annotations
 
+import itertools
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from .arrays import Array, Side
+from .arrays import ITEM_BYTES, Array, Side
 from .arrays.libraries import NUMPY
 from .cuda import blocks as cuda_blocks
 from .cuda import cache as cuda_cache
@@ -16,106 +21,154 @@ from .pool import Pool
 from .reference import blocks as reference_blocks
 from .reference import cache as reference_cache
 
+_SMALL_TABLE = 2**22
+"""Entries. A larger table keeps no room that its step does not need."""
+_table_numbers = itertools.count()
 
-@dataclass(eq=False)
+
+def copy_pages(side: Side, pools: Sequence[Pool], pairs: Sequence[tuple[int, int]]) -> None:
+    """Copy pages (from, to) in every cache. No target is also a source."""
+    size = pools[0].page_size
+    sources, targets = (np.array(pairs, np.int64).T[:, :, None] * size + np.arange(size)).reshape(2, -1)
+    _move(side, pools, sources, targets, 1)
+
+
+def move_rows(side: Side, pools: Sequence[Pool], pairs: Sequence[Sequence[int]]) -> None:
+    """Copy slots (from, to) in every cache. A target may be the source of an earlier pair."""
+    sources, targets = np.array(pairs, np.int64).T
+    _move(side, pools, sources, targets, len(pairs))
+
+
+def _move(side: Side, pools: Sequence[Pool], sources: np.ndarray, targets: np.ndarray, chain: int) -> None:
+    if side.on_host:
+        for pool in pools:
+            reference_cache.move(pool, sources, targets)
+    else:
+        cuda_cache.move(side, pools, sources, targets, chain)
+
+
+def _needs_copies(side: Side) -> bool:
+    return not (side.on_host and (side.library is NUMPY or side.library.foreign))
+
+
+def _read_only(values: np.ndarray) -> np.ndarray:
+    """Of an array that later steps build on."""
+    view = values.view()
+    view.flags.writeable = False
+    return view
+
+
+@dataclass(eq=False, slots=True)
 class PageList:
-    """A sequence's pages, and how many of them row `row` of the table already shows."""
+    """A sequence's pages."""
 
-    pages: list[int] = field(default_factory=list)
-    row: int = -1
-    shown: int = 0
+    pages: array[int] = field(default_factory=lambda: array("i"))
+    shown: dict[int, int] = field(default_factory=dict)
+    """By the number of a Table: how many of the pages are as it last saw them."""
 
     def replace(self, index: int, page: int) -> None:
         self.pages[index] = page
-        self.shown = min(self.shown, index)
+        self._changed_from(index)
 
-    def cut(self, count: int) -> list[int]:
+    def cut(self, count: int) -> array[int]:
         """Keep `count` pages, and return the others."""
-        dropped = self.pages[count:]
-        del self.pages[count:]
-        self.shown = min(self.shown, count)
+        if dropped := self.pages[count:]:
+            del self.pages[count:]
+            self._changed_from(count)
         return dropped
 
+    def _changed_from(self, index: int) -> None:
+        self.shown = {table: min(count, index) for table, count in self.shown.items()}
 
-class Mirror:
-    """The host's table holds the truth. The copy, of the caches' kind, is sent only the entries that changed."""
 
-    def __init__(self, pools: Sequence[Pool]) -> None:
-        self._pools = pools
-        self._table = np.zeros((0, 0), np.int32)
-        self._occupants: dict[int, PageList] = {}
-        self._edited: list[int] = []  # indices into the flattened table
+class Table:
+    """A block table, whose copy is sent only the entries that changed."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self.shape = rows, width
+        self._number = next(_table_numbers)
+        self._entries = np.zeros(self.shape, np.int32)
+        self._occupants: Sequence[PageList] = ()
+        self._edited: list[np.ndarray] = []  # indices into the flattened table
         self._copy: Array | None = None
-        self._published: object = None
+        self._wrapped: tuple[tuple[int, int], Any] = (-1, -1), None
 
-    def _side(self) -> Side:
-        return Side({"cache": self._pools[0].latent}, shared=True)
+    def with_room(self, rows: int, width: int) -> Table:
+        """This table, or an empty one that is large enough."""
+        if rows <= self.shape[0] and width <= self.shape[1]:
+            return self
+        rows, width = (1 << (max(need, 1) - 1).bit_length() for need in (rows, width))
+        both = max(rows, self.shape[0]), max(width, self.shape[1])
+        return Table(*both) if both[0] * both[1] <= _SMALL_TABLE else Table(rows, width)
 
-    def copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copy pages (from, to) in every cache. No target is also a source."""
-        if pairs:
-            size = self._pools[0].page_size
-            sources, targets = (np.array(pairs, np.int64).T[:, :, None] * size + np.arange(size)).reshape(2, -1)
-            self._move(sources, targets, 1)
+    def lay_out(self, lists: Sequence[PageList]) -> None:
+        """Give each list a row, in order."""
+        number, width = self._number, self.shape[1]
+        pages, shifts, counts = array("i"), [], []
+        for row, (each, occupant) in enumerate(zip(lists, itertools.chain(self._occupants, itertools.repeat(None)))):  # noqa: B905
+            first, end = each.shown[number] if each is occupant else 0, len(each.pages)
+            if first < end or not end:
+                shifts.append(row * width + first - len(pages))
+                counts.append(end - first)
+                pages += each.pages[first:]
+                each.shown[number] = end
+        self._occupants = lists
+        if pages:
+            indices, values = np.array(shifts).repeat(counts) + np.arange(len(pages)), np.frombuffer(pages, np.int32)
+            entries = self._entries.ravel()
+            self._edited.append(indices[entries[indices] != values])
+            entries[indices] = values
 
-    def move_rows(self, pairs: Sequence[Sequence[int]]) -> None:
-        """Copy slots (from, to) in every cache. A target may be the source of an earlier pair."""
-        if pairs:
-            sources, targets = np.array(pairs, np.int64).T
-            self._move(sources, targets, len(pairs))
+    def on_host(self, shape: tuple[int, int]) -> np.ndarray:
+        return _read_only(self._entries[: shape[0], : shape[1]])
 
-    def _move(self, sources: np.ndarray, targets: np.ndarray, chain: int) -> None:
-        with self._side() as side:
-            if side.on_host:
-                for pool in self._pools:
-                    reference_cache.move(pool, sources, targets)
-            else:
-                cuda_cache.move(side, self._pools, sources, targets, chain)
+    def send_edits(self, side: Side, vectors: Sequence[np.ndarray] = ()) -> list[Array]:
+        """Brings the copy up to date, and returns copies of `vectors`, which travel with the edits."""
+        sent: list[Array] = []
+        if _needs_copies(side):
+            self._copy = copy = self._copy or side.zeros(self.shape, "int32")
+            if self._edited:
+                edited = np.concatenate(self._edited)
+                indices, pages, *sent = side.upload([edited, self._entries.ravel()[edited], *vectors])
+                if side.on_host:
+                    reference_blocks.edit_table(copy.numpy(), indices.numpy(), pages.numpy())
+                else:
+                    cuda_blocks.edit_table(side, copy, indices, pages)
+            elif vectors:
+                sent = side.upload(vectors)
+        self._edited = []
+        return sent
 
-    def lay_out(self, lists: Sequence[PageList]) -> np.ndarray:
-        """The host's table with a row for each list, as a view."""
-        width = max(1, max((len(each.pages) for each in lists), default=0))
-        self._make_room(len(lists), width)
-        for row, each in enumerate(lists):
-            first = each.shown if each.row == row and self._occupants.get(row) is each else 0
-            if first < len(each.pages):
-                entries = self._table[row, first : len(each.pages)]
-                changed = np.flatnonzero(entries != each.pages[first:])
-                entries[:] = each.pages[first:]
-                self._edited += (changed + (row * self._table.shape[1] + first)).tolist()
-            self._occupants[row], each.row, each.shown = each, row, len(each.pages)
-        table = self._table[: len(lists), :width]
-        table.flags.writeable = False  # later steps build on it
-        return table
+    def publish(self, side: Side, shape: tuple[int, int], vectors: Sequence[np.ndarray]) -> list[Any]:
+        """That corner of the table, and `vectors`, in the caches' kind of array; nothing if that is NumPy."""
+        sent = self.send_edits(side, vectors)
+        if self._copy is None:
+            return []
+        wrap = self._copy.library.wrap
+        if self._wrapped[0] != shape:
+            self._wrapped = shape, wrap(replace(self._copy, shape=shape))
+        return [self._wrapped[1], *map(wrap, sent)]
 
-    def _make_room(self, rows: int, width: int) -> None:
-        old = self._table
-        if rows > old.shape[0] or width > old.shape[1]:
-            shape = [
-                max(have, 1 << (max(need, 1) - 1).bit_length())
-                for have, need in zip(old.shape, (rows, width), strict=True)
-            ]
-            self._table = np.zeros(shape, np.int32)
-            self._table[: old.shape[0], : old.shape[1]] = old
-            self._edited = np.flatnonzero(self._table).tolist()
 
-    def publish(self, table: np.ndarray, vectors: Sequence[np.ndarray | None]) -> list[Any] | None:
-        """`table`, from `lay_out`, and `vectors` in the caches' kind of array; None if that is NumPy."""
-        with self._side() as side:
-            if side.on_host and (side.library is NUMPY or side.library.foreign):
-                self._edited = []
-                return None
-            copy = self._copy
-            if copy is None or copy.shape != self._table.shape:
-                copy = side.zeros(self._table.shape, "int32")
-            edited = np.array(self._edited, np.int64)
-            present = [each for each in vectors if each is not None]
-            indices, pages, *sent = side.upload([edited, self._table.ravel()[edited], *present])
-            if side.on_host:
-                reference_blocks.edit_table(copy.numpy(), indices.numpy(), pages.numpy())
-            else:
-                cuda_blocks.edit_table(side, copy, indices, pages)
-            # Work on another library's stream may read a step until the next one orders the streams.
-            self._copy, self._edited, self._published = copy, [], sent
-        wrapped = [array.library.wrap(array) for array in (replace(copy, shape=table.shape), *sent)]
-        return wrapped + [None] * (len(vectors) - len(present))
+class Vectors:
+    """Vectors of fixed (size, dtype), side by side, so that one transfer fills the copies of all."""
+
+    def __init__(self, side: Side, layout: Sequence[tuple[int, str]]) -> None:
+        *starts, size = itertools.accumulate((-(-n * ITEM_BYTES[dtype] // 16) * 16 for n, dtype in layout), initial=0)
+        self._places = [(start, *each) for start, each in zip(starts, layout, strict=True)]
+        self._bytes = np.zeros(size, np.uint8)
+        self._vectors = [self._bytes[start:].view(dtype)[:count] for start, count, dtype in self._places]
+        self._copy = side.empty((size,), "uint8") if _needs_copies(side) else None
+
+    def fill(self, side: Side, values: Sequence[np.ndarray], paddings: Sequence[int]) -> None:
+        for vector, given, padding in zip(self._vectors, values, paddings, strict=False):
+            vector[: len(given)], vector[len(given) :] = given, padding
+        if self._copy:
+            side.fill(self._copy, self._bytes)
+
+    def on_host(self) -> list[np.ndarray]:
+        return [_read_only(vector) for vector in self._vectors]
+
+    def mirrored(self) -> list[Any]:
+        assert self._copy
+        return [self._copy.library.wrap(self._copy.columns(*place)) for place in self._places]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ import numpy as np
 from .. import toolkit
 from ..toolkit import cupy
 from . import streams
-from .array import HOST, Array, dense_strides, dtype_name, place_name
+from .array import HOST, NAMES, Array, dense_strides, place_name
 from .libraries import CUPY, NUMPY, Library, libraries_with_streams, library_of, native_library
 from .metadata import Integers
 
@@ -96,6 +97,10 @@ class Side:
     def on_host(self) -> bool:
         return self.device == HOST
 
+    @property
+    def capturing(self) -> bool:
+        return streams.capturing(self.stream)
+
     def __enter__(self) -> Side:
         if self.device == HOST:
             return self
@@ -103,10 +108,11 @@ class Side:
         self._previous = runtime.getDevice()
         if self._previous != self.device or not this_thread.bound:
             runtime.setDevice(self.device)
+            streams.shield_captures_from_collector()
             this_thread.bound = True
         for other in self._others:
             streams.order(other, self.stream)
-        if self._foreign and not streams.capturing(self.stream):
+        if self._foreign and not self.capturing:
             streams.order(CUPY.stream(self.device), self.stream)  # the stream that their library made wait
         return self
 
@@ -124,7 +130,7 @@ class Side:
 
     def _needs_graph_memory(self, library: Library) -> bool:
         """torch gives each graph a pool of its own. CuPy's pool would hand a graph's memory out again."""
-        return (library is CUPY or library.foreign) and streams.capturing(self.stream)
+        return (library is CUPY or library.foreign) and self.capturing
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         """A new array. If it is for the caller, pass it through `result` at the end."""
@@ -152,7 +158,7 @@ class Side:
 
     def workspace(self, size: int) -> int:
         """The address of device bytes that the next kernels may use. Asking again may give the same ones."""
-        if not streams.capturing(self.stream):
+        if not self.capturing:
             device, stream, have, *_ = this_thread.workspace
             if (device, stream) != (self.device, self.stream) or have < size:
                 this_thread.workspace = self.device, self.stream, size, *self.library.allocate(size, self.device)
@@ -168,13 +174,13 @@ class Side:
 
     def upload(self, values: Sequence[np.ndarray]) -> list[Array]:
         """Copy host arrays to this side, all at once and through pinned memory, without waiting."""
-        starts = np.cumsum([0, *(-(-each.nbytes // 16) * 16 for each in values)]).tolist()
+        starts = list(itertools.accumulate([-(-each.nbytes // 16) * 16 for each in values], initial=0))
         size = max(starts.pop(), 16)
         target = self.empty((size,), "uint8")
         self._send(values, starts, target, size)
         arrays = []
         for start, each in zip(starts, values, strict=True):
-            dtype = dtype_name(each.dtype)
+            dtype = NAMES[each.dtype]
             layout = each.shape, dense_strides(each.shape, dtype), dtype
             arrays.append(Array(target.ptr + start, *layout, self.device, target.library, target.owner))
         return arrays
@@ -190,15 +196,19 @@ class Side:
             self._held.append(pinned)
             staging = np.frombuffer(pinned, np.uint8, size)
         for start, each in zip(starts, values, strict=True):
-            staging[start : start + each.nbytes].view(each.dtype).reshape(each.shape)[...] = each
+            np.ndarray(each.shape, each.dtype, staging, start)[...] = each
         if not self.on_host:
             runtime = cupy.cuda.runtime
             runtime.memcpyAsync(target.ptr, pinned.ptr, size, runtime.memcpyHostToDevice, self.stream)
 
+    def fill(self, target: Array, values: np.ndarray) -> None:
+        """Overwrite a dense array of this side with a host array of its size, without waiting."""
+        self._send([values], [0], target, values.nbytes)
+
     def place(self, values: np.ndarray) -> Array:
         """A host array's copy on this side, fit for `result`."""
         made = self.empty(values.shape, values.dtype.name)
-        self._send([values], [0], made, values.nbytes)
+        self.fill(made, values)
         return made
 
     def adopt(self, values: np.ndarray) -> Array:
@@ -215,7 +225,7 @@ class Side:
         """Metadata as int64 or float64 on the host. For a device array this waits for the stream."""
         if isinstance(values, np.ndarray):
             return values
-        if streams.capturing(self.stream):
+        if self.capturing:
             raise ValueError(f"{name}: expected values on the host while a graph is captured, got a device array")
         low, size = values.extent()
         copy = np.empty(size, np.uint8)
@@ -227,5 +237,5 @@ class Side:
         return moved.numpy().astype(np.float64 if "float" in values.dtype else np.int64)
 
     def synchronize(self) -> None:
-        if not self.on_host and not streams.capturing(self.stream):
+        if not self.on_host and not self.capturing:
             cupy.cuda.runtime.streamSynchronize(self.stream)

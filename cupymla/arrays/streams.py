@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
+import functools
+import gc
+import os
 import threading
-from collections.abc import Iterator
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,15 +22,34 @@ def capturing(stream: int) -> bool:
     return bool(stream and cupy.cuda.runtime.streamIsCapturing(stream))
 
 
-@contextlib.contextmanager
-def outside_capture_rules() -> Iterator[None]:
-    """Let this thread allocate, load modules and query events while some stream is being captured."""
-    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    before = check(driver.cuThreadExchangeStreamCaptureMode(relaxed))
-    try:
-        yield
-    finally:
-        check(driver.cuThreadExchangeStreamCaptureMode(before))
+class outside_capture_rules:
+    """Lets this thread allocate and free, load modules and query events while some stream is being captured."""
+
+    def __enter__(self) -> None:
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._before = check(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+
+    def __exit__(self, *error: object) -> None:
+        check(driver.cuThreadExchangeStreamCaptureMode(self._before))
+
+
+@functools.cache
+def shield_captures_from_collector() -> None:
+    """From now on, Python's garbage collector runs outside the rules of capture.
+
+    It runs on whichever thread allocates, ours that compile included. If it then finds device memory or a graph
+    of anyone's in a dead cycle, freeing that would invalidate every capture that is under way in the global mode.
+    """
+    collection, process = contextlib.ExitStack(), os.getpid()  # only one runs at a time
+
+    def around(phase: str, _: object) -> None:
+        if phase == "stop":
+            collection.close()
+        elif os.getpid() == process:  # a forked child cannot call CUDA
+            collection.enter_context(outside_capture_rules())
+
+    gc.callbacks.append(around)
+    atexit.register(gc.callbacks.remove, around)
 
 
 def _mark(stream: int) -> Any:
@@ -61,17 +84,15 @@ class GraphMemory:
 
 
 _graphs: dict[int, GraphMemory] = {}
-_in_flight: list[tuple[Any, Any]] = []
+_in_flight: deque[tuple[Any, Any]] = deque()
 
 
 def _release_finished() -> None:
-    for capture, memory in list(_graphs.items()):
-        if _try_lock(memory.alive, 0):
-            _free_lock(memory.alive)
-            del _graphs[capture]
-    with outside_capture_rules():
+    with outside_capture_rules():  # the last reference to an owner may free device memory
+        for capture in [capture for capture, memory in _graphs.items() if _try_lock(memory.alive, 0)]:
+            _free_lock(_graphs.pop(capture).alive)
         while _in_flight and _in_flight[0][0].done:
-            del _in_flight[0]
+            _in_flight.popleft()
 
 
 def graph_memory(stream: int) -> GraphMemory:

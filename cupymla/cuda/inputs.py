@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from ..arrays import ITEM_BYTES, Array, Integers, Side
 from ..formats import FLOATS
@@ -49,12 +52,18 @@ def dense(side: Side, array: Array) -> Array:
     return copy(side, array, side.empty(array.shape, array.dtype))
 
 
+def _small_copy(side: Side, array: Array, dtype: str) -> Array:
+    """A copy in which one value that is broadcast stays so."""
+    made = copy(side, array, side.empty(array.shape, dtype))
+    return made if any(array.strides) else replace(made, strides=array.strides)
+
+
 def elements(side: Side, array: Array) -> Array:
     """Data at any strides, with each element at its natural alignment."""
     size = ITEM_BYTES[array.dtype]
     if not any(each % size for each in (array.ptr, *array.strides)):
         return array
-    return dense(side, array) if any(array.strides) else replace(dense(side, array), strides=array.strides)
+    return _small_copy(side, array, array.dtype)
 
 
 def rows(side: Side, array: Array, *, forward: bool = False) -> Array:
@@ -98,9 +107,7 @@ def count_rows(tokens: int, heads: int, name: str) -> int:
 
 
 def as_int64(side: Side, array: Array) -> Array:
-    """A copy of integers. One value that is broadcast stays so."""
-    made = copy(side, array, side.empty(array.shape, "int64"))
-    return made if any(array.strides) else replace(made, strides=array.strides)
+    return _small_copy(side, array, "int64")
 
 
 def readable(side: Side, array: Array) -> Array:
@@ -111,16 +118,23 @@ def readable(side: Side, array: Array) -> Array:
     return as_int64(side, array)
 
 
+def placed(side: Side, *values: np.ndarray | Array | None) -> list[Any]:
+    """The same, but that host arrays have gone to the device, all at once. Host scalars stay."""
+    results: list[Any] = list(values)
+    if on_host := [index for index, each in enumerate(values) if isinstance(each, np.ndarray) and each.ndim]:
+        for index, array in zip(on_host, side.upload([results[index] for index in on_host]), strict=True):
+            results[index] = array
+    return results
+
+
 def integers(side: Side, *metadata: Integers | None) -> list[tuple[int, ...]]:
     """The fields of each array's `Integers`, followed for a table by those that make it a `BlockTable`."""
-    on_host = [each for each in metadata if each is not None and type(each) is not Array]
-    uploaded = side.upload(on_host) if on_host else on_host  # type: ignore[arg-type]
     fields: list[tuple[int, ...]] = []
-    for each in metadata:
+    for each in placed(side, *metadata):
         if each is None:
             fields.append((0, 0, 0))
             continue
-        array = readable(side, each if type(each) is Array else uploaded.pop(0))  # type: ignore[arg-type]
+        array = readable(side, each)
         strides = array.strides
         vector = array.ptr, strides[-1], ITEM_BYTES[array.dtype]
         fields.append(vector if len(strides) == 1 else (*vector, strides[0], array.shape[1]))

@@ -31,13 +31,6 @@ def accept_module(target: Target, dtype: str = "float32", draft_dtype: str = "fl
 DEFAULT = module(Target()), accept_module(Target())
 
 
-def _placed(side: Side, *settings: Setting | None) -> list[Setting | None]:
-    """Host arrays go to the device together, and scalars stay."""
-    on_host = [each for each in settings if isinstance(each, np.ndarray) and each.ndim]
-    uploaded = iter(side.upload(on_host) if on_host else ())
-    return [next(uploaded) if isinstance(each, np.ndarray) and each.ndim else each for each in settings]
-
-
 def _reals(side: Side, values: Setting | None) -> tuple[float, ...]:
     if not isinstance(values, Array):
         return 0, 0, 0, 0, 0.0 if values is None else values.item()
@@ -55,7 +48,7 @@ def _fields(side: Side, requests: Requests) -> list[float]:
     if vocabulary > LARGEST_VOCABULARY:
         raise ValueError(f"logits: expected a vocabulary of at most 2**23 on a GPU, got {vocabulary}")
     reals = requests.temperature, requests.top_p, requests.min_p, requests.uniforms
-    placed = _placed(side, *reals, requests.top_k, requests.greedy, requests.seeds, requests.offsets)
+    placed = inputs.placed(side, *reals, requests.top_k, requests.greedy, requests.seeds, requests.offsets)
     settings = [*(_reals(side, each) for each in placed[:4]), *(_whole(side, each) for each in placed[4:])]
     fields = [field for each in settings for field in each]
     return [*inputs.tensor(teams.rows(side, requests.logits)), *fields, rows_each, vocabulary, requests.fresh]
@@ -84,7 +77,7 @@ def accept(side: Side, requests: Requests, drafts: Drafts, verdict: Verdict) -> 
     fields = [*_fields(side, requests), *(inputs.tensor(teams.rows(side, drafted)) if drafted else (0, 0, 0))]
     for table in inputs.integers(side, drafts.candidates, drafts.parents):
         fields += (*table, 0, 0)[:5]
-    for lengths in _placed(side, drafts.verify_lens, drafts.prefix_lens):
+    for lengths in inputs.placed(side, drafts.verify_lens, drafts.prefix_lens):
         fields += _whole(side, lengths)
     correct, bonus, trimmed, commit_lens, seq_lens, path, logprobs = map(inputs.address, verdict)
     row_bytes = logits.shape[2] * ITEM_BYTES[logits.dtype]

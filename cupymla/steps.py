@@ -1,0 +1,140 @@
+"""What the operations need to know about one step, in new arrays or in fixed ones that a graph can read."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .arrays import Side
+from .mirror import PageList, Table, Vectors
+from .trees import LARGEST_TREE, Tree
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """What the operations need to know about one step. It is valid until the manager next changes."""
+
+    block_table: Any
+    """int32 [B, pages]. Entries past a sequence's end mean nothing."""
+    seq_lens: Any
+    """int32 [B], the new tokens included."""
+    cu_q_lens: Any
+    """int32 [B + 1], running totals of the new tokens."""
+    slots: Any
+    """int64 [T], where to write each new token."""
+    positions: Any
+    """int64 [T], each new token's place in its sequence, or along its branch of a tree."""
+    tree_mask: Any
+    """uint64 [T] if the step has trees, otherwise None."""
+    _host: Step | None = field(default=None, repr=False)
+    shared_prefix: int = 0
+    """For `decode`: the leading tokens, in whole pages and older than every new one, that all sequences hold on
+    the same pages. It is 0 for fewer than two sequences, and in a fixed step, since a graph would freeze it."""
+
+    @property
+    def host(self) -> Step:
+        """The same step in NumPy arrays."""
+        return self._host or self
+
+
+@dataclass(slots=True)
+class Growth:
+    """Sequences that have the pages for their new tokens."""
+
+    lists: Sequence[PageList]
+    lengths: list[int]
+    """The new tokens included."""
+    counts: list[int]
+    trees: list[Tree] | None
+    page_size: int
+
+    def vectors(self, table: np.ndarray) -> list[np.ndarray]:
+        """The fields of a Step from `seq_lens` on, without `tree_mask` if there are no trees."""
+        seq_lens, counts = np.array(self.lengths, np.int32), np.array(self.counts, np.int32)
+        cu_q_lens = np.zeros(len(counts) + 1, np.int32)
+        counts.cumsum(out=cu_q_lens[1:])
+        rows = np.arange(len(counts)).repeat(counts)
+        tokens = np.arange(len(rows), dtype=np.int64) + (seq_lens - cu_q_lens[1:])[rows]
+        columns, slots = np.divmod(tokens, self.page_size)
+        slots += table[rows, columns] * np.int64(self.page_size)
+        if self.trees is None:
+            return [seq_lens, cu_q_lens, slots, tokens]
+        masks = np.concatenate([np.zeros(0, np.uint64), *(tree.masks for tree in self.trees)])
+        depths = np.concatenate([np.zeros(0, np.int64), *(tree.depths for tree in self.trees)])
+        return [seq_lens, cu_q_lens, slots, (seq_lens - counts)[rows] + depths, masks]
+
+    def shared_prefix(self, table: np.ndarray) -> int:
+        """Sequences that share a page share all before it too, so each that differs costs one bisection."""
+        if len(self.lists) < 2 or self.lists[0].pages[:1] != self.lists[-1].pages[:1]:
+            return 0
+        first, pages = self.lists[0].pages, min(map(int.__sub__, self.lengths, self.counts)) // self.page_size
+        while pages and (others := (table[:, pages - 1] != first[pages - 1]).nonzero()[0]).size:
+            other = self.lists[others[-1]].pages
+            pages = bisect_left(range(pages), True, key=lambda index: other[index] != first[index])
+        return pages * self.page_size
+
+
+def _step(table: Any, vectors: Sequence[Any], host: Step | None = None, shared_prefix: int = 0) -> Step:
+    seq_lens, cu_q_lens, slots, positions, *masks = vectors
+    return Step(table, seq_lens, cu_q_lens, slots, positions, masks[0] if masks else None, host, shared_prefix)
+
+
+class NewSteps:
+    """Makes each step in new arrays of its own size, but for the table, which grows as needed."""
+
+    def __init__(self) -> None:
+        self._table = Table(0, 0)
+        self._last: Step | None = None
+
+    def make(self, side: Side, growth: Growth) -> Step:
+        shape = len(growth.lists), max(-(-max(growth.lengths, default=0) // growth.page_size), 1)
+        table = self._table.with_room(*shape)
+        table.lay_out(growth.lists)
+        entries = table.on_host(shape)
+        vectors, shared_prefix = growth.vectors(entries), growth.shared_prefix(entries)
+        step = _step(entries, vectors, None, shared_prefix)
+        if mirrored := table.publish(side, shape, vectors):
+            step = _step(mirrored[0], mirrored[1:], step, shared_prefix)
+        # Work on another library's stream may read a step until the next one orders the streams.
+        self._table, self._last = table, step
+        return step
+
+
+class FixedStep:
+    """Fills the same padded arrays at every step."""
+
+    def __init__(self, side: Side, batch: int, tokens: int, max_length: int, page_size: int, trees: bool) -> None:
+        self._limits, self.has_trees = (batch, tokens, LARGEST_TREE, max_length), trees
+        shape = batch, -(-max_length // page_size)
+        layout = [(batch, "int32"), (batch + 1, "int32"), (tokens, "int64"), (tokens, "int64"), (tokens, "uint64")]
+        self._table, self._vectors = Table(*shape), Vectors(side, layout if trees else layout[:-1])
+        self._fill(side, Growth([], [], [], [] if trees else None, page_size))
+
+    def new_step(self, side: Side) -> Step:
+        """A Step over these arrays."""
+        shape = self._table.shape
+        host = _step(self._table.on_host(shape), self._vectors.on_host())
+        mirrored = self._table.publish(side, shape, [])
+        return _step(mirrored[0], self._vectors.mirrored(), host) if mirrored else host
+
+    def check(self, lengths: list[int], counts: list[int], has_trees: bool) -> None:
+        if has_trees and not self.has_trees:
+            raise ValueError("parents: expected None, since the fixed step was made without trees=True, got trees")
+        sizes = len(counts), sum(counts), max(counts, default=0), max(lengths, default=0)
+        names = "sequences", "new tokens", "new tokens a sequence", "tokens a sequence"
+        for size, limit, name in zip(sizes, self._limits, names, strict=True):
+            if size > limit:
+                raise ValueError(f"new_tokens: expected at most {limit} {name} for the fixed step, got {size}")
+
+    def refill(self, side: Side, growth: Growth) -> None:
+        self._fill(side, growth)
+        self._table.send_edits(side)
+
+    def _fill(self, side: Side, growth: Growth) -> None:
+        self._table.lay_out(growth.lists)
+        vectors = growth.vectors(self._table.on_host(self._table.shape))
+        self._vectors.fill(side, vectors, (0, vectors[1][-1], -1, 0, 0))
