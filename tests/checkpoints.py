@@ -25,7 +25,11 @@ _SMALL |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0) | {
 MODELS = {
     "DeepSeek-V2-Lite": (
         "DeepseekV2",
-        {"q_lora_rank": None, "rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+        {
+            "q_lora_rank": None,
+            "num_experts_per_tok": 2,
+            "rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+        },
     ),
     "DeepSeek-V3": ("DeepseekV3", {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
     "V3, biases, half-split": (
@@ -133,3 +137,23 @@ class Sequence:
 def rewrite_config(folder, change):
     path = folder / "config.json"
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+@functools.cache
+def _whole(name):
+    import torch
+
+    model = copy.deepcopy(build(name)[0])
+    torch.manual_seed(1)
+    for module in model.modules():
+        if hasattr(module, "kv_b_proj"):
+            sharpen(module)
+    model.get_input_embeddings().weight.normal_(std=1 / getattr(model.config, "scale_emb", 1))
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(16, 160) * 0.15 * getattr(model.config, "logits_scaling", 1))
+    model.generation_config.eos_token_id = None
+    return model.requires_grad_(False)
+
+
+def whole(name, device="cpu"):
+    """A new copy of a model whose logits are of about unit size, and depend on all of its attention modules."""
+    return copy.deepcopy(_whole(name)).to(device)

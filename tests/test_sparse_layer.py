@@ -145,3 +145,14 @@ def test_a_graph_captured_below_the_number_selected_replays_above_it(gpu, saved,
             getattr(fixed, name)[...] = getattr(step, name)
         graph.launch()
         assert_close(out, want)
+
+
+def test_an_indexer_that_no_kernel_takes_is_refused_before_anything_is_written(gpu, tmp_path):
+    model = checkpoints.whole("DeepSeek-V3.2")
+    model.config.index_head_dim = 68
+    type(model)(model.config).save_pretrained(tmp_path)
+    layer = MLALayer.from_pretrained(tmp_path, 1, device="cuda")
+    cache = layer.new_cache(1)
+    with pytest.raises(ValueError, match="expected keys of a multiple of 8"):
+        layer(gpu.put(np.ones((3, 160), np.float32)), cache, BlockManager(cache).advance({0: 3}))
+    assert_close(cache.latent, 0)

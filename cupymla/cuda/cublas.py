@@ -14,7 +14,7 @@ from typing import Any
 from ..arrays import ITEM_BYTES, Array, Side
 from ..arrays.streams import outside_capture_rules
 from ..toolkit import INSTALL
-from . import inputs
+from . import inputs, loader
 
 _TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "int8": 3, "int32": 10}
 _NO_REDUCED_PRECISION_REDUCTION, _DEFAULT_ALGORITHM = 16, -1
@@ -97,15 +97,23 @@ def product(side: Side, rows: Array, matrices: Array, out: Array, bias: Array | 
     sum_type, zero, one = _IN_INT32 if out.dtype == "int32" else _IN_FLOAT32
     if side.device not in _handles.by_device:
         _handles.by_device[side.device] = _Handle()
-    library, handle = _library(), _handles.by_device[side.device].pointer
-    library.cublasSetStream_v2(handle, side.stream)
-    library.cublasSetWorkspace_v2(handle, side.workspace(_WORKSPACE_BYTES), _WORKSPACE_BYTES)
+    library, handle = _library(), _handles.by_device[side.device]
+    stream, workspace = side.stream, side.workspace(_WORKSPACE_BYTES)
     # cuBLAS is column-major, so it sees each matrix transposed: out^T = matrices^T . rows^T.
     flipped = not matrices.last_axis_contiguous
     (heads, inner, width), stored = matrices.shape, matrices.transposed() if flipped else matrices
-    library.cublasGemmStridedBatchedEx(
-        handle, flipped, 0, width, out.shape[0], inner,
+    arguments = (
+        flipped, 0, width, out.shape[0], inner,
         ctypes.byref(one), *_describe(stored, 1, 0), *_describe(rows, 0, 1),
         ctypes.byref(zero if bias is None else one), *_describe(out, 0, 1),
         heads, sum_type, _DEFAULT_ALGORITHM,
     )  # fmt: skip
+
+    def launch() -> None:
+        library.cublasSetStream_v2(handle.pointer, stream)
+        library.cublasSetWorkspace_v2(handle.pointer, workspace, _WORKSPACE_BYTES)
+        library.cublasGemmStridedBatchedEx(handle.pointer, *arguments)
+
+    launch()
+    if loader.tape.launches is not None:
+        loader.tape.launches.append(launch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..arrays import Array, Integers, Side
 from ..pool import Pool
 from ..projections import KeyNorm, Tokens
-from . import inputs, loader, sparse
+from . import inputs, loader
 from .inputs import INTEGERS
 from .loader import Module, Target
 from .pool import RowType, describe
@@ -27,7 +27,6 @@ DEFAULT = module(Target(), RowType(128, 0))
 
 def prepare(side: Side, q: Array, keys: Array, tokens: Tokens, norm: KeyNorm, pool: Pool, slots: Integers) -> None:
     """All arrays but the norm's are dense."""
-    sparse.check_keys(pool, q.dtype, q.shape[1])
     if count := q.shape[0]:
         row, pool_struct = describe(pool)
         kernels = module(loader.target_of(side.device), row, q.dtype, q.shape[1], tokens.cos.shape[1], norm.interleaved)

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import struct
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,6 +87,20 @@ def build_together(*modules: Module) -> None:
         list(pool.map(Module.build, modules))
 
 
+class _Tape(threading.local):
+    launches: list[Callable[[], object]] | None = None
+    """While replay.py records, each launch adds a call that repeats it."""
+
+
+tape = _Tape()
+
+
+@functools.cache
+def can_record() -> bool:
+    """Whether the driver tells the sizes of a kernel's parameters."""
+    return bool(check(driver.cuDriverGetVersion()) >= 12040)
+
+
 class Kernel:
     def __init__(self, owner: Module, raw: Any) -> None:
         self._raw = raw
@@ -135,6 +150,18 @@ class Kernel:
         result = driver.cuLaunchKernelEx(self._config(stream, blocks, cluster), self._function, arguments, 0)
         if result[0]:
             check(result)
+        if tape.launches is not None:
+            tape.launches.append(self._repeat(stream, blocks, arguments, cluster))
+
+    def _repeat(self, stream: int, blocks: int, arguments: int, cluster: int) -> Callable[[], None]:
+        """The same launch, with its own copy of every parameter."""
+        count = (ctypes.c_uint64.from_address(arguments).value - arguments) // 8  # the struct follows the pointers
+        parameters = [
+            Block(ctypes.string_at(address, check(driver.cuFuncGetParamInfo(self._function, index))[1]))
+            for index, address in enumerate((ctypes.c_uint64 * count).from_address(arguments))
+        ]
+        kept = Block(struct.pack(f"{count}P", *(each.address for each in parameters))), parameters
+        return lambda: self.launch(stream, blocks, kept[0].address, cluster)
 
 
 class Block:

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
-from .. import arrays
 from ..arrays import Array, Integers, Side
 from ..cache import PagedCache, pool_of
-from ..formats import FLOATS
 from ..ops import internal
-from ..ops.sparse import select_slots
 from ..projections import KeyNorm, Tokens
 from .config import NORM_EPS, Config
 
@@ -34,14 +30,6 @@ class Indexer:
         self._matrices = [each.split(0, 1).transposed() for each in (w_q, w_k, w_heads)]
         self._norm = KeyNorm(gamma, beta, NORM_EPS, config.family.indexer_pairs == "interleaved")
 
-    def new_cache(self, rows: PagedCache, format: str, dtype: str) -> PagedCache:
-        settings: dict[str, Any] = {
-            "format": format,
-            "dtype": None if format in FLOATS else dtype,
-            "device": rows.device,
-        }
-        return PagedCache(rows.num_pages, rows.page_size, latent_dim=self.width, rope_dim=0, **settings)
-
     def prepare(self, side: Side, tokens: Tokens, c: Array, keys: PagedCache, slots: Integers) -> tuple[Array, Array]:
         """Caches the tokens' keys, and returns their queries and the weights of their heads.
 
@@ -55,6 +43,6 @@ class Indexer:
         internal.prepare_indexer(side, q.split(1, self.heads), new_keys, tokens, self._norm, pool_of(keys), slots)
         return q.split(1, self.heads), weights
 
-    def select(self, queries: tuple[Array, Array], keys: PagedCache, table: Integers, **step: Any) -> Array:
-        k = min(self.top_k, table.shape[1] * keys.page_size)
-        return arrays.view(select_slots(*queries, keys, table, k=k, **step), "selection")
+    def select(self, side: Side, queries: tuple[Array, Array], keys: PagedCache, paging: internal.Paging) -> Array:
+        k = min(self.top_k, paging.block_table.shape[1] * keys.page_size)
+        return internal.select_slots(side, *queries, pool_of(keys), paging, k)

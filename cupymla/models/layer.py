@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import operator
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .. import arrays, checks
-from ..arrays import Array, Integers, Side
-from ..blocks import LARGEST_TREE, Step
+from ..arrays import Array, Side
+from ..arrays.libraries import library_of
+from ..blocks import Step
 from ..cache import PagedCache, pool_of
 from ..formats import FLOATS
 from ..ops import internal
-from ..ops.decode import check_metadata, decode
+from ..ops.decode import check_metadata
+from ..ops.internal import Recordings
 from ..ops.prefill import prefill
 from ..ops.prolog import PrologWeights, project, quantise_channels, weights_of
 from ..ops.sparse import sparse_decode
-from ..projections import Rotary
+from ..projections import Results, Rotary, Tokens
+from ..settings import options
 from . import indexer
 from . import tensors as layer_tensors
 from .checkpoint import Checkpoint
 from .config import NORM_EPS, Config
+from .inputs import Inputs, Lengths, plainly_few, prompt_lengths
 from .rotary import rotation_of
 
 _INT8 = {None: (), "w_uq": ("uq",), "all": ("dq", "uq", "dkv")}
+_switches = operator.attrgetter(*(field.name for field in dataclasses.fields(options)))
 
 
 class MLALayer:
@@ -77,6 +83,7 @@ class MLALayer:
         self._w_uk, self._w_uv = both.narrowed(1, 0, nope), both.narrowed(1, nope, value).transposed()
         self._w_out, self._out_bias = tensors["o_proj.weight"].split(0, 1).transposed(), tensors.get("o_proj.bias")
         self.dtype = both.dtype
+        self._recordings: weakref.WeakKeyDictionary[PagedCache, Recordings] = weakref.WeakKeyDictionary()
 
         given: dict[str, Any] = {"w_dq": None}
         for name, source in (
@@ -128,18 +135,22 @@ class MLALayer:
         index_format: str | None = None,
     ) -> PagedCache:
         """An empty cache for this layer, with its indexer's keys if it has one. Formats default to its dtype."""
-        cache = PagedCache(
-            num_pages,
-            page_size,
-            latent_dim=self._weights.latent,
-            rope_dim=self._weights.rope,
-            format=self.dtype if format is None else format,
-            dtype=None if format in FLOATS else self.dtype,
-            scale=scale,
-            device=self.device,
-        )
+
+        def paged(latent: int, rope: int, format: str | None, scale: float) -> PagedCache:
+            return PagedCache(
+                num_pages,
+                page_size,
+                latent_dim=latent,
+                rope_dim=rope,
+                format=self.dtype if format is None else format,
+                dtype=None if format in FLOATS else self.dtype,
+                scale=scale,
+                device=self.device,
+            )
+
+        cache = paged(self._weights.latent, self._weights.rope, format, scale)
         if self._indexer:
-            cache.index_keys = self._indexer.new_cache(cache, index_format or self.dtype, self.dtype)
+            cache.index_keys = paged(self._indexer.width, 0, index_format, 1.0)
         return cache
 
     def __call__(
@@ -153,87 +164,90 @@ class MLALayer:
         With `return_selection` the result is (output, selection): the slots [T, k] that a sparse layer attended
         to, or None for a dense one. A later layer on the same manager that `needs_selection` takes them.
         """
-        pool, rows = pool_of(cache), checks.floats(x, "x", ("tokens", self.hidden_size), self.dtype)
-        given, (heads, _, value) = _StepArrays.of(step), self._w_uv.shape
-        if (count := rows.shape[0]) != given.slots.shape[0]:
-            raise ValueError(f"x: expected the step's {given.slots.shape[0]} tokens, got {count}")
-        chosen = self._check_sparse(cache, selection, count)
-        slots, positions, table, lens, totals, masks = given
+        out, chosen = self._call(x, cache, step, selection, bool(return_selection))
+        return (out, chosen) if return_selection else out
 
-        with Side(
-            {"x": rows, "the layer": self._w_uk, "cache": pool.latent, "selection": chosen, **given._asdict()}
-        ) as side:
-            internal.check_widths(side, pool)
-            check_metadata(side, pool, count, table, lens, totals, masks)
-            if chosen is not None:
-                checks.slots(side, chosen, pool.num_pages * pool.page_size)
-            few = (
-                masks is not None or count <= LARGEST_TREE or _most(side, step.host.cu_q_lens, np.diff) <= LARGEST_TREE
-            )
-            # Prompts that the indexer would select whole are attended densely, which is the same and quicker.
-            sparse = self.needs_selection or (
-                self._indexer and (few or _most(side, step.host.seq_lens) > self._indexer.top_k)
-            )
-            tokens = internal.with_angles(side, rows, self._rotary, positions, lens, totals)
-            made = project(side, tokens, self._weights, pool, slots, bool(few or sparse), self._indexer is not None)
-            if self._indexer and cache.index_keys:
-                queries = self._indexer.prepare(side, tokens, made.plain_c or made.c, cache.index_keys, slots)
-                if sparse or return_selection:
-                    chosen = self._indexer.select(
-                        queries, cache.index_keys, table, seq_lens=lens, cu_q_lens=totals, tree_mask=masks
-                    )
+    def _call(
+        self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool, angles: Sequence[Any] = (None, None)
+    ) -> tuple[Any, Any]:
+        """The output, and if it `selects` the selection. `angles`, cos and sin [T, rope], replace the layer's own."""
+        pool, sources = pool_of(cache), Inputs.sources(x, step, selection, angles)
+        layouts, addresses = arrays.glance(*sources)
+        key = None
+        if layouts and x is not None and x.ndim and not options.debug and plainly_few(x.shape[0], step):
+            key = layouts, selects, self.scale, cache.index_keys, _switches(options)
+            recordings = self._recordings.get(cache) or self._recordings.setdefault(cache, Recordings())
+            if results := recordings.replay(Side.on(self._w_uk.device, library_of(x)), key, addresses):
+                return results[0], results[1] if selection is None else selection
 
-            merged, scale = side.empty((count, heads * value), self.dtype), self.scale * self._query_factor
-            q, values = (made.q, made.q_rope), merged.split(1, heads)
-            if sparse:
-                sparse_decode(*q, cache, chosen, scale=scale, out=made.q)
-            elif few:
-                decode(*q, cache, table, lens, scale=scale, cu_q_lens=totals, tree_mask=masks, out=made.q)
-            else:
-                lengths = step.host.seq_lens, step.host.cu_q_lens
-                prefill(*q, self._w_uk, self._w_uv, cache, table, *lengths, scale=scale, out=values)
-            if made.absorbed:
-                internal.product(side, made.q, self._w_uv, values)
-            out = side.empty((count, self.hidden_size), self.dtype)
-            internal.product(side, merged.split(1, 1), self._w_out, out.split(1, 1), self._out_bias)
-            if self._indexer and isinstance(chosen, Array):
-                selection = side.result(chosen)
-            return (side.result(out), selection) if return_selection else side.result(out)
+        given = Inputs.checked(sources, self.hidden_size, self._weights.rope, self.dtype)
+        self._check_sparse(cache, selection)
+        with Side({"x": given.x, "the layer": self._w_uk, "cache": pool.latent, **given._asdict()}) as side:
+            self._check_limits(side, cache, given)
+            lengths = prompt_lengths(side, given.x.shape[0], step)
 
-    def _check_sparse(self, cache: PagedCache, selection: object, count: int) -> Integers | None:
+            def chain(side: Side, inputs: Sequence[Any]) -> tuple[Array, Array | None]:
+                return self._run(side, Inputs(*inputs), cache, lengths, selects)
+
+            results = recordings.record(side, key, given, chain) if key else None  # type: ignore[arg-type]
+            out, chosen = results or [each and side.result(each) for each in chain(side, given)]
+            return out, chosen if selection is None else selection
+
+    def _check_sparse(self, cache: PagedCache, selection: object) -> None:
         if self._indexer and not (cache.index_keys and cache.index_keys.latent_dim == self._indexer.width):
             raise ValueError("cache: expected one from this layer's new_cache, got one without its indexer's keys")
         if (selection is None) == self.needs_selection:
             wanted = "an earlier layer's, since this one has no indexer" if self.needs_selection else "None"
             raise ValueError(f"selection: expected {wanted}, got {type(selection).__name__}")
-        if selection is None:
+
+    def _check_limits(self, side: Side, cache: PagedCache, given: Inputs) -> None:
+        """What attention would refuse only after the prolog has written the step's rows."""
+        pool = pool_of(cache)
+        internal.check_widths(side, pool)
+        if self._indexer:
+            internal.check_keys(side, pool_of(cache.index_keys), self.dtype, self._indexer.heads)
+        if given.selection is not None:
+            checks.slots(side, given.selection, pool.num_pages * pool.page_size)
+        check_metadata(side, pool, given.x.shape[0], *given.paging)
+
+    def _run(
+        self, side: Side, given: Inputs, cache: PagedCache, lengths: Lengths | None, selects: bool
+    ) -> tuple[Array, Array | None]:
+        """The output, and the layer's own selection if it is wanted. Only a step with a prompt has `lengths`."""
+        (count, _), (heads, _, value), pool = given.x.shape, self._w_uv.shape, pool_of(cache)
+        # Prompts that the indexer would select whole are attended densely, which is the same and quicker.
+        sparse = self.needs_selection or bool(
+            self._indexer and (not lengths or lengths.seq_lens.max() > self._indexer.top_k)
+        )
+        tokens = self._tokens(side, given)
+        made = project(side, tokens, self._weights, pool, given.slots, sparse or not lengths, bool(self._indexer))
+        own = self._index(side, given, tokens, made, cache, sparse or selects)
+
+        merged, scale = side.empty((count, heads * value), self.dtype), self.scale * self._query_factor
+        q, values = (made.q, made.q_rope), merged.split(1, heads)
+        if sparse:
+            sparse_decode(*q, cache, own or given.selection, scale=scale, out=made.q)
+        elif lengths:
+            prefill(*q, self._w_uk, self._w_uv, cache, given.block_table, *lengths, scale=scale, out=values)
+        else:
+            internal.decode(side, *q, pool, given.paging, scale)
+        if made.absorbed:
+            internal.product(side, made.q, self._w_uv, values)
+        out = side.empty((count, self.hidden_size), self.dtype)
+        internal.product(side, merged.split(1, 1), self._w_out, out.split(1, 1), self._out_bias)
+        return out, own if selects else None
+
+    def _tokens(self, side: Side, given: Inputs) -> Tokens:
+        if given.cos and given.sin and not self._rotary.growth:
+            return Tokens(given.x, given.cos, given.sin)
+        own = internal.with_angles(side, given.x, self._rotary, given.positions, given.seq_lens, given.cu_q_lens)
+        return own._replace(cos=given.cos or own.cos, sin=given.sin or own.sin)
+
+    def _index(
+        self, side: Side, given: Inputs, tokens: Tokens, made: Results, cache: PagedCache, selects: bool
+    ) -> Array | None:
+        """Caches the indexer's keys, if the layer has one, and perhaps selects."""
+        if not (self._indexer and cache.index_keys):
             return None
-        chosen = arrays.integers(selection, "selection", 2)
-        checks.shape(chosen, "selection", (count, chosen.shape[1]))
-        return chosen
-
-
-class _StepArrays(NamedTuple):
-    slots: Integers
-    positions: Integers
-    block_table: Integers
-    seq_lens: Integers
-    cu_q_lens: Integers
-    tree_mask: Integers | None
-
-    @classmethod
-    def of(cls, step: object) -> _StepArrays:
-        if not isinstance(step, Step):
-            raise TypeError(f"step: expected the Step from BlockManager.advance, got {type(step).__name__}")
-        slots, positions, lens, totals = (
-            arrays.integers(getattr(step, name), name) for name in ("slots", "positions", "seq_lens", "cu_q_lens")
-        )
-        checks.shape(positions, "positions", slots.shape)
-        masks = None if step.tree_mask is None else arrays.bit_masks(step.tree_mask, "tree_mask")
-        return cls(
-            slots, positions, arrays.integers(step.block_table, "block_table", 2, lenient=True), lens, totals, masks
-        )
-
-
-def _most(side: Side, source: object, convert: Any = np.asarray) -> int:
-    return int(convert(side.download(arrays.integers(source, "step"), "step")).max(initial=0))
+        queries = self._indexer.prepare(side, tokens, made.plain_c or made.c, cache.index_keys, given.slots)
+        return self._indexer.select(side, queries, cache.index_keys, given.paging) if selects else None

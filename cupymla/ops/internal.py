@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ..arrays import Array, Integers, Side
 from ..cuda import cublas
 from ..cuda import decode as cuda_decode
 from ..cuda import indexer as cuda_indexer
 from ..cuda import rotary as cuda_rotary
+from ..cuda import sparse as cuda_sparse
+from ..cuda.replay import Recordings as Recordings
 from ..pool import Pool
 from ..projections import KeyNorm, Rotary, Tokens
+from ..reference import decode as reference_decode
 from ..reference import indexer as reference_indexer
 from ..reference import products
 from ..reference import rotary as reference_rotary
+from ..reference import sparse as reference_sparse
+
+
+class Paging(NamedTuple):
+    """Which keys a step's queries see."""
+
+    block_table: Integers
+    seq_lens: Integers
+    cu_q_lens: Integers
+    tree_mask: Integers | None
 
 
 def check_widths(side: Side, pool: Pool) -> None:
     """Refuses, before the prolog has written to it, a cache that attention would."""
     if not side.on_host:
         cuda_decode.check_widths(pool)
+
+
+def check_keys(side: Side, keys: Pool, dtype: str, heads: int) -> None:
+    """Likewise for an indexer of that many heads."""
+    if not side.on_host:
+        cuda_sparse.check_keys(keys, dtype, heads)
 
 
 def with_angles(
@@ -40,6 +61,24 @@ def prepare_indexer(
         reference_indexer.prepare(q, keys, tokens, norm, pool, slots)
     else:
         cuda_indexer.prepare(side, q, keys, tokens, norm, pool, slots)
+
+
+def select_slots(side: Side, q: Array, weights: Array, keys: Pool, paging: Paging, k: int) -> Array:
+    out = side.empty((q.shape[0], k), "int32")
+    if side.on_host:
+        reference_sparse.select_slots(q.numpy(), weights.numpy(), keys, *paging, out.numpy())
+    else:
+        cuda_sparse.select_slots(side, q, weights, keys, *paging, out)
+    return out
+
+
+def decode(side: Side, q: Array, q_rope: Array, pool: Pool, paging: Paging, scale: float) -> None:
+    """The output takes the place of `q`."""
+    lse, causal = side.empty(q.shape[:2], "float32"), paging.tree_mask is None
+    if side.on_host:
+        reference_decode.decode(q.numpy(), q_rope.numpy(), pool, *paging, scale, causal, q.numpy(), lse.numpy())
+    else:
+        cuda_decode.decode(side, q, q_rope, pool, *paging, scale, causal, q, lse)
 
 
 def product(side: Side, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:

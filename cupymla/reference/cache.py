@@ -23,22 +23,27 @@ def stored(values: np.ndarray, dtype: str) -> np.ndarray:
     return values.astype(DTYPES[dtype])
 
 
-def _by_column(per_group: np.ndarray, pool: Pool) -> np.ndarray:
-    return np.repeat(per_group, pool.format.group, axis=1)[:, : pool.latent_dim]
+def _by_column(per_group: np.ndarray, group: int, width: int) -> np.ndarray:
+    return np.repeat(per_group, group, axis=1)[:, :width]
+
+
+@np.errstate(all="ignore")
+def quantise_groups(rows: np.ndarray, group: int, dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    """float32 rows in an 8-bit `dtype`, and a scale for each `group` columns."""
+    largest, width = np.float32(LARGEST[dtype]), rows.shape[1]
+    top = np.maximum.reduceat(np.abs(rows), np.arange(0, width, group), axis=1)
+    scales = top / largest
+    spread = _by_column(scales, group, width)
+    scaled = rows * _by_column(largest / top, group, width) if dtype == "int8" else rows / spread
+    return stored(np.where(spread == 0, np.float32(0), scaled), dtype), scales
 
 
 def quantise(pool: Pool, latent: np.ndarray, rope: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows as the pool stores them: latent, rope and group scales."""
     latent, rope = (part.astype(np.float32) / np.float32(pool.scale) for part in (latent, rope))
-    scales = latent[:, :0]
-    if pool.format.group:
-        largest = np.float32(LARGEST[pool.latent.dtype])
-        top = np.maximum.reduceat(np.abs(latent), np.arange(0, pool.latent_dim, pool.format.group), axis=1)
-        scales = top / largest
-        spread = _by_column(scales, pool)
-        scaled = latent * _by_column(largest / top, pool) if pool.latent.dtype == "int8" else latent / spread
-        latent = np.where(spread == 0, np.float32(0), scaled)
-    return stored(latent, pool.latent.dtype), stored(rope, pool.rope.dtype), scales
+    group, dtype = pool.format.group, pool.latent.dtype
+    latent, scales = quantise_groups(latent, group, dtype) if group else (stored(latent, dtype), latent[:, :0])
+    return latent, stored(rope, pool.rope.dtype), scales
 
 
 def load(pool: Pool, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,7 +51,7 @@ def load(pool: Pool, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     place = np.divmod(slots, pool.page_size)
     latent, rope, scales = (part.numpy()[place].astype(np.float32, copy=False) for part in pool.parts)
     if pool.format.group:
-        latent *= _by_column(scales, pool)
+        latent *= _by_column(scales, pool.format.group, pool.latent_dim)
     if pool.format.scaled:
         latent *= np.float32(pool.scale)
         rope *= np.float32(pool.scale)

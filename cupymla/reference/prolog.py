@@ -20,22 +20,21 @@ def _wide(array: Array) -> np.ndarray:
     return array.numpy().astype(np.float32)
 
 
-@np.errstate(all="ignore")
 def quantise_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """int8 rows, and their scales as a column."""
-    rows = rows.astype(np.float32, copy=False)
-    top = np.abs(rows).max(axis=1, keepdims=True)
-    scales = top / np.float32(127)
-    return cache.stored(np.where(scales == 0, np.float32(0), rows * (np.float32(127) / top)), "int8"), scales
+    return cache.quantise_groups(rows.astype(np.float32, copy=False), rows.shape[1], "int8")
 
 
 def _project(rows: np.ndarray, scales: np.ndarray | None, projection: Projection) -> np.ndarray:
-    if projection.int8 and scales is None:
-        rows, scales = quantise_rows(rows)
     sums = by_head(rows[:, None], projection.matrix.numpy().T[None])[:, 0]
     if projection.scale is not None and scales is not None:
         sums = sums * scales * _wide(projection.scale)
     return sums if projection.bias is None else sums + _wide(projection.bias)
+
+
+def _down(x: np.ndarray, projections: list[Projection]) -> list[np.ndarray]:
+    quantised = quantise_rows(x) if any(each.int8 for each in projections) else None
+    return [_project(*quantised, each) if quantised and each.int8 else _project(x, None, each) for each in projections]
 
 
 def _rmsnorm(values: np.ndarray, eps: float) -> np.ndarray:
@@ -56,9 +55,10 @@ def prolog(tokens: Tokens, weights: Weights, pool: Pool, slots: Any, results: Re
         span = slice(start, start + TOKENS)
         x, cos, sin = (_wide(each[span]) for each in (tokens.x, tokens.cos, tokens.sin))
 
+        kv, *compressed = map(rounded, _down(x, [each for each in (weights.dkv, weights.dq) if each]))
         c, c_scale = x, None
-        if weights.dq and weights.gamma_q:
-            c = rounded(_rmsnorm(rounded(_project(x, None, weights.dq)), weights.eps[0]) * _wide(weights.gamma_q))
+        if weights.gamma_q:
+            c = rounded(_rmsnorm(compressed[0], weights.eps[0]) * _wide(weights.gamma_q))
         if results.plain_c:
             results.plain_c.numpy()[span] = c
         if results.c_scale:
@@ -74,6 +74,6 @@ def prolog(tokens: Tokens, weights: Weights, pool: Pool, slots: Any, results: Re
         else:
             results.q.numpy()[span] = q_nope
 
-        latent, rope = np.split(rounded(_project(x, None, weights.dkv)), [weights.latent], axis=1)
+        latent, rope = np.split(kv, [weights.latent], axis=1)
         latent = _rmsnorm(latent, weights.eps[1]) * (_wide(weights.gamma_kv) * np.float32(weights.latent_factor))
         cache.write(pool, rounded(latent), rounded(rotate(rope, cos, sin, weights.interleaved)), slots[span])

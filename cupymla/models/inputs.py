@@ -1,0 +1,92 @@
+"""The arrays of one call of a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import arrays, checks
+from ..arrays import Array, Integers, Side
+from ..blocks import LARGEST_TREE, Step
+from ..ops.internal import Paging
+
+
+class Inputs(NamedTuple):
+    x: Array
+    slots: Integers
+    positions: Integers
+    block_table: Integers
+    seq_lens: Integers
+    cu_q_lens: Integers
+    tree_mask: Integers | None
+    selection: Integers | None
+    cos: Array | None
+    sin: Array | None
+
+    @staticmethod
+    def sources(x: object, step: object, selection: object, angles: Sequence[object]) -> tuple[Any, ...]:
+        """The caller's arrays, in the order of the fields."""
+        if not isinstance(step, Step):
+            raise TypeError(f"step: expected the Step from BlockManager.advance, got {type(step).__name__}")
+        paging = step.block_table, step.seq_lens, step.cu_q_lens, step.tree_mask
+        return x, step.slots, step.positions, *paging, selection, *angles
+
+    @classmethod
+    def checked(cls, sources: Sequence[Any], hidden: int, rope: int, dtype: str) -> Inputs:
+        given = cls(*sources)
+        x, slots = checks.floats(given.x, "x", ("tokens", hidden), dtype), arrays.integers(given.slots, "slots")
+        if (count := x.shape[0]) != slots.shape[0]:
+            raise ValueError(f"x: expected the step's {slots.shape[0]} tokens, got {count}")
+        positions = arrays.integers(given.positions, "positions")
+        checks.shape(positions, "positions", slots.shape)
+        selection = None if given.selection is None else arrays.integers(given.selection, "selection", 2)
+        if selection is not None:
+            checks.shape(selection, "selection", (count, selection.shape[1]))
+        return cls(
+            x,
+            slots,
+            positions,
+            arrays.integers(given.block_table, "block_table", 2, lenient=True),
+            arrays.integers(given.seq_lens, "seq_lens"),
+            arrays.integers(given.cu_q_lens, "cu_q_lens"),
+            None if given.tree_mask is None else arrays.bit_masks(given.tree_mask, "tree_mask"),
+            selection,
+            None if given.cos is None else checks.floats(given.cos, "cos", (count, rope), dtype),
+            None if given.sin is None else checks.floats(given.sin, "sin", (count, rope), dtype),
+        )
+
+    @property
+    def paging(self) -> Paging:
+        return Paging(self.block_table, self.seq_lens, self.cu_q_lens, self.tree_mask)
+
+
+class Lengths(NamedTuple):
+    """On the host."""
+
+    seq_lens: np.ndarray
+    cu_q_lens: np.ndarray
+
+
+def _few(totals: np.ndarray) -> bool:
+    return bool(np.diff(totals).max(initial=0) <= LARGEST_TREE)
+
+
+def plainly_few(tokens: int, step: Step) -> bool:
+    """Whether it is known, without asking the device, that no sequence has more new tokens than `decode` is for."""
+    if tokens <= LARGEST_TREE or step.tree_mask is not None:
+        return True
+    totals = step.host.cu_q_lens
+    return isinstance(totals, np.ndarray) and totals.ndim == 1 and _few(totals)
+
+
+def prompt_lengths(side: Side, tokens: int, step: Step) -> Lengths | None:
+    """The step's lengths if it has a prompt; None if all its sequences have few new tokens."""
+
+    def fetched(name: str) -> np.ndarray:
+        return side.download(arrays.integers(getattr(step.host, name), "step"), "step")
+
+    if plainly_few(tokens, step) or _few(totals := fetched("cu_q_lens")):
+        return None
+    return Lengths(fetched("seq_lens"), totals)
