@@ -1,0 +1,174 @@
+"""Paged latents behind transformers' `DynamicCache`.
+
+transformers sees a rectangle: a row for each sequence and a column for each token, padding included. Only the tokens
+that the attention mask shows are cached.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicIndexedLayer, DynamicLayer
+
+from ..blocks import Step
+from .pages import Pages, RowKind
+
+
+class Store:
+    """What all the layers of one cache hold. A call's tokens count only from `commit` on."""
+
+    def __init__(self, kinds: Mapping[int, RowKind]) -> None:
+        self.kinds = kinds
+        self.clear()
+
+    def clear(self) -> None:
+        self.pages = {
+            device: Pages({index: kind for index, kind in self.kinds.items() if kind.device == device})
+            for device in {kind.device for kind in self.kinds.values()}
+        }
+        self.cached = np.zeros((0, 0), bool)
+        """[rows, columns]"""
+        self._ids: list[int] = []
+        self._next_id, self._uncommitted = 0, False
+
+    @property
+    def columns(self) -> int:
+        return int(self.cached.shape[1])
+
+    def _new_id(self) -> int:
+        self._next_id += 1
+        return self._next_id
+
+    def _truncate(self, columns: int) -> None:
+        if not columns:
+            return self.clear()
+        self.cached, self._uncommitted = self.cached[:, :columns], False
+        for seq_id, row in zip(self._ids, self.cached, strict=True):
+            for pages in self.pages.values():
+                pages.manager.truncate(seq_id, int(np.count_nonzero(row)))
+
+    def _settle(self) -> None:
+        """Forgets the tokens of a call that failed."""
+        if self._uncommitted:
+            self._truncate(self.columns)
+
+    def show(self, mask: np.ndarray) -> None:
+        """Makes the cached tokens those that `mask [rows, columns]` shows."""
+        self._settle()
+        if not self.columns or np.array_equal(mask, self.cached):
+            return
+        if len(mask) != len(self.cached):
+            raise ValueError(f"past_key_values: expected a cache of {len(mask)} sequences, got {len(self.cached)}")
+        for row, column in np.argwhere(mask & ~self.cached)[:1]:
+            raise ValueError(
+                f"attention_mask: expected 0 at [{row}, {column}], since an earlier mask hid that token and it is "
+                "not cached, got 1 or no mask"
+            )
+        for row in np.flatnonzero((mask != self.cached).any(1)):
+            for pages in self.pages.values():
+                pages.thin(self._ids[row], np.flatnonzero(mask[row, self.cached[row]]))
+            self.cached[row] = mask[row]
+
+    def advance(self, counts: Sequence[int]) -> dict[str, Step]:
+        """By device. Every device's manager is told the same, so a token has the same slot on all."""
+        self._ids, self._uncommitted = self._ids or [self._new_id() for _ in counts], True
+        new_tokens = dict(zip(self._ids, counts, strict=True))
+        return {device: pages.advance(new_tokens) for device, pages in self.pages.items()}
+
+    def commit(self, mask: np.ndarray) -> None:
+        self.cached, self._uncommitted = mask, False
+
+    def crop(self, columns: int) -> None:
+        if columns < self.columns:
+            self._truncate(max(columns, 0))
+
+    def select(self, rows: Any) -> None:
+        """The rows become those at these indices, which may repeat. Nothing is copied until it is written."""
+        self._settle()
+        if not self.columns:
+            return
+        chosen = torch.arange(len(self._ids))[rows.cpu() if isinstance(rows, torch.Tensor) else rows].tolist()
+        unused, ids = set(self._ids), []
+        for source in (self._ids[row] for row in chosen):
+            ids.append(source if source in unused else self._new_id())
+            for pages in () if source in unused else self.pages.values():
+                pages.manager.fork(source, ids[-1])
+            unused.discard(source)
+        for seq_id in sorted(unused):
+            for pages in self.pages.values():
+                pages.manager.free(seq_id)
+        self._ids, self.cached = ids, self.cached[chosen]
+
+
+class PagedLayer(CacheLayerMixin):  # type: ignore[misc, no-untyped-call]
+    """A cache passes each request to all of its layers. The one that `leads` carries it out for the whole store."""
+
+    is_sliding, is_croppable = False, True
+
+    def __init__(self, store: Store, leads: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.store, self._leads, self.is_initialized = store, leads, True
+
+    def update(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise ValueError("past_key_values: expected a cache of keys and values, got one that a patched model filled")
+
+    lazy_initialization = update_indexer = update
+
+    def get_seq_length(self) -> int:
+        return self.store.columns
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.store.columns + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reset(self) -> None:
+        self.store.clear()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """As in transformers, a negative number of columns to remove, or a positive one to keep."""
+        if self._leads and (count := int(tokens_to_remove)):
+            self.store.crop(count if count > 0 else self.store.columns + count)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self._leads:
+            self.store.select(indices)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.store.cached)).repeat_interleave(repeats))
+
+
+def store_of(cache: object, kinds: Mapping[int, RowKind]) -> Store:
+    """The store behind a cache. An empty one is given a new store, in place of its attention layers."""
+    if not isinstance(cache, Cache) or cache.offloading:
+        got = "one that offloads" if isinstance(cache, Cache) else type(cache).__name__
+        raise ValueError(f"past_key_values: expected a DynamicCache that stays on its device, got {got}")
+    first = min(kinds)
+    if first < len(cache.layers) and isinstance(layer := cache.layers[first], PagedLayer) and layer.store.columns:
+        if layer.store.kinds != kinds:
+            raise ValueError("past_key_values: expected a cache of this model's layers, device, dtype and format")
+        return layer.store
+    layers: list[Any] = list(cache.layers)
+    if cache.layer_class_to_replicate:
+        layers += [cache.layer_class_to_replicate() for _ in range(len(layers), max(kinds) + 1)]
+    if len(layers) <= max(kinds):
+        raise ValueError(f"past_key_values: expected a cache of {max(kinds) + 1} layers, got {len(layers)}")
+    store = Store(kinds)
+    for index in kinds:
+        if type(layers[index]) not in (DynamicLayer, DynamicIndexedLayer, PagedLayer):
+            raise ValueError(
+                f"past_key_values: expected a DynamicCache, got one of {type(layers[index]).__name__}s. Pages need no "
+                "static cache, and patch(model, format=...) quantises them"
+            )
+        if layers[index].get_seq_length():
+            raise ValueError("past_key_values: expected an empty cache or a patched model's, got an unpatched model's")
+        layers[index] = PagedLayer(store, index == first)
+    cache.layers = layers
+    return store

@@ -1,0 +1,157 @@
+"""Patches a model's attention modules, and prepares each call of the stack of layers that holds them."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, TypeVar
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+from transformers.masking_utils import create_recurrent_attention_mask
+
+from ..formats import format_named
+from ..models.config import Config
+from .attention import Attention
+from .batch import Batch, packed_lengths, read_mask
+from .cache import Store, store_of
+
+Model = TypeVar("Model")
+_PATCH = "_cupymla_patch"
+_PREPARED_MASK = torch.empty((0, 0, 0, 0), dtype=torch.bool, device="cpu")
+"""transformers takes four axes for a finished mask, and so builds none of [queries, keys] itself."""
+
+
+def patch(model: Model, *, format: str | None = None) -> Model:
+    """Run a transformers model's attention through cupymla, on paged latents. Returns the model itself.
+
+    `model(...)` and `model.generate(...)` are called as before. The weights stay where they are, and later changes
+    to them are seen. Patching again sets another format.
+
+    Args:
+        model: of a family that `MLALayer` takes, on the CPU or on GPUs.
+        format: of the cached rows, as in `PagedCache`; by default the model's dtype.
+    """
+    if format is not None:
+        format_named(format)
+    decoders = [each for each in _modules(model) if isinstance(each, PreTrainedModel) and _attention_modules(each)]
+    if not decoders:
+        if isinstance(model, PreTrainedModel):
+            Config(model.config.to_dict())  # which says what is wrong with the family
+        raise ValueError(f"model: expected a transformers model with MLA layers, got {type(model).__name__}")
+    patches = [_Patch(decoder, format) for decoder in decoders]
+    unpatch(model)
+    for decoder, each in zip(decoders, patches, strict=True):
+        each.apply(decoder)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Give the model its own attention back, if it is patched. Returns the model itself."""
+    for module in _modules(model):
+        if _PATCH in vars(module):
+            vars(module)[_PATCH].undo(module)
+    return model
+
+
+def _modules(model: object) -> list[torch.nn.Module]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model: expected a transformers model, got {type(model).__name__}")
+    return list(model.modules())
+
+
+def _attention_modules(decoder: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    layers = decoder._modules.get("layers")
+    named = () if layers is None else layers.named_modules(prefix="layers")
+    return {name: module for name, module in named if "kv_a_proj_with_mqa" in module._modules}
+
+
+class _Patch:
+    """Of one stack of layers. Making it checks the model and changes nothing."""
+
+    def __init__(self, decoder: PreTrainedModel, format: str | None) -> None:
+        Config(decoder.config.to_dict())
+        modules = _attention_modules(decoder)
+        for module in (decoder, *modules.values()):
+            if not (source := type(module).forward.__module__).startswith("transformers.models."):
+                raise TypeError(
+                    f"model: expected transformers' own {type(module).__name__}, got that of {source}. "
+                    "Load the model without trust_remote_code"
+                )
+        self._attentions = {name: Attention(module, name, format) for name, module in modules.items()}
+        takes_selection = [each.bind().layer.needs_selection for each in self._attentions.values()]
+        for each, wanted in zip(self._attentions.values(), takes_selection[1:], strict=False):
+            each.hands_on_selection = wanted
+        self._argument_names = list(inspect.signature(type(decoder).forward).parameters)[1:]
+        self._is_hybrid = "linear_attention" in (getattr(decoder.config, "layer_types", None) or ())
+        self._drops_out = any(getattr(module, "attention_dropout", 0) for module in modules.values())
+
+    def apply(self, decoder: PreTrainedModel) -> None:
+        for name, attention in self._attentions.items():
+            module = decoder.get_submodule(name)
+            attention.replaced, module.forward = vars(module).get("forward"), attention
+        self._hooks = (
+            decoder.register_forward_pre_hook(self.before, with_kwargs=True),
+            decoder.register_forward_hook(self.after, with_kwargs=True, prepend=True),
+        )
+        setattr(decoder, _PATCH, self)
+
+    def undo(self, decoder: PreTrainedModel) -> None:
+        for name, attention in self._attentions.items():
+            module = decoder.get_submodule(name)
+            vars(module).pop("forward", None)
+            if attention.replaced:
+                module.forward = attention.replaced
+        for hook in self._hooks:
+            hook.remove()
+        delattr(decoder, _PATCH)
+
+    def _refuse(self, decoder: PreTrainedModel, given: dict[str, Any]) -> None:
+        """What cannot work."""
+        if decoder.training and (torch.is_grad_enabled() or self._drops_out):
+            raise RuntimeError("a patched model cannot be trained: call model.eval(), or cupymla.hf.unpatch(model)")
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a patched model cannot be captured in a CUDA graph: the host hands out its pages")
+        if _setting(decoder, given, "output_attentions"):
+            raise ValueError("output_attentions: expected False, since a patched model never forms them, got True")
+        if _setting(decoder, given, "is_causal") is False:
+            raise ValueError("is_causal: expected True, since a patched model's attention is causal, got False")
+        if given.get("cu_seq_lens_q") is not None:
+            raise ValueError("cu_seq_lens_q: expected None; pack sequences by position_ids, with use_cache=False")
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def before(self, decoder: PreTrainedModel, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        given = dict(zip(self._argument_names, arguments, strict=False)) | keywords
+        self._refuse(decoder, given)
+        inputs = [given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None]
+        if len(inputs) != 1:
+            return None  # which the model refuses itself
+        (rows, count), mask, cache = inputs[0].shape[:2], given.get("attention_mask"), given.get("past_key_values")
+        if cache is None and _setting(decoder, given, "use_cache"):
+            cache = given["past_key_values"] = DynamicCache(config=decoder.config)
+
+        running = decoder.config.num_hidden_layers  # which drafting by an early exit lowers
+        kinds = {each.index: each.bind().rows for each in self._attentions.values() if each.index < running}
+        if not kinds:
+            return None
+        store = Store(kinds) if cache is None else store_of(cache, kinds)
+        lengths, positions = None, given.get("position_ids")
+        if mask is None and positions is not None and count > 1:
+            if cache is None:
+                lengths = packed_lengths(positions, rows)
+            elif "flash" in str(decoder.config._attn_implementation) and len(packed_lengths(positions, rows)) > rows:
+                raise ValueError("use_cache: expected False for sequences that position_ids packs into a row, got True")
+        given["cupymla_batch"] = Batch(store, read_mask(mask, rows, store.columns + count), lengths)
+        given["attention_mask"] = _PREPARED_MASK
+        if self._is_hybrid:
+            recurrent = create_recurrent_attention_mask(decoder.config, inputs[0], mask, cache)
+            given["attention_mask"] = {"full_attention": None, "linear_attention": recurrent}
+        return (), given
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after(self, decoder: PreTrainedModel, arguments: object, keywords: dict[str, Any], output: object) -> None:
+        if batch := keywords.get("cupymla_batch"):
+            batch.finish()
+
+
+def _setting(decoder: PreTrainedModel, given: dict[str, Any], name: str) -> Any:
+    return getattr(decoder.config, name, None) if given.get(name) is None else given[name]

@@ -1,0 +1,103 @@
+"""The caches of a model's layers on one device, in torch's memory, which grow as they fill."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..blocks import BlockManager, Step
+from ..cache import PagedCache, pool_of
+
+PAGE_SIZE = 64
+_SPARE_SHARE, _SPARE_PAGES = 1 / 8, 2
+"""What growing leaves free: a share of the pages in use, or so many for each sequence if that is more."""
+
+
+class RowKind(NamedTuple):
+    """What one attention module caches of a token."""
+
+    device: str
+    parts: list[tuple[int, dict[str, Any]]]
+    """The bytes and the settings of its row, and of its indexer's key if it has one."""
+
+    @classmethod
+    def of(cls, sample: PagedCache) -> RowKind:
+        parts = [
+            (pool_of(each).latent.strides[1], {name: getattr(each, name) for name in ("latent_dim", "format", "dtype")})
+            for each in (sample, sample.index_keys)
+            if each
+        ]
+        return cls(sample.device, parts)
+
+
+class Pages:
+    """Caches and a manager hold addresses. They are made anew whenever the memory moves, by growing or in a copy."""
+
+    def __init__(self, kinds: Mapping[int, RowKind]) -> None:
+        self._kinds = kinds
+        self._memory = {
+            index: [torch.empty((0, PAGE_SIZE, size), dtype=torch.uint8, device=kind.device) for size, _ in kind.parts]
+            for index, kind in kinds.items()
+        }
+        self.caches: dict[int, PagedCache] = {}
+        self._manager: BlockManager | None = None
+        self._ledger: tuple[Any, list[int], list[int]] = {}, [], []
+        """A manager's sequences, users and free pages, which pass from each to the next."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"caches": {}, "_manager": None}
+
+    @property
+    def manager(self) -> BlockManager:
+        return self._manager or self._resize(max(len(self._ledger[1]), 1))
+
+    def _resize(self, count: int) -> BlockManager:
+        """One layer at a time, so that only that one exists twice. If memory runs out, nothing is lost."""
+        self.caches, self._manager = {}, None
+        sequences, users, free = self._ledger
+        for parts in self._memory.values():
+            for place in range(len(parts)):
+                if len(parts[place]) != count:
+                    parts[place] = _resized(parts[place], count, len(users))
+        for index, parts in self._memory.items():
+            kinds = zip(parts, self._kinds[index].parts, strict=True)
+            cache, *keys = (PagedCache.from_rows(rows, **settings) for rows, (_, settings) in kinds)
+            cache.index_keys, self.caches[index] = keys[0] if keys else None, cache
+        self._manager = manager = BlockManager(*self.caches.values())
+        free[:0] = reversed(range(len(users), count))
+        users += [0] * (count - len(users))
+        manager._sequences, manager._users, manager._free = sequences, users, free
+        return manager
+
+    def advance(self, new_tokens: Mapping[Any, int]) -> Step:
+        if (missing := self.manager.pages_needed(new_tokens) - self.manager.free_pages) > 0:
+            count = len(self._ledger[1]) + missing
+            self._resize(count + max(int(count * _SPARE_SHARE), _SPARE_PAGES * len(new_tokens)))
+        return self.manager.advance(new_tokens)
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    def thin(self, seq_id: Hashable, kept: np.ndarray) -> None:
+        """Keep only these of a sequence's tokens, and move them together."""
+        in_place, thinned = int((kept == np.arange(len(kept))).sum()), object()
+        self.manager.fork(seq_id, thinned)
+        try:
+            self.manager.truncate(thinned, in_place)
+            step, (columns, rows) = self.advance({seq_id: 0, thinned: len(kept) - in_place}), divmod(kept, PAGE_SIZE)
+            slots = step.host.block_table[0, columns].astype(np.int64) * PAGE_SIZE + rows
+            sources = torch.as_tensor(slots[in_place:], device=step.slots.device)
+            for parts in self._memory.values():
+                for part in parts:
+                    part.flatten(0, 1)[step.slots] = part.flatten(0, 1)[sources]
+            self.manager.free(seq_id)
+            self.manager.fork(thinned, seq_id)
+        finally:
+            self.manager.free(thinned)
+
+
+def _resized(rows: torch.Tensor, count: int, used: int) -> torch.Tensor:
+    made = rows.new_empty((count, *rows.shape[1:]))
+    made[:used] = rows[:used]
+    return made
