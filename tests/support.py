@@ -1,9 +1,16 @@
 """What the tests share: arrays on either side, random paged batches, and attention by the plain formula."""
 
+import contextlib
+import json
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
+from safetensors.numpy import save_file
 
 import cupymla
+from cupymla.cuda.loader import Kernel
+from cupymla.models.tensors import Geometry
 from cupymla.toolkit import cupy
 
 BF16, E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
@@ -34,6 +41,19 @@ def get(array):
     if cupy and isinstance(array, cupy.ndarray):
         return array.view(f"u{array.itemsize}").get().view(array.dtype)
     return np.asarray(array)
+
+
+@contextlib.contextmanager
+def launched_kernels():
+    """Collects their names."""
+    names, launch = set(), Kernel.launch
+
+    def recording(kernel, *arguments, **keywords):
+        names.add(kernel._raw.name)
+        launch(kernel, *arguments, **keywords)
+
+    with mock.patch.object(Kernel, "launch", recording):
+        yield names
 
 
 def assert_close(got, want, atol=0.0, rtol=0.0):
@@ -145,3 +165,23 @@ def attend_heads(q, k, v, scale, causal=True, rounded=lambda x: x):
 
 def rounding_to(dtype):
     return lambda values: values.astype(dtype).astype(np.float64)
+
+
+def random_layer(folder, device, dtype="bfloat16", top_k=None):
+    """Of DeepSeek-V3's widths, and with `top_k` of V3.2's, on 320 hidden states. It needs no transformers."""
+    rng, shapes = np.random.default_rng(0), Geometry(320, 5, 208, 512, 128, 64, 128).shapes(False)
+    config = {"model_type": "deepseek_v32" if top_k else "deepseek_v3", "num_attention_heads": 5, "index_topk": top_k}
+    if top_k:
+        own = {"wq_b.weight": (64 * 128, 208), "wk.weight": (128, 320), "weights_proj.weight": (64, 320)}
+        own |= {"k_norm.weight": (128,), "k_norm.bias": (128,)}
+        shapes |= {f"indexer.{name}": shape for name, shape in own.items()}
+    tensors = {
+        f"layers.0.self_attn.{name}": np.float32(
+            rng.normal(0, 1.3 * shape[1] ** -0.5, shape) if shape[1:] else rng.uniform(0.5, 1.5, shape)
+        )
+        for name, shape in shapes.items()
+    }
+    save_file(tensors, f"{folder}/model.safetensors")
+    with open(f"{folder}/config.json", "w", encoding="utf-8") as file:
+        json.dump(config, file)
+    return cupymla.MLALayer.from_pretrained(folder, dtype=dtype, device=device)

@@ -39,6 +39,7 @@ def test_against_a_list_of_tokens_per_sequence(place, page_size):
             ]
             self.manager, self.counter = BlockManager(*self.caches), itertools.count(1)
             self.tokens, self.trees = {}, {}
+            self.fixed = [self.manager.fixed_step(batch, 45, 200, trees=True) for batch in (5, 7)]
 
         def live(self, data):
             return data.draw(st.sampled_from(list(self.tokens)))
@@ -48,7 +49,12 @@ def test_against_a_list_of_tokens_per_sequence(place, page_size):
                 if getattr(step.host, name) is not None:
                     np.testing.assert_array_equal(get(getattr(step, name)), getattr(step.host, name))
             for cache in self.caches:
-                assert contents(cache, step) == [self.tokens[each] for each in order]
+                padding = [[]] * (len(step.seq_lens) - len(order))
+                assert contents(cache, step) == [self.tokens[each] for each in order] + padding
+            older = min(step.host.seq_lens - np.diff(step.host.cu_q_lens), default=0) // page_size
+            same = (step.host.block_table == step.host.block_table[:1]).all(axis=0)[:older]
+            shared = 0 if step in self.fixed or len(order) < 2 else same.cumprod().sum() * page_size
+            assert step.shared_prefix == step.host.shared_prefix == shared and type(step.shared_prefix) is int
 
         @rule(counts=st.dictionaries(ids, st.integers(0, 9)), tree=st.booleans(), data=st.data())
         def advance(self, counts, tree, data):
@@ -57,8 +63,9 @@ def test_against_a_list_of_tokens_per_sequence(place, page_size):
                 for count in counts.values()
             ]
             free, needed = self.manager.free_pages, self.manager.pages_needed(counts)
+            into = data.draw(st.sampled_from([None, None, *self.fixed]))
             try:
-                step = self.manager.advance(counts, parents=parents if tree else None)
+                step = self.manager.advance(counts, parents=parents if tree else None, into=into)
             except OutOfPages:
                 assert needed > free == self.manager.free_pages
                 return
@@ -72,10 +79,11 @@ def test_against_a_list_of_tokens_per_sequence(place, page_size):
                 new += [next(self.counter) for _ in depths]
                 tokens += new[len(new) - len(depths) :]
                 self.trees[seq_id] = its_parents
-            assert step.host.positions.tolist() == positions
-            assert step.host.cu_q_lens.tolist() == [0, *itertools.accumulate(counts.values())]
+            assert step.host.positions[: len(new) if into else None].tolist() == positions
+            totals = step.host.cu_q_lens[: len(counts) + 1 if into else None]
+            assert totals.tolist() == [0, *itertools.accumulate(counts.values())]
             for cache in self.caches:
-                write(place, cache, step, new)
+                write(place, cache, step, new + [-1] * (len(step.slots) - len(new)))
             self.compare(step, counts)
 
         @precondition(lambda self: self.tokens)
@@ -185,6 +193,27 @@ def test_the_last_user_of_a_shared_page_keeps_it():
         manager.advance({"a": 1, "b": 1, "d": 1})
     assert (manager.free_pages, manager.length("a"), "d" in manager) == (2, 2, False)
     assert issubclass(OutOfPages, RuntimeError)
+
+
+def test_the_shared_prefix():
+    manager = BlockManager(PagedCache(40, 4, device="cpu"))
+    assert manager.advance({"a": 22}).shared_prefix == manager.advance({}).shared_prefix == 0
+    for child, length in {"b": 22, "c": 14, "d": 8, "e": 3}.items():
+        manager.fork("a", child)
+        manager.truncate(child, length)
+    for counts, shared in [
+        ({"a": 0, "b": 0}, 20),
+        ({"a": 9, "b": 9}, 20),
+        ({"a": 1, "c": 9, "b": 1}, 12),
+        ({"a": 1, "d": 20, "c": 1}, 8),
+        ({"b": 1, "c": 1, "d": 1, "a": 1}, 8),
+        ({"b": 1, "d": 1, "c": 1, "a": 1}, 8),
+        ({"a": 1, "e": 9, "b": 1}, 0),
+        ({"a": 1, "e": 1, "b": 1}, 0),
+        ({"a": 1, "new": 1}, 0),
+    ]:
+        assert manager.advance(counts).shared_prefix == shared, counts
+    assert manager.advance({"a": 1, "b": 1}, into=manager.fixed_step(2, 2, 64)).shared_prefix == 0
 
 
 def test_only_changes_travel(gpu, monkeypatch):

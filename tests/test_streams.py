@@ -1,6 +1,7 @@
 """The caller's stream, CUDA graphs and threads."""
 
 import gc
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,8 @@ from test_attention import Problem
 
 from cupymla import BlockManager, attention, decode, merge_states, plan_tiles
 from cupymla.arrays import Side, streams
+from cupymla.cuda.blocks import DEFAULT
+from cupymla.cuda.loader import Module
 from cupymla.toolkit import cupy
 
 
@@ -22,10 +25,10 @@ def torch(gpu):
     return torch
 
 
-def capture(call):
+def capture(call, mode=None):
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
+        stream.begin_capture(mode)
         result = call()
         return stream.end_capture(), result, stream
 
@@ -100,6 +103,50 @@ def test_a_graphs_memory_goes_with_it(gpu, rng):
     while mine in streams._graphs and time.monotonic() < deadline:
         batch.cache.read([0])
     assert mine not in streams._graphs
+
+
+def device_memory():
+    """Whose release is a call that a capture in the global mode, as torch's are, forbids."""
+    return cupy.cuda.Memory(512)
+
+
+@pytest.mark.parametrize("thread", ["capturing", "compiling"])
+def test_a_capture_survives_what_the_collector_frees(gpu, monkeypatch, thread):
+    batch, collected, build = Batch(gpu, np.random.default_rng(0), [100]), [], Module.build
+    arguments, cycle = batch.arguments(), [device_memory()]
+    cycle.append(cycle)
+    garbage = [cycle]
+    del cycle
+
+    def building(module):
+        if garbage and (threading.current_thread() is threading.main_thread()) == (thread == "capturing"):
+            garbage.clear()
+            collected.append(gc.collect())
+        build(module)
+
+    def calls():
+        building(DEFAULT)
+        return decode(*arguments, scale=batch.scale)
+
+    monkeypatch.setattr(Module, "build", building)
+    graph, result, _ = capture(calls, cupy.cuda.runtime.streamCaptureModeGlobal)
+    replay(graph)
+    assert collected and all(collected)
+    batch.assert_right(result)
+
+
+def test_a_capture_survives_the_release_of_an_earlier_graphs_memory(gpu, rng):
+    batch = Batch(gpu, rng, [100])
+    arguments, before = batch.arguments(), set(streams._graphs)
+    with cupy.cuda.using_allocator(lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)):
+        earlier = [capture(lambda: decode(*arguments, scale=1))[0]]
+    (its,) = set(streams._graphs) - before
+    earlier.clear()
+    time.sleep(0.2)  # for the driver to report its end
+    graph, result, _ = capture(lambda: decode(*arguments, scale=batch.scale), cupy.cuda.runtime.streamCaptureModeGlobal)
+    assert its not in streams._graphs
+    replay(graph)
+    batch.assert_right(result)
 
 
 def test_gather_under_capture_needs_out(gpu):
