@@ -17,19 +17,6 @@ from cupymla import toolkit
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, where there is no GPU")
     parser.addoption("--require-nvrtc", action="store_true", help="fail, instead of skipping, where there is no NVRTC")
-    parser.addoption("--no-memory-pool", action="store_true", help="give every CuPy array its own allocation")
-    parser.addoption("--shard", default="1/1", metavar="I/N", help="run only every Nth test, from the Ith")
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    index, count = map(int, config.getoption("--shard").split("/"))
-    items[:] = items[index - 1 :: count]
-
-
-def pytest_configure(config):
-    if config.getoption("--no-memory-pool") and not toolkit.why_no_gpu():
-        toolkit.cupy.cuda.set_allocator(None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,184 @@
+"""The means of one case: random arguments in random layouts, and the call on both sides."""
+
+import contextlib
+import functools
+
+import numpy as np
+from support import FLOATS
+
+from cupymla import PagedCache
+
+from .memory import POISON, Arena, Laid, guarded_allocations, to_host
+
+_WILD = [-(2**63), -(2**40), -(2**31), -65, -2, -1, 0, 1, 2, 63, 64, 65, 1000, 2**16, 2**24, 2**30, 2**31 - 1]
+_WILD += [2**31, 2**32, 2**32 + 1, 2**40, 2**63 - 1]
+_BANK_ROWS = 2048
+
+
+class Survived(Exception):
+    """A wild case has ended, with its guards whole."""
+
+
+@functools.cache
+def _normals(dtype):
+    return np.random.default_rng(0).standard_normal(2**21, np.float32).astype(dtype)
+
+
+def _settings(profile):
+    return {"format": profile.format, "scale": 0.5, "dtype": None if profile.format in FLOATS else profile.dtype}
+
+
+@functools.lru_cache(maxsize=2)
+def _stored_rows(profile):
+    """The bytes of each part of many random rows, in the order of a fused one."""
+    latent, rope = profile.widths[:2]
+    cache = PagedCache(1, _BANK_ROWS, latent_dim=latent, rope_dim=rope, device="cpu", **_settings(profile))
+    rows = _normals("float32")[: _BANK_ROWS * (latent + rope)].reshape(_BANK_ROWS, -1)
+    cache.write(rows[:, :latent], rows[:, latent:], np.arange(_BANK_ROWS))
+    parts = cache.latent, cache.latent[..., :0] if cache.scales is None else cache.scales, cache.rope
+    return [np.ascontiguousarray(part[0]).view(np.uint8) for part in parts]
+
+
+class Cache:
+    """Fused or in parts. The `live` slots hold random rows, and the others poison."""
+
+    def __init__(self, trial, pages, page_size, live, written=False):
+        self.profile, self.size = trial.profile, pages * page_size
+        picks, parts = trial.rng.integers(_BANK_ROWS, size=len(live)), []
+        for bank in _stored_rows(trial.profile):
+            part = np.full((self.size, bank.shape[1]), POISON, np.uint8)
+            part[live] = bank[picks]
+            parts.append(part.reshape(pages, page_size, bank.shape[1]))
+        parts = [np.concatenate(parts, 2)] if trial.chance(0.5) else parts
+        self.parts = [trial.in_place(part, written) for part in parts]
+
+    def over(self, parts):
+        if len(parts) == 1:
+            return PagedCache.from_rows(parts[0], latent_dim=self.profile.widths[0], **_settings(self.profile))
+        latent, scales, rope = (part if part.shape[2] else None for part in parts)
+        return PagedCache.from_parts(latent, rope, scales, **_settings(self.profile))
+
+
+class Trial:
+    def __init__(self, rng, profile, on_gpu, wild):
+        self.rng, self.profile, self.on_gpu, self.wild = rng, profile, on_gpu, wild
+
+    def chance(self, share):
+        return bool(self.rng.random() < share)
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def size(self, most, least=0):
+        """Uniform or log-uniform, and often beside a multiple of a tile."""
+        size = int((most + 1) * self.rng.random() if self.chance(0.4) else (most + 1) ** self.rng.random())
+        if self.chance(0.3):
+            tile = self.pick(8, 16, 32, 64, 128)
+            size = round(size / tile) * tile + self.pick(-1, 0, 1)
+        return min(max(size, least), most)
+
+    def normal(self, *shape, dtype=None):
+        bank, count = _normals(dtype or self.profile.dtype), int(np.prod(shape))
+        first = self.rng.integers(max(len(bank) - count, 1))
+        return np.resize(bank[first : first + count], shape)
+
+    def _strides(self, values, order, unit):
+        strides, stride = [0] * values.ndim, values.itemsize
+        for axis in reversed(order):
+            strides[axis] = stride
+            stride = -(-stride * max(values.shape[axis], 1) // unit) * unit + unit * self.pick(0, 0, 0, 1, 3)
+        return strides
+
+    def data(self, values):
+        """An input. It may lie in any way: transposed, reversed, spread out or ill-aligned."""
+        order, unit, shift = list(range(values.ndim)), 16, 0
+        if self.chance(0.3):
+            order[:-1] = self.rng.permutation(order[:-1])
+        if odd := self.chance(0.2):
+            order = self.rng.permutation(order) if self.chance(0.3) else order
+            unit, shift = values.itemsize, values.itemsize * self.pick(0, 1, 3)
+        strides = self._strides(values, order, unit)
+        spread = self.pick(1, 1, 2)
+        return Laid(values, tuple(each * self.pick(spread, -spread) if odd else each for each in strides), shift)
+
+    def in_place(self, values, written=False):
+        """A cache or an output: its last axis is contiguous, and its alignment the profile's."""
+        order, alignment = [*range(values.ndim)], max(self.profile.alignment, values.itemsize)
+        if self.chance(0.15):
+            order[:-1] = order[-2::-1]
+        return Laid(values, tuple(self._strides(values, order, alignment)), alignment % 16, written)
+
+    def out(self, *shape, dtype=None, optional=True):
+        if optional and self.profile.alignment == 16 and self.chance(0.4):
+            return None
+        return self.in_place(np.full(shape, np.nan, dtype or self.profile.dtype), written=True)
+
+    def integers(self, values, tame=False):
+        """Metadata, on either side and of any type that holds it. In a wild case it is spoilt, unless it is `tame`."""
+        values = np.array(values, np.int64)
+        if self.wild and not tame:
+            dtype = self.pick(np.int32, np.int64)
+            nonsense = np.where(self.rng.random(values.shape) < 0.6, self.rng.choice(_WILD, values.shape), values[::-1])
+            spoilt = self.rng.random(values.shape) < self.pick(0, 0.1, 0.5, 1)
+            return self.data(np.where(spoilt, nonsense, values).astype(dtype))
+        if self.chance(0.15):
+            return values
+        narrow = values.astype(self.pick(np.int32, np.int32, np.int32, np.int64, np.int16, np.uint32))
+        return self.data(narrow if np.array_equal(narrow, values) else values)
+
+    def reals(self, values):
+        values = np.array(values, np.float32)
+        if self.wild:
+            nonsense = self.rng.choice(np.float32([np.nan, np.inf, -np.inf, -1, 0, 1e-44, 1, 2, 3e38]), values.shape)
+            return self.data(np.where(self.rng.random(values.shape) < 0.4, nonsense, values))
+        return values if self.chance(0.3) else self.data(values)
+
+    def pages(self, lengths, shared=0):
+        """A cache of sequences on shuffled pages, of which the first `shared` tokens' are common, and its table."""
+        size = self.page_size
+        counts, common = [-(-length // size) for length in lengths], shared // size
+        order = self.rng.permutation(sum(counts) - common * (len(counts) - 1) + self.pick(1, 3))
+        table = self.rng.choice([-1, -(2**31), 2**31 - 1, len(order)], (len(counts), max(counts) + self.pick(0, 1, 40)))
+        taken, live = common, []
+        for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+            table[row, :count] = np.r_[order[:common], order[taken : taken + count - common]]
+            live.append((table[row, :count, None] * size + np.arange(size)).ravel()[:length])
+            taken += count - common
+        return Cache(self, len(order), size, np.unique(np.concatenate(live))), table, live
+
+    @functools.cached_property
+    def page_size(self):
+        return self.pick(64, 64, 64, 16, 32, 48, 128, 256, 1, 3, 8, 20)
+
+    def call(self, function, *arguments, **keywords):
+        """The results of the call under test, on the host. Nothing may change but what it is to write."""
+        given = [*arguments, *keywords.values()]
+        laid = [part for each in given for part in (each.parts if isinstance(each, Cache) else [each])]
+        arena = Arena(list(dict.fromkeys(each for each in laid if isinstance(each, Laid))), self.on_gpu)
+        refusals = (ValueError,) if self.wild and not self.on_gpu else ()  # the host checks what it is given
+        with guarded_allocations() if self.on_gpu else contextlib.nullcontext(), contextlib.suppress(*refusals):
+            results = _call(function, arguments, keywords, functools.cache(arena.given))
+        arena.close()
+        if self.wild:
+            raise Survived
+        return [None if each is None else to_host(each) for each in results]
+
+    def both(self, function, *arguments, widen=False, **keywords):
+        """Also the reference's results, on dense copies that are kept as `wanted`. `widen` makes floats float32."""
+
+        def copy(laid):
+            wider = widen and laid.values.dtype.name in FLOATS
+            laid.wanted = np.array(laid.values, np.float32 if wider else None, order="C")
+            return laid.wanted
+
+        return self.call(function, *arguments, **keywords), _call(function, arguments, keywords, functools.cache(copy))
+
+
+def _call(function, arguments, keywords, place):
+    def made(each):
+        if isinstance(each, Cache):
+            return each.over([place(part) for part in each.parts])
+        return place(each) if isinstance(each, Laid) else each
+
+    results = function(*map(made, arguments), **{name: made(each) for name, each in keywords.items()})
+    return list(results) if isinstance(results, tuple) else [results]

@@ -1,0 +1,193 @@
+"""Small calls that launch every kernel in its main variants, for scripts/sanitize. It imports no torch.
+
+every_kernel.py I/N     runs every Nth job, from the Ith
+every_kernel.py names   lists the kernels of the sources
+"""
+
+import functools
+import inspect
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from prologs import Model
+from support import Batch, Place, get, launched_kernels, random_layer
+
+import cupymla
+from cupymla import toolkit
+from cupymla.cuda import compiler
+
+
+def kernels_of_the_sources():
+    text = "".join(path.read_text(encoding="utf-8") for path in sorted(compiler.SOURCES.glob("*.cu*")))
+    text = re.sub(r"(?m)^#.*|//.*", "", text)
+    return set(re.findall(r"(?:__global__|CLUSTERED_KERNEL)\s[^{;]*?\b(?!__)(\w+)\((?:const )?__grid_constant__", text))
+
+
+def _normal(place, rng, *shape, dtype="bfloat16"):
+    return place.put(rng.standard_normal(shape, np.float32), dtype)
+
+
+def decode(place, rng, heads=(16, 128), dtype="bfloat16", **settings):
+    """A sequence that is split, a short one, an empty one and padding."""
+    for count in heads:
+        yield from Batch(place, rng, [300, 9, 0], [1, 2, 1], count, dtype, padding=1, **settings).decode()
+
+
+def decode_with_options(place, rng):
+    batch = Batch(place, rng, [200, 140, 130], 2)
+    yield from batch.decode(tree_mask=np.uint64([1, 2] * 3))
+    batch.table[:, :2] = batch.table[0, :2]
+    for name, value in (("shared_prefix", 128), ("batch_invariant", True)):
+        if name in inspect.signature(cupymla.decode).parameters:
+            yield from batch.decode(**{name: value})
+
+
+def sparse_decode(place, rng, dtype="bfloat16", **settings):
+    batch = Batch(place, rng, [64], 2, 16, dtype, **settings)
+    slots = np.where(rng.random((2, 200)) < 0.8, batch.table[0, 0] * 64 + rng.integers(64, size=(2, 200)), -1)
+    yield from cupymla.sparse_decode(*batch.arguments()[:3], place.put(slots), scale=batch.scale)
+
+
+def attention(place, rng, dtype="bfloat16"):
+    q, k, v = (_normal(place, rng, *shape, dtype=dtype) for shape in ((140, 1, 192), (300, 1, 192), (300, 1, 128)))
+    for causal in (True, False):
+        yield from cupymla.attention(q, k, v, [0, 130, 139], [0, 280, 300], scale=0.1, causal=causal)
+
+
+def pieces(place, rng):
+    out, lse = _normal(place, rng, 2, 9, 3, 128), _normal(place, rng, 2, 9, 3, dtype="float32")
+    yield from cupymla.merge_states(out[0], lse[0], out[1], lse[1], cu_q_lens=[0, 2, 5, 8], ops=[0, 1, 2])
+    yield from cupymla.plan_tiles(place.put([8, 400, 2], np.int16), place.put([2, 3, 0]), 512, 4)
+    yield from cupymla.quantise_channels(_normal(place, rng, 320, 5))
+
+
+def pages(place, rng, format="bfloat16"):
+    cache = place.cache(4, 16, format=format)
+    manager = cupymla.BlockManager(cache)
+    cache.write(_normal(place, rng, 20, 512), _normal(place, rng, 20, 64), manager.advance({0: 20}).slots)
+    manager.fork(0, 1)
+    step = manager.advance({1: 3}, parents=[[-1, 0, 0]])
+    manager.keep(1, [0, 2])
+    yield from (*cache.read([3, -1]), *cache.gather(step.block_table, [0, 20], [2]))
+
+
+def prolog(place, rng, format="bfloat16", counts=(3, 70, 260), **settings):
+    model, cache = Model(heads=2, **settings), place.cache(5, format=format)
+    weights = model.weights(place.put)
+    for count in counts:
+        x, cos, sin = map(place.put, model.tokens(count))
+        yield from cupymla.prolog(x, weights, cos, sin, cache, np.arange(count) - 1)[:3]
+
+
+def sparse_layer(place, rng):
+    """The last calls are alike, so that they are recorded and replayed."""
+    with tempfile.TemporaryDirectory() as folder:
+        layer = random_layer(folder, place.device, top_k=4)
+    cache = layer.new_cache(2)
+    manager = cupymla.BlockManager(cache)
+    for count in (6, 1, 1, 1):
+        yield layer(_normal(place, rng, count, layer.hidden_size), cache, manager.advance({0: count}))
+
+
+def sampling(place, rng, dtype="float32"):
+    """A row for one block, and one for a cluster."""
+    for vocabulary in (301, 9001):
+        logits = _normal(place, rng, 2, vocabulary, dtype=dtype)
+        yield cupymla.softmax(logits, [0.5, 1], top_p=[0.9, 1])
+        yield cupymla.sample(logits, temperature=[0, 1], top_k=40, top_p=0.9, min_p=0.01, seeds=[1, 2])
+
+
+def accept(place, rng):
+    for vocabulary, parents in ((301, None), (9001, [[-1, 0, 0]] * 2)):
+        logits = _normal(place, rng, 2, 3, vocabulary, dtype="float32")
+        probabilities = place.put(cupymla.softmax(get(logits)[:, :2]))
+        keywords = {"temperature": [0, 1], "top_k": 50, "seeds": [1, 2], "parents": parents}
+        candidates = np.pad(get(logits)[:, :2].argmax(2), ((0, 0), (1, 0)))
+        yield from cupymla.accept(candidates, logits, draft_probs=probabilities, **keywords)[:4]
+
+
+def top_k(place, rng):
+    for width in (301, 9001):
+        yield np.sort(get(cupymla.select_top_k(_normal(place, rng, 2, width, dtype="float32"), 40, lens=[width, 30])))
+
+
+class Job(NamedTuple):
+    calls: Callable
+    portable: bool
+    kernels: set
+    """That it must launch. Those of Hopper are left out on other GPUs."""
+
+    def __str__(self):
+        settings = [f"{name}={value}" for name, value in self.calls.keywords.items()]
+        return " ".join([self.calls.func.__name__, *settings, *["portable"] * self.portable])
+
+    def run(self, place):
+        """Returns its results, on the host."""
+        before, cupymla.options.portable = cupymla.options.portable, self.portable
+        try:
+            with launched_kernels() as launched:
+                results = [get(each) for each in self.calls(place, np.random.default_rng(0))]
+        finally:
+            cupymla.options.portable = before
+        if place.on_gpu:
+            missing = {name for name in self.kernels - launched if toolkit.capability(0) == 90 or "_sm90" not in name}
+            assert not missing, f"{self} launched {sorted(launched)}, but not {sorted(missing)}"
+        return results
+
+
+def _job(calls, kernels, portable=False, **settings):
+    return Job(functools.partial(calls, **settings), portable, set(kernels.split()))
+
+
+JOBS = [
+    _job(decode, "decode_sm90 decode_combine"),
+    _job(decode, "decode_sm90", page_size=3),
+    _job(decode, "decode_sm90", format="fp8"),
+    _job(decode, "decode_sm90", format="fp8_grouped"),
+    _job(decode, "decode_sm90", format="int8_grouped", heads=(16,)),
+    _job(decode_with_options, "decode_sm90"),
+    _job(sparse_decode, "decode_sm90"),
+    _job(sparse_decode, "decode_sm90", format="fp8_grouped"),
+    _job(attention, "attention_plan attention_sm90"),
+    _job(prolog, "prolog_down_sm90 prolog_rows prolog_up_sm90"),
+    _job(prolog, "prolog_up_sm90 quantise_rows", format="int8_grouped", counts=(3, 70), int8=("dq", "uq", "dkv")),
+    _job(sparse_layer, "rotary indexer index_scores top_k copy_arrays"),
+    _job(sampling, "softmax sample"),
+    _job(accept, "accept"),
+    _job(top_k, "top_k"),
+    _job(decode, "decode decode_combine", portable=True),
+    _job(decode, "decode", portable=True, format="fp8_grouped", heads=(4, 16)),
+    _job(decode_with_options, "decode", portable=True),
+    _job(sparse_decode, "decode", portable=True),
+    _job(attention, "attention", portable=True),
+    _job(prolog, "prolog_rows prolog_heads", portable=True, counts=(3,)),
+    _job(sampling, "softmax sample", portable=True),
+    _job(accept, "accept", portable=True),
+    _job(top_k, "top_k", portable=True),
+    _job(decode, "decode_float32", dtype="float32", heads=(5,)),
+    _job(attention, "attention_float32", dtype="float32"),
+    _job(pieces, "merge count_tiles list_tiles copy_strided quantise_rows"),
+    _job(pages, "cache_write cache_read cache_move edit_table"),
+    _job(pages, "cache_write cache_read cache_move", format="int8_grouped"),
+]
+
+
+def main(argument):
+    if argument == "names":
+        return print("|".join(sorted(kernels_of_the_sources())))
+    toolkit.require_gpu()
+    toolkit.cupy.cuda.set_allocator(None)  # every array gets an allocation of its own, so that an overrun is seen
+    index, count = map(int, argument.split("/"))
+    for job in JOBS[index - 1 :: count]:
+        start = time.monotonic()
+        job.run(Place("cuda"))
+        print(f"{job}: {time.monotonic() - start:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
