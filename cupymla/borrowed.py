@@ -1,0 +1,53 @@
+"""Caches in memory that a compiler owns, and hands over only for the length of a call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .arrays import Array
+from .arrays.libraries import Library
+from .cache import PagedCache, pool_of
+
+
+def row_bytes(**settings: Any) -> tuple[int, dict[str, Any]]:
+    """The width of a fused row of a `PagedCache` with these keywords, and those with which `from_rows` reads it."""
+    sample = PagedCache(1, 1, **settings, device="cpu")
+    names = "latent_dim", "format", "scale", "dtype"
+    return pool_of(sample).latent.strides[1], {name: getattr(sample, name) for name in names}
+
+
+class _Part(NamedTuple):
+    buffer: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+
+
+class Layout(NamedTuple):
+    """All about a cache but where its buffers lie."""
+
+    parts: tuple[_Part, ...]
+    format: str
+    scale: float
+    dtype: str
+
+    @classmethod
+    def of(cls, cache: PagedCache, locate: Callable[[Array], tuple[int, int]]) -> Layout:
+        """`locate` gives the number of the buffer that holds a part, and the part's offset there in bytes."""
+        parts = tuple(_Part(*locate(each), each.shape, each.strides, each.dtype) for each in pool_of(cache).parts)
+        return cls(parts, cache.format, cache.scale, cache.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def cache_at(layout: Layout, addresses: tuple[int, ...], device: int, library: Library) -> PagedCache:
+    """Remembered for what the launchers work out, which follows from the addresses. It keeps no memory alive."""
+    latent, rope, scales = (
+        Array(addresses[part.buffer] + part.offset, part.shape, part.strides, part.dtype, device, library, None)
+        for part in layout.parts
+    )
+    return PagedCache.from_parts(
+        latent, rope, scales if scales.shape[2] else None, format=layout.format, scale=layout.scale, dtype=layout.dtype
+    )

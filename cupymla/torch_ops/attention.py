@@ -1,0 +1,162 @@
+"""Dense and sparse attention. An operator always writes into an `out`, which its caller makes if there is none."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cupymla
+
+from .cache import PagedCache, joined, shown
+from .operators import metadata, operator, require_tensors
+
+
+def _lse(q: Tensor, *_: object) -> Tensor:
+    return q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+def _output(out: Tensor | None, q: Tensor, values: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[:2], *values.shape[2:])) if out is None else out
+
+
+@operator(_lse, mutates=("out",))
+def _decode(
+    q_latent: Tensor, q_rope: Tensor | None, memory: list[Tensor], cache: Tensor, block_table: Tensor, seq_lens: Tensor,
+    cu_q_lens: Tensor | None, tree_mask: Tensor | None, scale: float, causal: bool, shared_prefix: int,
+    batch_invariant: bool, out: Tensor,
+) -> Tensor:  # fmt: skip
+    keywords: dict[str, Any] = {"shared_prefix": shared_prefix, "batch_invariant": batch_invariant}
+    keywords = {name: value for name, value in keywords.items() if value}
+    return cupymla.decode(
+        q_latent, q_rope, joined(memory, cache), block_table, seq_lens, scale=scale, cu_q_lens=cu_q_lens,
+        causal=causal, tree_mask=tree_mask, out=out, **keywords,
+    )[1]  # fmt: skip
+
+
+def decode(
+    q_latent: Tensor, q_rope: Tensor | None, cache: PagedCache, block_table: Any, seq_lens: Any, *, scale: float,
+    cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None, out: Tensor | None = None,
+    shared_prefix: int = 0, batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`cupymla.decode`."""
+    require_tensors(q_latent=q_latent, q_rope=q_rope, out=out)
+    step = metadata(block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens, tree_mask=tree_mask)
+    out = _output(out, q_latent, q_latent)
+    return out, _decode(q_latent, q_rope, *shown(cache), *step, scale, causal, shared_prefix, batch_invariant, out)
+
+
+@operator(_lse, mutates=("out",))
+def _sparse_decode(
+    q_latent: Tensor,
+    q_rope: Tensor | None,
+    memory: list[Tensor],
+    cache: Tensor,
+    slots: Tensor,
+    scale: float,
+    out: Tensor,
+) -> Tensor:
+    return cupymla.sparse_decode(q_latent, q_rope, joined(memory, cache), slots, scale=scale, out=out)[1]
+
+
+def sparse_decode(
+    q_latent: Tensor, q_rope: Tensor | None, cache: PagedCache, slots: Any, *, scale: float, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`cupymla.sparse_decode`."""
+    require_tensors(q_latent=q_latent, q_rope=q_rope, out=out)
+    out = _output(out, q_latent, q_latent)
+    return out, _sparse_decode(q_latent, q_rope, *shown(cache), *metadata(slots=slots), scale, out)
+
+
+@operator(_lse, mutates=("out",))
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_q_lens: Tensor, cu_kv_lens: Tensor, scale: float, causal: bool, out: Tensor
+) -> Tensor:
+    return cupymla.attention(q, k, v, cu_q_lens, cu_kv_lens, scale=scale, causal=causal, out=out)[1]
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_q_lens: Any, cu_kv_lens: Any, *, scale: float, causal: bool = True,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`cupymla.attention`."""
+    require_tensors(q=q, k=k, v=v, out=out)
+    out = _output(out, q, v)
+    return out, _attention(q, k, v, *metadata(cu_q_lens=cu_q_lens, cu_kv_lens=cu_kv_lens), scale, causal, out)
+
+
+@operator(_lse, mutates=("out",), reads_host=True)
+def _prefill(
+    q_nope: Tensor, q_rope: Tensor | None, w_uk: Tensor, w_uv: Tensor, memory: list[Tensor], cache: Tensor,
+    block_table: Tensor, seq_lens: Tensor, cu_q_lens: Tensor, scale: float, budget: int | None, form: str | None,
+    out: Tensor,
+) -> Tensor:  # fmt: skip
+    return cupymla.prefill(
+        q_nope, q_rope, w_uk, w_uv, joined(memory, cache), block_table, seq_lens, cu_q_lens,
+        scale=scale, budget=budget, out=out, form=form,
+    )[1]  # fmt: skip
+
+
+def prefill(
+    q_nope: Tensor, q_rope: Tensor | None, w_uk: Tensor, w_uv: Tensor, cache: PagedCache, block_table: Any,
+    seq_lens: Any, cu_q_lens: Any, *, scale: float, budget: int | None = None, out: Tensor | None = None,
+    form: str | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`cupymla.prefill`."""
+    require_tensors(q_nope=q_nope, q_rope=q_rope, w_uk=w_uk, w_uv=w_uv, out=out)
+    step, out = metadata(block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens), _output(out, q_nope, w_uv)
+    return out, _prefill(q_nope, q_rope, w_uk, w_uv, *shown(cache), *step, scale, budget, form, out)
+
+
+@operator(lambda *_: None, mutates=("out", "lse_out"))
+def _merge_states(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, cu_q_lens: Tensor | None, ops: Tensor | None,
+    out: Tensor, lse_out: Tensor,
+) -> None:  # fmt: skip
+    cupymla.merge_states(out_a, lse_a, out_b, lse_b, cu_q_lens=cu_q_lens, ops=ops, out=out, lse_out=lse_out)
+
+
+def merge_states(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, cu_q_lens: Any = None, ops: Any = None,
+    out: Tensor | None = None, lse_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`cupymla.merge_states`."""
+    require_tensors(out_a=out_a, lse_a=lse_a, out_b=out_b, lse_b=lse_b, out=out, lse_out=lse_out)
+    out, lse_out = _output(out, out_a, out_a), _output(lse_out, lse_a, lse_a)
+    _merge_states(out_a, lse_a, out_b, lse_b, *metadata(cu_q_lens=cu_q_lens, ops=ops), out, lse_out)
+    return out, lse_out
+
+
+def _choices(rows: Tensor, k: int, *_: object) -> Tensor:
+    return rows.new_empty((*rows.shape[:1], k), dtype=torch.int32)
+
+
+@operator(_choices)
+def _select_top_k(scores: Tensor, k: int, lens: Tensor | None) -> Tensor:
+    return cupymla.select_top_k(scores, k, lens=lens)
+
+
+def select_top_k(scores: Tensor, k: int, *, lens: Any = None) -> Tensor:
+    """`cupymla.select_top_k`."""
+    require_tensors(scores=scores)
+    return _select_top_k(scores, k, *metadata(lens=lens))
+
+
+@operator(_choices)
+def _select_slots(
+    q: Tensor, k: int, weights: Tensor, memory: list[Tensor], cache: Tensor, block_table: Tensor, seq_lens: Tensor,
+    cu_q_lens: Tensor | None, tree_mask: Tensor | None,
+) -> Tensor:  # fmt: skip
+    keys = joined(memory, cache)
+    return cupymla.select_slots(q, weights, keys, block_table, seq_lens, k, cu_q_lens=cu_q_lens, tree_mask=tree_mask)
+
+
+def select_slots(
+    q: Tensor, weights: Tensor, cache: PagedCache, block_table: Any, seq_lens: Any, k: int, *, cu_q_lens: Any = None,
+    tree_mask: Any = None,
+) -> Tensor:  # fmt: skip
+    """`cupymla.select_slots`."""
+    require_tensors(q=q, weights=weights)
+    step = metadata(block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens, tree_mask=tree_mask)
+    return _select_slots(q, k, weights, *shown(cache), *step)
