@@ -1,0 +1,92 @@
+"""Attention on JAX arrays, traced or not. The keywords that are no arrays must be static."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+import cupymla
+
+from .. import arrays, checks
+from ..arrays import Array
+from . import callbacks
+from .cache import PagedCache, joined, model_of
+
+
+def _results(q: jax.Array, values: jax.Array) -> tuple[Any, Any]:
+    like: Any = jax.ShapeDtypeStruct
+    return like((*q.shape[:2], values.shape[2]), q.dtype), like(q.shape[:2], np.float32)
+
+
+def _words(tree_mask: Any) -> Any:
+    """Masks as uint32 [T, 2], low word first, since JAX by default has no integers of 64 bits."""
+    if tree_mask is None:
+        return None
+    if not isinstance(tree_mask, jax.Array) and np.ndim(tree_mask) < 2:
+        return np.array(arrays.bit_masks(tree_mask, "tree_mask")).view(np.uint32).reshape(-1, 2)
+    (masks,) = callbacks.operands(tree_mask=tree_mask)
+    if masks.ndim == 1 and masks.dtype in (np.int64, np.uint64):
+        return jax.lax.bitcast_convert_type(masks, np.uint32)
+    if masks.shape[1:] != (2,) or masks.dtype != np.uint32:
+        raise TypeError(
+            "tree_mask: expected 64 bits a token, which jit cuts to 32 unless they come as "
+            f"masks.view(np.uint32).reshape(-1, 2), got {masks.dtype} of shape {masks.shape}"
+        )
+    return masks
+
+
+def decode(
+    q_latent: Any, q_rope: Any, cache: PagedCache, block_table: Any, seq_lens: Any, *, scale: float,
+    cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None,
+) -> tuple[jax.Array, jax.Array]:  # fmt: skip
+    """`cupymla.decode`. `tree_mask` may also be uint32 [T, 2], with the low word first."""
+    q_latent, q_rope, table, lens, totals, words = callbacks.operands(
+        q_latent=q_latent, q_rope=q_rope, block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens,
+        tree_mask=_words(tree_mask),
+    )  # fmt: skip
+    settings = {"scale": checks.real(scale, "scale"), "causal": bool(causal)}
+    masks = None if words is None else np.zeros(len(words), np.uint64)
+    given = q_latent, q_rope, model_of(cache), table, lens
+    callbacks.check(cupymla.decode, "q_latent", *given, cu_q_lens=totals, tree_mask=masks, **settings)
+    return _decode(q_latent, q_rope, cache, table, lens, totals, words, tuple(settings.items()))  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnames="settings")
+def _decode(
+    q_latent: Any, q_rope: Any, cache: PagedCache, table: Any, lens: Any, totals: Any, words: Any, settings: Any
+) -> Any:
+    def run(results: Sequence[Array], memory: Sequence[Array], *given: Any) -> None:
+        q_latent, q_rope, table, lens, totals, words = given
+        masks = words and replace(words, shape=words.shape[:1], strides=(8,), dtype="uint64")
+        _, lse = cupymla.decode(
+            q_latent, q_rope, joined(memory, layout), table, lens, cu_q_lens=totals, tree_mask=masks, out=results[0],
+            **dict(settings),
+        )  # fmt: skip
+        callbacks.copy(lse, results[1])
+
+    layout, results = cache._layout, _results(q_latent, q_latent)
+    return callbacks.call(run, results, cache.arrays, q_latent, q_rope, table, lens, totals, words)
+
+
+def attention(
+    q: Any, k: Any, v: Any, cu_q_lens: Any, cu_kv_lens: Any, *, scale: float, causal: bool = True
+) -> tuple[jax.Array, jax.Array]:
+    """`cupymla.attention`."""
+    given = callbacks.operands(q=q, k=k, v=v, cu_q_lens=cu_q_lens, cu_kv_lens=cu_kv_lens)
+    scale, causal = checks.real(scale, "scale"), bool(causal)
+    callbacks.check(cupymla.attention, "q", *given, scale=scale)
+    return _attention(*given, scale=scale, causal=causal)  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "causal"))
+def _attention(q: Any, k: Any, v: Any, *totals: Any, scale: float, causal: bool) -> Any:
+    def run(results: Sequence[Array], *given: Array) -> None:
+        _, lse = cupymla.attention(*given, scale=scale, causal=causal, out=results[0])
+        callbacks.copy(lse, results[1])
+
+    return callbacks.call(run, _results(q, v), q, k, v, *totals)

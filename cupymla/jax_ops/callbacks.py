@@ -1,0 +1,92 @@
+"""Runs our operations on XLA's buffers while a computation runs, and checks their arguments while it is traced."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from .. import arrays
+from ..arrays import HOST, Array
+from ..arrays.libraries import NUMPY, Library, native_library
+from ..toolkit import cupy
+
+
+def call(function: Callable[..., None], results: Any, *operands: Any, aliases: dict[int, int] | None = None) -> Any:
+    """Have XLA call `function(results, *operands)`, with an `Array` for each leaf and its own stream current."""
+
+    def callback(context: Any, *buffers: Any) -> None:
+        outputs, *inputs = jax.tree.map(_described, buffers)
+        with _on_stream(context, outputs[0].device):
+            function(outputs, *inputs)
+
+    return buffer_callback(callback, results, vmap_method="sequential", input_output_aliases=aliases)(*operands)
+
+
+def _described(buffer: Any) -> Array:
+    """As NumPy's or CuPy's: XLA's stream orders the buffer's use, so nothing has to wait for it or keep it alive."""
+    array = arrays.view(buffer, "buffer")
+    return replace(array, library=native_library(array.device))
+
+
+@contextlib.contextmanager
+def _on_stream(context: Any, device: int) -> Iterator[None]:
+    if device == HOST:
+        yield
+        return
+    stream = SimpleNamespace(__cuda_stream__=lambda: (0, context.stream))
+    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(stream):
+        yield
+
+
+def copy(source: Any, target: Array) -> None:
+    """From a dense result of an operation into XLA's buffer for it."""
+    if target.device == HOST:
+        target.numpy()[...] = source
+    elif source.nbytes:
+        runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream().ptr
+        runtime.memcpyAsync(target.ptr, source.data.ptr, source.nbytes, runtime.memcpyDeviceToDevice, stream)
+
+
+def operands(**arguments: Any) -> list[Any]:
+    """JAX arrays and None stay as they are. Lists and NumPy arrays become JAX's."""
+    return [_operand(value, name) for name, value in arguments.items()]
+
+
+def _operand(value: Any, name: str) -> Any:
+    if value is None or isinstance(value, jax.Array):
+        return value
+    if not isinstance(value, np.ndarray | list | tuple):
+        raise TypeError(f"{name}: expected a JAX array, a NumPy array or a list, got {type(value).__name__}")
+    return jax.numpy.asarray(value)
+
+
+def stand_in(traced: Any) -> np.ndarray | None:
+    """Zeros of that shape and dtype, in the memory of one row."""
+    return None if traced is None else np.broadcast_to(np.zeros(traced.shape[-1:], traced.dtype), traced.shape)
+
+
+class _Checked(Exception):
+    pass
+
+
+class _Rehearsal(Library):
+    """An operation makes its results once it has checked its arguments, and this stops it there."""
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
+        raise _Checked
+
+
+def check(operation: Callable[..., Any], name: str, first: Any, *others: Any, **keywords: Any) -> None:
+    """Raise what `operation` would raise for these shapes and dtypes. Later, XLA would turn that into its own error."""
+    if first is None:
+        raise TypeError(f"{name}: expected a JAX array, got None")
+    others, keywords = jax.tree.map(lambda x: stand_in(x) if isinstance(x, jax.Array) else x, (others, keywords))
+    with contextlib.suppress(_Checked):
+        operation(replace(NUMPY.view(stand_in(first), name), library=_Rehearsal()), *others, **keywords)
