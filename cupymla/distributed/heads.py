@@ -1,0 +1,75 @@
+"""A layer of which each rank computes some heads."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from .. import arrays, checks
+from ..arrays import Side
+from ..models import tensors as layer_tensors
+from ..models.checkpoint import Checkpoint
+from ..models.config import Config
+from ..models.layer import MLALayer
+from .groups import place_in, require_tensor
+
+_HEAD_AXES = {"q_proj.weight": 0, "q_b_proj.weight": 0, "kv_b_proj.weight": 0, "o_proj.weight": 1}
+
+
+class ShardedLayer(MLALayer):
+    """An `MLALayer` with one rank's heads, whose output is summed over the group.
+
+    All heads read the same rows, so every rank keeps the whole cache, the down projections and any indexer.
+    """
+
+    heads: range
+    """Those of this rank. Where they do not divide evenly, the first ranks have one more."""
+    group: Any
+
+    @classmethod
+    def from_pretrained(
+        cls, path_or_hub_id: str | os.PathLike[str], layer: int = 0, *, group: Any = None, dtype: Any = None,
+        device: Any = None, int8: str | None = None, revision: str | None = None,
+    ) -> ShardedLayer:  # fmt: skip
+        """As `MLALayer.from_pretrained`, for the ranks of `group`; by default all. "cuda" is the current GPU."""
+        rank, ranks = place_in(group)
+        number, dtype = arrays.parse_device(device), None if dtype is None else checks.float_dtype(dtype, "dtype")
+        if int8 not in (None, "w_uq", "all"):
+            raise ValueError(f'int8: expected "w_uq", "all" or None, got {int8!r}')
+        checkpoint = Checkpoint(path_or_hub_id, revision)
+        config = Config(checkpoint.json("config.json"))
+        whole = layer_tensors.read(checkpoint, config, checks.count(layer, "layer"), dtype)
+        total = layer_tensors.geometry_of(
+            config, {name: each.shape for name, each in whole.items()}
+        ).num_attention_heads
+        if ranks > total:
+            raise ValueError(f"group: expected at most {total} ranks, one for each head, got {ranks}")
+        heads = range(*(each * (total // ranks) + min(each, total % ranks) for each in (rank, rank + 1)))
+        config = copy.copy(config)
+        config.values = config.values | {"num_attention_heads": len(heads)}
+        with Side.on(number) as side:
+            made = cls(config, {name: side.adopt(each) for name, each in _share(whole, heads, total).items()}, int8)
+        made.heads, made.group = heads, group
+        return made
+
+    def __call__(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
+        """As `MLALayer`'s, on a torch tensor. Every rank gets the whole output."""
+        require_tensor(x, "x")
+        results = super().__call__(x, *arguments, **keywords)
+        dist.all_reduce(results[0] if isinstance(results, tuple) else results, group=self.group)
+        return results
+
+
+def _share(tensors: Mapping[str, np.ndarray], heads: range, total: int) -> dict[str, np.ndarray]:
+    """Copies, which do not keep the other heads' memory alive. The output's bias goes with head 0 alone."""
+    share = {name: each for name, each in tensors.items() if name != "o_proj.bias" or 0 in heads}
+    for name, axis in _HEAD_AXES.items():
+        if name in share:
+            width = share[name].shape[axis] // total
+            share[name] = share[name].take(np.arange(heads.start * width, heads.stop * width), axis)
+    return share
