@@ -153,13 +153,20 @@ class Kernel:
         if tape.launches is not None:
             tape.launches.append(self._repeat(stream, blocks, arguments, cluster))
 
+    @functools.cached_property
+    def _parameter_sizes(self) -> list[int]:
+        sizes: list[int] = []
+        while not (found := driver.cuFuncGetParamInfo(self._function, len(sizes)))[0]:
+            sizes.append(found[2])
+        if not sizes or found[0] != driver.CUresult.CUDA_ERROR_INVALID_VALUE:  # which marks the end
+            check(found)
+        return sizes
+
     def _repeat(self, stream: int, blocks: int, arguments: int, cluster: int) -> Callable[[], None]:
         """The same launch, with its own copy of every parameter."""
-        count = (ctypes.c_uint64.from_address(arguments).value - arguments) // 8  # the struct follows the pointers
-        parameters = [
-            Block(ctypes.string_at(address, check(driver.cuFuncGetParamInfo(self._function, index))[1]))
-            for index, address in enumerate((ctypes.c_uint64 * count).from_address(arguments))
-        ]
+        count = len(self._parameter_sizes)
+        addresses = (ctypes.c_uint64 * count).from_address(arguments)
+        parameters = [Block(content) for content in map(ctypes.string_at, addresses, self._parameter_sizes)]
         kept = Block(struct.pack(f"{count}P", *(each.address for each in parameters))), parameters
         return lambda: self.launch(stream, blocks, kept[0].address, cluster)
 
