@@ -23,6 +23,10 @@ driver = _optional("cuda.bindings.driver")
 nvrtc = _optional("cuda.bindings.nvrtc")
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def check(result: tuple[Any, ...]) -> Any:
     """Unpack what a cuda-bindings call returned, raising if it failed."""
     if result[0]:
@@ -34,7 +38,7 @@ def check(result: tuple[Any, ...]) -> Any:
 def why_no_gpu() -> str | None:
     """What keeps kernels from running here, or None if nothing does."""
     for name, error in import_errors.items():
-        return f"{name} cannot be imported ({str(error).strip().splitlines()[0]}); {INSTALL}"
+        return f"{name} cannot be imported ({first_line(error)}); {INSTALL}"
     try:
         return None if cupy.cuda.runtime.getDeviceCount() else "CUDA finds no GPU"
     except cupy.cuda.runtime.CUDARuntimeError as error:

@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 from support import BF16, E4M3, FLOATS, Batch, Place, assert_close, get
 
-from cupymla import BlockManager, PagedCache, attention, decode, merge_states, plan_chunks, plan_tiles, prefill
+from cupymla import (
+    BlockManager,
+    PagedCache,
+    attention,
+    decode,
+    merge_states,
+    options,
+    plan_chunks,
+    plan_tiles,
+    prefill,
+    softmax,
+)
 from cupymla.toolkit import cupy
 
 
@@ -182,15 +193,29 @@ def test_data_on_two_devices(gpu):
 
 def test_unsupported_arrays_are_refused():
     torch, cache = pytest.importorskip("torch"), Place("cpu").cache(1, rope_dim=0)
+    freed = torch.zeros(2, 512)[1:]  # which, like a DTensor, has its offset for an address
+    freed.untyped_storage().resize_(0)
     for rows, message in [
         (torch.zeros(1, 512, device="meta"), "latent: expected a CPU or CUDA tensor"),
         (torch.zeros(1, 512).to_sparse(), "latent: expected a strided tensor"),
         (torch.zeros(1, 512, dtype=torch.float8_e5m2), "latent: .*got torch.float8_e5m2"),
         (Unknown(torch.zeros(1, 512, dtype=torch.complex64)), "latent: expected an array of"),
+        (freed, "latent: expected a tensor with memory of its own"),
+        (torch.zeros(1, 512, dtype=torch.complex64).conj().imag, "latent: .*got a negated view"),
+        (Unknown(torch.zeros(1, 512, requires_grad=True)), "latent: expected an array that DLPack can share"),
         (np.zeros((1, 512), ">f4"), "latent: .*got >f4"),
     ]:
         with pytest.raises(TypeError, match=message):
             cache.write(rows, None, [0])
+
+
+@both_sides
+@pytest.mark.parametrize("library", CONVERT)
+def test_a_setting_without_axes(monkeypatch, library, device):
+    monkeypatch.setattr(options, "debug", True)  # which fetches it from a device
+    temperature = CONVERT[library](np.float32([0.5]), device)
+    temperature = type(temperature)(temperature.inner[0]) if isinstance(temperature, Unknown) else temperature[0]
+    assert_close(softmax(Place(device).put(np.log([[1, 3]]), "f"), temperature), [[0.1, 0.9]], 1e-6)
 
 
 def test_no_other_library_is_imported():

@@ -119,7 +119,7 @@ def dense_strides(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
     strides = [ITEM_BYTES[dtype]]
     for size in shape[:0:-1]:
         strides.append(strides[-1] * size)
-    return tuple(reversed(strides))
+    return tuple(reversed(strides)) if shape else ()
 
 
 def dtype_name(dtype: object) -> str:

@@ -29,10 +29,15 @@ class Library:
     immutable = False
 
     def view(self, source: Any, name: str) -> Array:
-        device = dlpack.device_of(source, name)
-        if device != HOST:
-            toolkit.require_gpu()
-        seen = dlpack.export(source, name, None if device == HOST else CUPY.stream(device))
+        try:
+            if (device := dlpack.device_of(source, name)) == HOST:
+                seen = dlpack.export(source, name, None)
+            else:
+                toolkit.require_gpu()
+                with cupy.cuda.Device(device):  # producers take the current device's stream for the array's
+                    seen = dlpack.export(source, name, CUPY.stream(device))
+        except BufferError as error:
+            raise TypeError(f"{name}: expected an array that DLPack can share, got one that says: {error}") from None
         if seen.dtype not in DTYPES:
             raise _unsupported(name, seen.dtype)
         strides = seen.strides or dense_strides(seen.shape, seen.dtype)
@@ -141,6 +146,10 @@ class _Torch(Library):
         except RuntimeError as error:
             raise TypeError(f"{name}: expected a strided tensor, got one for which {error}") from None
         size = ITEM_BYTES[dtype]
+        if ptr == source.storage_offset() * size and source.numel():
+            raise TypeError(f"{name}: expected a tensor with memory of its own, got a {type(source).__name__} without")
+        if source.is_neg():
+            raise TypeError(f"{name}: expected a tensor that stores its values, got a negated view: use resolve_neg()")
         return Array(ptr, tuple(source.shape), tuple([size * each for each in strides]), dtype, device, self, source)
 
     def _device(self, device: int) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ..toolkit import INSTALL, check, nvrtc
+from ..toolkit import INSTALL, check, first_line, nvrtc
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 SOURCES = _PACKAGE / "kernels_cu" if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent / "kernels_cu"
@@ -60,7 +60,7 @@ def version() -> tuple[int, int]:
     try:
         major, minor = check(nvrtc.nvrtcVersion())
     except Exception as error:  # the type depends on the version of cuda-bindings
-        raise RuntimeError(f"NVRTC cannot be loaded ({str(error).splitlines()[0]}): {INSTALL}") from error
+        raise RuntimeError(f"NVRTC cannot be loaded ({first_line(error)}): {INSTALL}") from error
     return major, minor
 
 
