@@ -159,6 +159,16 @@ def test_unpatching_patching_again_and_copies():
         ours(given["input_ids"], past_key_values=cache)
 
 
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_beside_accelerates_hooks(patched_first):
+    hooks, model = pytest.importorskip("accelerate.hooks"), whole("DeepSeek-V3")
+    want = decoding(model, "cpu")
+    hooks.attach_execution_device_hook(patch(model) if patched_first else model, "cpu", ["past_key_values"])
+    hooks.add_hook_to_module(attention(model), hooks.AlignDevicesHook("cpu"))
+    assert_close(decoding(model if patched_first else patch(model), "cpu"), want, ATOL)
+    assert torch.equal(decoding(unpatch(model), "cpu"), want)
+
+
 def test_other_ways_to_call():
     ours, theirs = pair("DeepSeek-V3", "cpu")
     given = prompts("cpu", 12, 12)

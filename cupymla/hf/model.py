@@ -96,11 +96,13 @@ class _Patch:
         setattr(decoder, _PATCH, self)
 
     def undo(self, decoder: PreTrainedModel) -> None:
-        for name, attention in self._attentions.items():
-            module = decoder.get_submodule(name)
-            vars(module).pop("forward", None)
-            if attention.replaced:
-                module.forward = attention.replaced
+        for module in _attention_modules(decoder).values():
+            if isinstance(attention := vars(module).get("forward"), Attention):
+                del module.forward
+                if attention.replaced:
+                    module.forward = attention.replaced
+            elif isinstance(attention := vars(module).get("_old_forward"), Attention):  # accelerate came after us
+                module._old_forward = attention.replaced or type(module).forward.__get__(module)
         for hook in self._hooks:
             hook.remove()
         delattr(decoder, _PATCH)
