@@ -23,7 +23,7 @@ PAGE, HEADS, SCALE = 8, 16, 0.125
 class Sequences:
     """Random sequences, spread over the ranks in a cache that is otherwise NaN, and whole on the host."""
 
-    def __init__(self, device, dtype="bfloat16", pages=64, group=None):
+    def __init__(self, device, dtype="bfloat16", pages=128, group=None):
         pool = torch.full((pages, PAGE, 576), torch.nan, dtype=getattr(torch, dtype), device=device)
         self.pool, self.cache = pool, distributed.SpreadCache(cupymla.PagedCache.from_rows(pool), group)
         self.manager, self.rows, self.tolerance = distributed.SpreadManager(self.cache), {}, TOLERANCE[dtype]
@@ -162,13 +162,13 @@ def bad_input_raises_on_every_rank(device):
     cache, q = sequences.cache, sequences.random(1, HEADS, 576)
     for error, message, given, table, length in [
         (ValueError, "seq_lens: expected values from 0", cache, [[0]], cache.page_size + 1),
-        (ValueError, "block_table: expected pages from 0 to 63", cache, [[64]], 1),
+        (ValueError, "block_table: expected pages from 0 to 127", cache, [[128]], 1),
         (TypeError, "cache: expected a SpreadCache", cache.local, [[0]], 1),
     ]:
         with pytest.raises(error, match=message):
             distributed.decode(q[..., :512], q[..., 512:], given, table, [length], scale=1)
     with pytest.raises(ValueError, match="slots: expected values under"):
-        cache.write(q[:, 0, :512], q[:, 0, 512:], [64 * cache.page_size])
+        cache.write(q[:, 0, :512], q[:, 0, 512:], [128 * cache.page_size])
     with pytest.raises(TypeError, match="cache: expected a PagedCache"):
         cupymla.decode(q[..., :512], q[..., 512:], cache, [[0]], [1], scale=1)
 
@@ -203,13 +203,15 @@ SCENARIOS = [
 ]
 
 
-def sharded(device, folder, numbers, turns):
+def sharded(device, folder, numbers, dtype, turns):
     """The heads of this rank, the bytes that it keeps of one matrix, and each layer's outputs for each turn."""
-    layers = [distributed.ShardedLayer.from_pretrained(folder, number, device=device) for number in numbers]
+    layers = [
+        distributed.ShardedLayer.from_pretrained(folder, number, dtype=dtype, device=device) for number in numbers
+    ]
     caches = [layer.new_cache(16, 16) for layer in layers]
     manager, outs = cupymla.BlockManager(*caches), []
     for turn in turns:
-        x, selection = torch.from_numpy(np.concatenate(list(turn.values()))).to(device), None
+        x, selection = torch.from_numpy(np.concatenate(list(turn.values()))).to(device, getattr(torch, dtype)), None
         step = manager.advance({key: len(each) for key, each in turn.items()})
         for layer, cache in zip(layers, caches, strict=True):
             if len(layers) > 1:

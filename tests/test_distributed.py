@@ -10,7 +10,7 @@ from pathlib import Path
 import checkpoints
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_close, rms
 
 import cupymla
 
@@ -20,7 +20,8 @@ import ranks  # noqa: E402
 from cupymla import distributed  # noqa: E402
 
 LAYERS = {"DeepSeek-V2-Lite": (1,), "V3, biases, half-split": (1,), "LongCat-Flash": (1,), "GLM-5": (1, 2)}
-ON_GPU = {"V3, biases, half-split", "GLM-5"}
+LAYERS["DeepSeek-V3"], DTYPES = (1,), {"DeepSeek-V3": "bfloat16"}
+ON_GPU = {"DeepSeek-V3", "GLM-5"}
 GROUPS = [
     (2, "cpu", "gloo", "torchrun"),
     (4, "cpu", "gloo", "plain"),
@@ -60,11 +61,11 @@ def start(folder, size, device, backend, launcher):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(size)]
 
 
-def transformers_outputs(name):
+def transformers_outputs(name, dtype="float32"):
     """In the order of `ranks.sharded`."""
     model, attention = checkpoints.build(name)
     modules = [attention, model.model.layers[2].self_attn] if name == "GLM-5" else [attention]
-    sequences = {key: [checkpoints.Sequence(model, module) for module in modules] for key in "ab"}
+    sequences = {key: [checkpoints.Sequence(model, module, dtype) for module in modules] for key in "ab"}
     for turn in turns():
         outs = []
         for key, x in turn.items():
@@ -80,7 +81,7 @@ def test_a_group(saved, tmp_path, group):
         pytest.skip("needs torch with CUDA")
     names = [name for name in LAYERS if device == "cpu" or name in ON_GPU]
     (tmp_path / "layers.pickle").write_bytes(
-        pickle.dumps({name: (saved(name), LAYERS[name], turns()) for name in names})
+        pickle.dumps({name: (saved(name), LAYERS[name], DTYPES.get(name, "float32"), turns()) for name in names})
     )
     results = start(tmp_path, *group)
 
@@ -91,11 +92,15 @@ def test_a_group(saved, tmp_path, group):
         heads, sizes, outs = zip(*(result[name] for result in results), strict=True)
         assert [len(each) for each in heads] == {1: [5], 2: [3, 2], 4: [2, 1, 1, 1]}[size]
         assert [head for each in heads for head in each] == [0, 1, 2, 3, 4]
-        assert sum(sizes) == checkpoints.build(name)[1].kv_b_proj.weight.nbytes
-        for want, *of_ranks in zip(transformers_outputs(name), *outs, strict=True):
-            for got in of_ranks:
-                assert_close(got, want, 2e-4)
-                assert_close(got, of_ranks[0])
+        assert sum(sizes) == checkpoints.build(name)[1].kv_b_proj.weight.nbytes // (2 if name in DTYPES else 1)
+        got, *of_others = map(np.concatenate, outs)
+        for each in of_others:
+            assert_close(each, got)
+        want = np.concatenate([*transformers_outputs(name)])
+        if name in DTYPES:
+            assert rms(got - want) <= 2 * rms(np.concatenate([*transformers_outputs(name, DTYPES[name])]) - want)
+        else:
+            assert_close(got, want, 2e-4)
 
 
 def test_without_a_group(saved):

@@ -32,13 +32,14 @@ def test_decode_on_every_format(rng, device, format):
     rows = to_jax(np.concatenate(parts, -1)[:, :, None], device)
 
     @jax.jit
-    def run(q, cache, rows):  # with work of XLA's own before and after
+    def run(q, q_rope, table, lengths, cache, rows):  # with work of XLA's own before and after
         fused = jax_ops.PagedCache.from_rows(rows, format=format, scale=0.5)
         results = [jax_ops.decode(-q, q_rope, each, table, lengths, scale=batch.scale) for each in (cache, fused)]
         return jax.tree.map(lambda each: -each, results)
 
+    cache = jax_ops.PagedCache.from_parts(latent, rope, scales, scale=0.5)
     with jax.transfer_guard_device_to_host("disallow"):
-        results = jax.block_until_ready(run(-q, jax_ops.PagedCache.from_parts(latent, rope, scales, scale=0.5), rows))
+        results = jax.block_until_ready(run(-q, q_rope, table, lengths, cache, rows))
     for out, lse in results:
         assert (out.dtype, out.device) == (q.dtype, q.device)
         batch.assert_right((-get(out), -get(lse)))

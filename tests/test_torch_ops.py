@@ -207,6 +207,16 @@ def test_torchs_own_reads_and_writes_of_the_pool_are_in_order():
     assert_close(compiled(step)(), 7)
 
 
+def test_scales_of_any_type():
+    cache, q = torch_ops.PagedCache.from_rows(random("cpu", 1, 4, 512)), random("cpu", 1, 2, 512)
+
+    def decode(m, scale):
+        return m.decode(q, None, cache, [[0]], [3], scale=scale)
+
+    for scale in (0.25, 1, np.float64(0.5), np.float64(0.125)):
+        assert_same(compiled(decode)(torch_ops, scale), decode(cupymla, scale))
+
+
 def test_results_may_overwrite_inputs():
     cache, table, lens = torch_ops.PagedCache.from_rows(random("cpu", 2, 64, 576)), [[0], [1]], [30, 50]
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ from .array import DTYPES, HOST, ITEM_BYTES, NAMES, Array, dense_strides
 
 def _unsupported(name: str, dtype: object) -> TypeError:
     return TypeError(f"{name}: expected an array of {', '.join(DTYPES)}, got {dtype}")
+
+
+def cupy_stream(handle: int) -> Any:
+    """Another library's stream, which `with` makes CuPy's current one."""
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
 class Library:
@@ -181,6 +187,11 @@ class _Torch(Library):
         return self.raw_stream(device)  # type: ignore[no-any-return]
 
     def allocate(self, size: int, device: int) -> tuple[int, Any]:
+        # These bytes outlive the call. torch.compile warms its graphs up on a stream of its own, where torch allocates
+        # from the graphs' pool, and nothing may stay behind in that.
+        if "torch._inductor.cudagraph_trees" in sys.modules and (stream := self.stream(device)):
+            with cupy_stream(stream):
+                return CUPY.allocate(size, device)
         made = self.torch.empty(size, dtype=self.torch.uint8, device=self._device(device))
         return made.data_ptr(), made
 

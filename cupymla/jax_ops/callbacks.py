@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from .. import arrays
 from ..arrays import HOST, Array
-from ..arrays.libraries import NUMPY, Library, native_library
+from ..arrays.libraries import NUMPY, Library, cupy_stream, native_library
 from ..toolkit import cupy
 
 
@@ -40,8 +39,7 @@ def _on_stream(context: Any, device: int) -> Iterator[None]:
     if device == HOST:
         yield
         return
-    stream = SimpleNamespace(__cuda_stream__=lambda: (0, context.stream))
-    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(stream):
+    with cupy.cuda.Device(device), cupy_stream(context.stream):
         yield
 
 

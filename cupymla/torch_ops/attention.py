@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Number
 
 import cupymla
 
@@ -24,7 +25,7 @@ def _output(out: Tensor | None, q: Tensor, values: Tensor) -> Tensor:
 @operator(_lse, mutates=("out",))
 def _decode(
     q_latent: Tensor, q_rope: Tensor | None, memory: list[Tensor], cache: Tensor, block_table: Tensor, seq_lens: Tensor,
-    cu_q_lens: Tensor | None, tree_mask: Tensor | None, scale: float, causal: bool, shared_prefix: int,
+    cu_q_lens: Tensor | None, tree_mask: Tensor | None, scale: Number, causal: bool, shared_prefix: int,
     batch_invariant: bool, out: Tensor,
 ) -> Tensor:  # fmt: skip
     keywords: dict[str, Any] = {"shared_prefix": shared_prefix, "batch_invariant": batch_invariant}
@@ -54,7 +55,7 @@ def _sparse_decode(
     memory: list[Tensor],
     cache: Tensor,
     slots: Tensor,
-    scale: float,
+    scale: Number,
     out: Tensor,
 ) -> Tensor:
     return cupymla.sparse_decode(q_latent, q_rope, joined(memory, cache), slots, scale=scale, out=out)[1]
@@ -71,7 +72,7 @@ def sparse_decode(
 
 @operator(_lse, mutates=("out",))
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, cu_q_lens: Tensor, cu_kv_lens: Tensor, scale: float, causal: bool, out: Tensor
+    q: Tensor, k: Tensor, v: Tensor, cu_q_lens: Tensor, cu_kv_lens: Tensor, scale: Number, causal: bool, out: Tensor
 ) -> Tensor:
     return cupymla.attention(q, k, v, cu_q_lens, cu_kv_lens, scale=scale, causal=causal, out=out)[1]
 
@@ -89,7 +90,7 @@ def attention(
 @operator(_lse, mutates=("out",), reads_host=True)
 def _prefill(
     q_nope: Tensor, q_rope: Tensor | None, w_uk: Tensor, w_uv: Tensor, memory: list[Tensor], cache: Tensor,
-    block_table: Tensor, seq_lens: Tensor, cu_q_lens: Tensor, scale: float, budget: int | None, form: str | None,
+    block_table: Tensor, seq_lens: Tensor, cu_q_lens: Tensor, scale: Number, budget: int | None, form: str | None,
     out: Tensor,
 ) -> Tensor:  # fmt: skip
     return cupymla.prefill(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _LIBRARY = torch.library.Library("cupymla", "DEF")
+_NUMPY = np.generic, np.ndarray
 
 
 def operator(
@@ -32,6 +33,8 @@ def operator(
         usual, host = getattr(torch.ops.cupymla, name).default, getattr(torch.ops.cupymla, name).host
 
         def call(*arguments: Any) -> Any:
+            if any(isinstance(each, _NUMPY) for each in arguments):  # scalars, which the compiler reads at each call
+                return host(*[each.item() if isinstance(each, _NUMPY) else each for each in arguments])
             mixed = arguments[0].is_cuda and any(isinstance(each, Tensor) and each.is_cpu for each in arguments)
             return host(*arguments) if mixed else usual(*arguments)
 
