@@ -37,7 +37,6 @@ def _library() -> Any:
     library, matrix = ctypes.CDLL(found.abs_path), (c_void_p, c_int, c_int, c_longlong)
     for name, types in {
         "cublasCreate_v2": (c_void_p,),
-        "cublasDestroy_v2": (c_void_p,),
         "cublasSetMathMode": (c_void_p, c_int),
         "cublasSetStream_v2": (c_void_p, c_void_p),
         "cublasSetWorkspace_v2": (c_void_p, c_void_p, c_size_t),
@@ -48,13 +47,21 @@ def _library() -> Any:
     return library
 
 
+_spare_handles: dict[int, list[c_void_p]] = {}
+"""Of threads that have ended. Destroying one waits for the device, which would invalidate any thread's capture."""
+
+
 class _Handle:
-    def __init__(self) -> None:
-        self.pointer = c_void_p()
-        with outside_capture_rules():
-            _library().cublasCreate_v2(ctypes.byref(self.pointer))
-        weakref.finalize(self, _library().cublasDestroy_v2, self.pointer).atexit = False
-        _library().cublasSetMathMode(self.pointer, _NO_REDUCED_PRECISION_REDUCTION)
+    def __init__(self, device: int) -> None:
+        spare = _spare_handles.setdefault(device, [])
+        try:
+            self.pointer = spare.pop()
+        except IndexError:
+            self.pointer = c_void_p()
+            with outside_capture_rules():
+                _library().cublasCreate_v2(ctypes.byref(self.pointer))
+            _library().cublasSetMathMode(self.pointer, _NO_REDUCED_PRECISION_REDUCTION)
+        weakref.finalize(self, spare.append, self.pointer)
 
 
 class _Handles(threading.local):
@@ -96,7 +103,7 @@ def product(side: Side, rows: Array, matrices: Array, out: Array, bias: Array | 
         inputs.copy(side, replace(bias, shape=out.shape, strides=(0, 0, *bias.strides)), out)
     sum_type, zero, one = _IN_INT32 if out.dtype == "int32" else _IN_FLOAT32
     if side.device not in _handles.by_device:
-        _handles.by_device[side.device] = _Handle()
+        _handles.by_device[side.device] = _Handle(side.device)
     library, handle = _library(), _handles.by_device[side.device]
     stream, workspace = side.stream, side.workspace(_WORKSPACE_BYTES)
     # cuBLAS is column-major, so it sees each matrix transposed: out^T = matrices^T . rows^T.

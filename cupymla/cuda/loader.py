@@ -57,6 +57,7 @@ class Module:
         self.raw = cupy and cupy.RawModule(path=str(self._path))  # which reads nothing until it is asked for a kernel
         self._kernels: dict[tuple[str, int], Kernel] = {}
         self._lock = threading.Lock()
+        self.built = False
 
     def compile(self) -> compiler.Compiled:
         return compiler.compile_source(self.source, self.file, self.target.arch)
@@ -67,11 +68,13 @@ class Module:
             path = disk_cache.entry(self._path.name, lambda: self.compile().cubin)
             if path != self._path:
                 self._path, self.raw = path, cupy and cupy.RawModule(path=str(path))
+            self.built = True
 
     def kernel(self, name: str, device: int) -> Kernel:
         """A kernel on `device`, which must be current."""
         if (name, device) not in self._kernels:
-            self.build()
+            if not (self.built and self._path.exists()):
+                self.build()
             with outside_capture_rules():
                 self._kernels[name, device] = Kernel(self, self.raw.get_function(name))
         return self._kernels[name, device]
@@ -83,8 +86,10 @@ def module(file: str, target: Target, **parameters: object) -> Module:
 
 
 def build_together(*modules: Module) -> None:
-    with ThreadPoolExecutor(len(modules)) as pool:
-        list(pool.map(Module.build, modules))
+    """Every new cache asks again, and starting threads takes milliseconds."""
+    if missing := [each for each in modules if not each.built]:
+        with ThreadPoolExecutor(len(missing)) as pool:
+            list(pool.map(Module.build, missing))
 
 
 class _Tape(threading.local):

@@ -27,7 +27,7 @@ GEOMETRIES: dict[str, tuple[str, dict[str, Any]]] = {
     "V3": ("deepseek_v3", {"hidden_size": 7168, "num_attention_heads": 128, "q_lora_rank": 1536}),
 }
 CONTEXTS, BATCHES = (1024, 32768), (1, 16)
-ROUNDS, MOST_TOKENS, ROUND_SECONDS = 3, 64, 0.15
+ROUNDS, MOST_TOKENS, ROUND_SECONDS = 3, 64, 0.5
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
