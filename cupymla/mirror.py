@@ -144,10 +144,9 @@ class Table:
         sent = self.send_edits(side, vectors)
         if self._copy is None:
             return []
-        wrap = self._copy.library.wrap
         if self._wrapped[0] != shape:
-            self._wrapped = shape, wrap(replace(self._copy, shape=shape))
-        return [self._wrapped[1], *map(wrap, sent)]
+            self._wrapped = shape, side.wrap(replace(self._copy, shape=shape))
+        return [self._wrapped[1], *map(side.wrap, sent)]
 
 
 class Vectors:
@@ -169,6 +168,6 @@ class Vectors:
     def on_host(self) -> list[np.ndarray]:
         return [_read_only(vector) for vector in self._vectors]
 
-    def mirrored(self) -> list[Any]:
+    def mirrored(self, side: Side) -> list[Any]:
         assert self._copy
-        return [self._copy.library.wrap(self._copy.columns(*place)) for place in self._places]
+        return [side.wrap(self._copy.columns(*place)) for place in self._places]

@@ -119,7 +119,7 @@ class FixedStep:
         shape = self._table.shape
         host = _step(self._table.on_host(shape), self._vectors.on_host())
         mirrored = self._table.publish(side, shape, [])
-        return _step(mirrored[0], self._vectors.mirrored(), host) if mirrored else host
+        return _step(mirrored[0], self._vectors.mirrored(side), host) if mirrored else host
 
     def check(self, lengths: list[int], counts: list[int], has_trees: bool) -> None:
         if has_trees and not self.has_trees:

@@ -13,7 +13,7 @@ import numpy as np
 from .. import toolkit
 from ..toolkit import cupy
 from . import streams
-from .array import HOST, NAMES, Array, dense_strides, place_name
+from .array import DTYPES, HOST, NAMES, Array, dense_strides, place_name
 from .libraries import CUPY, NUMPY, Library, libraries_with_streams, library_of, native_library
 from .metadata import Integers
 
@@ -184,6 +184,13 @@ class Side:
             layout = each.shape, dense_strides(each.shape, dtype), dtype
             arrays.append(Array(target.ptr + start, *layout, self.device, target.library, target.owner))
         return arrays
+
+    def wrap(self, array: Array) -> Any:
+        """A part of what this side made, as an array of its library."""
+        if array.library is not CUPY:
+            return array.library.wrap(array)
+        start = array.owner.data  # the device is current and the memory is the pool's, which makes this quick
+        return cupy.ndarray(array.shape, DTYPES[array.dtype], start + (array.ptr - start.ptr), array.strides)
 
     def _send(self, values: Sequence[np.ndarray], starts: Sequence[int], target: Array, size: int) -> None:
         if not size:
