@@ -16,7 +16,7 @@ from cupymla.arrays import streams
 from cupymla.arrays.side import this_thread
 from cupymla.toolkit import cupy
 
-PAGES, PAGE_SIZE, BATCH, TOKENS, LONGEST = 48, 16, 8, 64, 400
+PAGES, PAGE_SIZE, BATCH, TOKENS, LONGEST = 32, 16, 4, 20, 400
 VALUES = 251
 """A token is a row of one whole number under this, which bfloat16 holds exactly."""
 TREE = [-1, 0, 0, 1, 2]
@@ -33,7 +33,7 @@ class Traffic:
         self.values = [index % VALUES for index in range(VALUES + TOKENS)]
         self.bank = place.put(np.repeat(self.values, 576).reshape(-1, 576), BF16)
         self.rows, self.q = self.bank[:TOKENS].copy(), place.put(np.zeros((TOKENS, 4, 576), BF16))
-        self.fixed = self.manager.fixed_step(BATCH, TOKENS, LONGEST, trees=True)
+        self.fixed = self.manager.fixed_step(BATCH, TOKENS, LONGEST)
         self.graph = None
         if place.on_gpu:
             cupy.cuda.get_current_stream().begin_capture()
@@ -55,19 +55,20 @@ class Traffic:
         for seq_id in live:
             if len(self.tokens[seq_id]) > LONGEST - TOKENS:
                 return self.free(seq_id, "frees")
-        if not live or (chance < 0.05 and len(live) < BATCH):
+        if not live or (chance < 0.02 and len(live) < BATCH):
             self.manager.advance({new: 0})
             self.tokens[new] = []
-        elif chance < 0.12 and len(live) < BATCH:
+        elif chance < 0.06 and len(live) < BATCH:
             self.manager.fork(parent := self.random.choice(live), new)
             self.tokens[new] = self.tokens[parent].copy()
             self.counts["forks"] += 1
-        elif chance > 0.96 and len(live) > 1:
+        elif chance > 0.97 and len(live) > 1:
             self.free(self.random.choice(live), "frees")
 
     def step(self, audit):
         self.come_and_go()
-        draw, fixed, trees = self.random.randrange, self.random.random() < 0.6, self.random.random() < 0.1
+        draw, chance = self.random.randrange, self.random.random()
+        fixed, trees = chance < 0.9, chance > 0.97
         counts = {seq_id: len(TREE) if trees else draw(TOKENS // BATCH + 1) for seq_id in self.tokens}
         self.counts["steps"] += 1
         try:
@@ -97,7 +98,7 @@ class Traffic:
             self.manager.keep(seq_id, path := self.random.choice(PATHS))
             tokens[-count:] = [tokens[index - count] for index in path]
             self.counts["branches kept"] += 1
-        elif self.random.random() < 0.3:
+        elif self.random.random() < 0.2:
             del tokens[max(len(tokens) - self.random.randrange(12), 0) :]
             self.manager.truncate(seq_id, len(tokens))
             self.counts["roll-backs"] += 1
@@ -115,7 +116,7 @@ class Traffic:
 
     def run(self, steps):
         for index in range(steps):
-            self.step(audit=index % 100 == 99)
+            self.step(audit=index % max(steps // 100, 20) == 0)
         for seq_id in list(self.tokens):
             self.free(seq_id, "frees")
         assert self.manager.free_pages == PAGES

@@ -5,7 +5,6 @@ every_kernel.py names   lists the kernels of the sources
 """
 
 import functools
-import inspect
 import re
 import sys
 import tempfile
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 from prologs import Model
-from support import Batch, Place, get, launched_kernels, random_layer
+from support import Batch, Place, every_prefix_shared, get, launched_kernels, random_layer
 
 import cupymla
 from cupymla import toolkit
@@ -32,25 +31,30 @@ def _normal(place, rng, *shape, dtype="bfloat16"):
     return place.put(rng.standard_normal(shape, np.float32), dtype)
 
 
-def decode(place, rng, heads=(16, 128), dtype="bfloat16", **settings):
+def decode(place, rng, heads=(16, 32), dtype="bfloat16", **settings):
     """A sequence that is split, a short one, an empty one and padding."""
     for count in heads:
         yield from Batch(place, rng, [300, 9, 0], [1, 2, 1], count, dtype, padding=1, **settings).decode()
 
 
 def decode_with_options(place, rng):
-    batch = Batch(place, rng, [200, 140, 130], 2)
+    batch = Batch(place, rng, [600, 140, 130], 2)
     yield from batch.decode(tree_mask=np.uint64([1, 2] * 3))
     batch.table[:, :2] = batch.table[0, :2]
-    for name, value in (("shared_prefix", 128), ("batch_invariant", True)):
-        if name in inspect.signature(cupymla.decode).parameters:
-            yield from batch.decode(**{name: value})
+    yield from batch.decode(batch_invariant=True)
+    with every_prefix_shared():
+        yield from batch.decode(shared_prefix=128)
+
+
+def decode_of_fp8_queries(place, rng):
+    yield from Batch(place, rng, [300, 9], 1, 64, format="fp8").decode(fp8_queries=True)
 
 
 def sparse_decode(place, rng, dtype="bfloat16", **settings):
-    batch = Batch(place, rng, [64], 2, 16, dtype, **settings)
-    slots = np.where(rng.random((2, 200)) < 0.8, batch.table[0, 0] * 64 + rng.integers(64, size=(2, 200)), -1)
-    yield from cupymla.sparse_decode(*batch.arguments()[:3], place.put(slots), scale=batch.scale)
+    for heads in (16, 64):
+        batch = Batch(place, rng, [64], 2, heads, dtype, **settings)
+        slots = np.where(rng.random((2, 200)) < 0.8, batch.table[0, 0] * 64 + rng.integers(64, size=(2, 200)), -1)
+        yield from cupymla.sparse_decode(*batch.arguments()[:3], place.put(slots), scale=batch.scale)
 
 
 def attention(place, rng, dtype="bfloat16"):
@@ -145,14 +149,15 @@ def _job(calls, kernels, portable=False, **settings):
 
 
 JOBS = [
-    _job(decode, "decode_sm90 decode_combine"),
-    _job(decode, "decode_sm90", page_size=3),
-    _job(decode, "decode_sm90", format="fp8"),
-    _job(decode, "decode_sm90", format="fp8_grouped"),
-    _job(decode, "decode_sm90", format="int8_grouped", heads=(16,)),
-    _job(decode_with_options, "decode_sm90"),
-    _job(sparse_decode, "decode_sm90"),
-    _job(sparse_decode, "decode_sm90", format="fp8_grouped"),
+    _job(decode, "decode_transposed_sm90 decode_sm90 decode_combine", heads=(16, 32, 128)),
+    _job(decode, "decode_transposed_sm90 decode_sm90", page_size=3),
+    _job(decode, "decode_transposed_sm90", format="fp8"),
+    _job(decode, "decode_transposed_sm90", format="fp8_grouped"),
+    _job(decode, "decode_transposed_sm90", format="int8_grouped"),
+    _job(decode_of_fp8_queries, "decode_transposed_sm90"),
+    _job(decode_with_options, "decode_transposed_sm90 merge"),
+    _job(sparse_decode, "decode_transposed_sm90 decode_sm90"),
+    _job(sparse_decode, "decode_transposed_sm90", format="fp8_grouped"),
     _job(attention, "attention_plan attention_sm90"),
     _job(prolog, "prolog_down_sm90 prolog_rows prolog_up_sm90"),
     _job(prolog, "prolog_up_sm90 quantise_rows", format="int8_grouped", counts=(3, 70), int8=("dq", "uq", "dkv")),
@@ -160,9 +165,9 @@ JOBS = [
     _job(sampling, "softmax sample"),
     _job(accept, "accept"),
     _job(top_k, "top_k"),
-    _job(decode, "decode decode_combine", portable=True),
+    _job(decode, "decode decode_combine", portable=True, heads=(4, 16)),
     _job(decode, "decode", portable=True, format="fp8_grouped", heads=(4, 16)),
-    _job(decode_with_options, "decode", portable=True),
+    _job(decode_with_options, "decode merge", portable=True),
     _job(sparse_decode, "decode", portable=True),
     _job(attention, "attention", portable=True),
     _job(prolog, "prolog_rows prolog_heads", portable=True, counts=(3,)),

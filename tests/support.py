@@ -56,6 +56,11 @@ def launched_kernels():
         yield names
 
 
+def every_prefix_shared():
+    """`decode` would take a small shared prefix the plain way, which is quicker."""
+    return mock.patch("cupymla.cuda.decode.LEAST_SAVING", 1)
+
+
 def assert_close(got, want, atol=0.0, rtol=0.0):
     """Fails on NaN, and on an infinity that is not matched."""
     got = get(got).astype(np.float64)

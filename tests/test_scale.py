@@ -20,7 +20,7 @@ def cost(place, call):
     """The least seconds of several calls, and the bytes that one takes."""
     pool, times = cupy.cuda.MemoryPool() if place.on_gpu else None, []
     with cupy.cuda.using_allocator(pool.malloc) if pool else np.errstate():
-        for _ in range(6 if pool else 2):
+        for _ in range(6 if pool else 1):
             start = time.perf_counter() if pool else time.process_time()
             call()
             if pool:

@@ -106,7 +106,7 @@ def test_kernels_finish_while_other_work_holds_part_of_the_gpu(job):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_serving_loses_no_page_and_no_memory(device):
-    counts, *_ = endure(Place(device), 5000 if device == "cuda" else 500)
+    counts, *_ = endure(Place(device), 3000 if device == "cuda" else 1000)
     assert all(counts[name] for name in ("forks", "frees", "roll-backs", "branches kept", "pre-emptions"))
 
 

@@ -1,9 +1,7 @@
 """Cases of the operations that attend. Each is compared with its reference in float32, on the same stored values."""
 
-import inspect
-
 import numpy as np
-from support import TOLERANCE, assert_close, rms, visibility
+from support import E4M3, TOLERANCE, assert_close, every_prefix_shared, rms, visibility
 
 import cupymla
 
@@ -11,7 +9,6 @@ from .trial import Cache
 
 SPREAD = 2
 """Of the scores."""
-_KEYWORDS = inspect.signature(cupymla.decode).parameters
 
 
 def _compare(trial, got, want, exact_scores):
@@ -68,7 +65,7 @@ def _step(trial, queries, tree):
 def decode(trial):
     heads, tree = trial.pick(1, 4, 5, 8, 12, 16, 16, 20, 32, 40, 64, 128, 128), trial.chance(0.2)
     most = min(trial.pick(1, 1, 2, trial.size(8, 1), trial.size(700 // heads, 1), 700 // heads), 64 if tree else 700)
-    shares = "shared_prefix" in _KEYWORDS and trial.chance(0.3)
+    shares = trial.chance(0.3)
     queries, lengths = _sequences(trial, most, heads, 3000, tree or shares)
     shared = trial.size(1500) // trial.page_size * trial.page_size if shares else 0
     lengths = [shared + length for length in lengths]
@@ -76,15 +73,18 @@ def decode(trial):
     tokens, keywords = _step(trial, queries, tree)
     q, q_rope, out = _queries(trial, tokens, heads)
     keywords |= {"scale": _scale(trial, sum(trial.profile.widths)), "causal": trial.chance(0.8)}
-    if shares:
-        keywords["shared_prefix"] = shared
-    if invariant := "batch_invariant" in _KEYWORDS and trial.chance(0.1 if shares else 0.3):
-        keywords["batch_invariant"] = True
+    keywords |= {"shared_prefix": shared, "batch_invariant": not shares and trial.chance(0.3)}
+    if rounds := trial.profile.format == "fp8" and trial.chance(0.4):
+        keywords["fp8_queries"] = True
+        for part in (q.values, q_rope.values):  # values that the rounding leaves as they are
+            part[...] = np.clip(part.astype(np.float32), -3.5, 3.5).astype(E4M3).astype(np.float32)
+            part[..., ::32] = 3.5
     metadata = trial.integers(table), trial.integers(lengths)
-    got, want = trial.both(cupymla.decode, q, q_rope, cache, *metadata, out=out, widen=True, **keywords)
-    _compare(trial, got, want, _reads_rows_exactly(trial.profile))
+    with every_prefix_shared():
+        got, want = trial.both(cupymla.decode, q, q_rope, cache, *metadata, out=out, widen=True, **keywords)
+    _compare(trial, got, want, _reads_rows_exactly(trial.profile) and not rounds)  # fp8 products sum in fewer bits
 
-    if invariant and not shares and trial.on_gpu:
+    if keywords["batch_invariant"] and trial.on_gpu:
         row = int(trial.rng.integers(len(queries)))
         span = slice(*_totals(queries)[row : row + 2])
         keywords |= {"cu_q_lens": None, "tree_mask": keywords["tree_mask"].values[span] if tree else None}

@@ -28,8 +28,8 @@ def _failure(seed, why):
 
 
 def _briefly(error):
-    ours = [each for each in traceback.extract_tb(error.__traceback__) if "site-packages" not in each.filename]
-    places = " > ".join(f"{os.path.basename(each.filename)}:{each.lineno}" for each in ours[2:])
+    ours = [each for each in traceback.extract_tb(error.__traceback__) if "/lib/" not in each.filename]
+    places = " > ".join(f"{os.path.basename(each.filename)}:{each.lineno}" for each in ours[2:][-6:])
     lines = [line for line in f"{type(error).__name__}: {error}".splitlines() if line]
     return "\n".join(f"  {line}" for line in (places, *lines[:6]))
 
@@ -53,7 +53,7 @@ def _work(tasks, taken, current, passed, on_gpu):
                         _failure(current.value, _briefly(error))
                     if on_gpu:
                         toolkit.cupy.cuda.Device().synchronize()  # after a fault this raises, and ends the process
-        outcome = f"failed {failures}" if failures else "passed"
+        outcome = f"{len(failures)} failed, such as {failures[:8]}" if failures else "passed"
         summary = f"{len(tasks[index])} cases in {time.monotonic() - start:.1f} s"
         print(f"{outcome}: {profile_of(current.value)}: {summary}", *sorted(kernels), flush=True)
 
