@@ -33,7 +33,7 @@ def _stored_rows(profile):
     """The bytes of each part of many random rows, in the order of a fused one."""
     latent, rope = profile.widths[:2]
     cache = PagedCache(1, _BANK_ROWS, latent_dim=latent, rope_dim=rope, device="cpu", **_settings(profile))
-    rows = _normals("float32")[: _BANK_ROWS * (latent + rope)].reshape(_BANK_ROWS, -1)
+    rows = np.random.default_rng(1).standard_normal((_BANK_ROWS, latent + rope), np.float32)  # not the queries' values
     cache.write(rows[:, :latent], rows[:, latent:], np.arange(_BANK_ROWS))
     parts = cache.latent, cache.latent[..., :0] if cache.scales is None else cache.scales, cache.rope
     return [np.ascontiguousarray(part[0]).view(np.uint8) for part in parts]
