@@ -327,14 +327,14 @@ attention_sm90(const __grid_constant__ AttentionArgs args, const __grid_constant
   await_earlier_kernels();
 
   if (warp < 4) {
-    give_up_registers<LOADER_REGISTERS>();
+    set_registers<LOADER_REGISTERS>();
     const auto ask_for_more = [&](const Item& item) { shared.fetched[&item - shared.items].arrive(lane_id() == 0); };
     if (warp == 3) post_items(shared, args);
     else if (warp == 0) load_tiles<NOPE_ATOMS>(shared, shared.k, shared.k_ready, maps.k, maps.k_rope, ask_for_more);
     else if (warp == 1) load_tiles<VALUE_ATOMS>(shared, shared.v, shared.v_ready, maps.v, maps.v, [](const Item&) {});
     else load_queries(shared, maps);
   } else {
-    take_registers<GROUP_REGISTERS>();
+    set_registers<GROUP_REGISTERS>();
     Group{shared, args, warp / 4 - 1, warp % 4 * 16}.run();
   }
 }

@@ -43,12 +43,18 @@ struct Matrix {
   DEVICE char* at(i64 row) const { return data + row * stride; }
 };
 
+// An UNSETTLED read may come while an earlier kernel still writes the value. It leaves no stale line in L1.
+enum Reading { SETTLED, UNSETTLED };
+
 // A vector of int32 or int64. An optional one that was left out has no data.
 struct Integers {
   const char* data;
   i64 stride, item_bytes;
-  DEVICE i64 at(i64 index, i64 byte_offset = 0) const {
+  template <Reading HOW = SETTLED> DEVICE i64 at(i64 index, i64 byte_offset = 0) const {
     const char* item = data + byte_offset + index * stride;
+    if (HOW == UNSETTLED)
+      return item_bytes == 8 ? *reinterpret_cast<const volatile i64*>(item)
+                             : *reinterpret_cast<const volatile int*>(item);
     return item_bytes == 8 ? *reinterpret_cast<const i64*>(item) : *reinterpret_cast<const int*>(item);
   }
   // Of `count` + 1 running totals: the first part that ends after `position`, or `count` if none does.
@@ -69,7 +75,9 @@ struct Table {
   Integers entries;
   i64 row_stride, width;
   DEVICE bool exists() const { return entries.data; }
-  DEVICE i64 at(i64 row, i64 column) const { return entries.at(column, row * row_stride); }
+  template <Reading HOW = SETTLED> DEVICE i64 at(i64 row, i64 column) const {
+    return entries.at<HOW>(column, row * row_stride);
+  }
   DEVICE void prefetch(i64 row, i64 column) const {
     prefetch_line(entries.data + row * row_stride + column * entries.stride);
   }
@@ -147,6 +155,14 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // A barrier among `threads` threads of the block. Barrier 0 is __syncthreads().
 DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// The same barrier, which also says whether any of the threads gave true.
+DEVICE bool any_thread(int barrier, int threads, bool value) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(barrier), "r"(threads), "r"(u32(value)) : "memory");
+  return any;
 }
 
 // Counts toward such a barrier without waiting at it.

@@ -2,8 +2,9 @@
 // workspace in which the parts of a split sequence wait for decode_combine.
 //
 // A "row" is one head of one query; a sequence's rows are numbered query * heads + head.
-// Parameters: T (type of queries and output), OUT_ALIGN, ROWS (rows that a block attends at once), and SPARSE:
-// each query is then a sequence of its own, whose `longest` keys are the slots in its row of the table.
+// Parameters: T (type of queries and output), OUT_ALIGN, ROWS (rows that a block attends at once),
+// MOST_PIECES, and SPARSE: each query is then a sequence of its own, whose `longest` keys are the slots in its row of
+// the table.
 #pragma once
 #include "pool.cuh"
 
@@ -12,50 +13,54 @@ struct Segment {
   int sequence, first_token, queries, length;
   int first_row, rows;
   int begin, end;  // tiles; there is always at least one
-  int slot;        // of the workspace, or -1 where the result is final
+  int partial;     // the first of its partial rows, or -1 where the result is final
+  int hidden_tiles;  // after `end`, that fall to this block but that none of the rows can see
 };
 
-// Says what a slot of the workspace holds: part `index` of `count`, or nothing if `count` is 0.
-// Block b owns two slots: 2b for a part that continues another block's work, 2b + 1 for a first part.
-struct alignas(16) Part {
+// Says what ROWS partial rows hold: part `index` of `count`, or nothing if `count` is 0.
+// Block b owns two such slots: 2b for a part that continues another block's work, 2b + 1 for a first part.
+struct alignas(32) Part {
   int first_row, rows;  // counted over all tokens
   int index, count;
   int block_step;       // from the block that made one part to the block that made the next
 };
 
-struct Slot {
-  Part part;
-  float lse[ROWS];  // in base 2
-  // In the order in which tensor-core fragments fill whole cache lines without a shuffle: a float4
-  // holds columns 2i, 2i + 1, 2i + 8 and 2i + 9 of a run of 16, and two rows share a line.
-  alignas(128) float4 out[ROWS / 2][LATENT / 16][2][4];
-
-  DEVICE float4& four(int row, int column) { return out[row / 2][column / 16][row % 2][column % 8 / 2]; }
-  DEVICE float2& pair(int row, int column) { return reinterpret_cast<float2*>(&four(row, column))[column % 16 / 8]; }
-};
-static_assert(sizeof(Slot) == SLOT_BYTES, "the launcher sizes the workspace");
-
 struct DecodeArgs {
   Tensor q_latent, q_rope, out;
   float* lse;
-  Slot* slots;
+  char* workspace;  // `partials` rows like those of `out`; their lse, in base 2; a Part for each slot
   BlockTable table;
-  Integers seq_lens, cu_q_lens, tree_mask;
+  Integers seq_lens, cu_q_lens, tree_mask;  // without seq_lens, all are `longest`
   int batch, tokens, heads, causal;
   int queries_each;  // where there is no cu_q_lens
   int longest;       // the tokens that a row of the table can hold
+  int skipped;       // tokens that seq_lens counts, and that lie before the table's first column
+  int least_piece;   // tokens; 0 unless sequences are cut by piece_of()
+  int partials;
   float scale;
 
   // A row, counted over all tokens, of an array [tokens, heads, width].
   DEVICE char* row_of(const Tensor& tensor, u32 row) const { return tensor.at(row / u32(heads), row % u32(heads)); }
   DEVICE int first_row(const Segment& segment) const { return segment.first_token * heads + segment.first_row; }
 
+  DEVICE char* partial_row(i64 index) const { return workspace + index * (LATENT * sizeof(T)); }
+  DEVICE float* partial_lse() const { return reinterpret_cast<float*>(partial_row(partials)); }
+  DEVICE Part* parts() const { return reinterpret_cast<Part*>(partial_lse() + partials); }
+  DEVICE char* result_row(const Segment& segment, int row) const {
+    return segment.partial < 0 ? row_of(out, first_row(segment) + row) : partial_row(segment.partial + row);
+  }
+
+  template <Reading HOW = SETTLED> DEVICE int length_of(int sequence) const {
+    return SPARSE || !seq_lens.data ? longest : clamp(seq_lens.at<HOW>(sequence), skipped, skipped + longest) - skipped;
+  }
+
+  // For results that do not depend on the batch: the tokens in each piece of a sequence, a multiple of any tile.
+  // Piece i of row r then has partial row i * tokens * heads + r.
+  DEVICE int piece_of(int length) const { return max(least_piece, ceil_div<u32>(length, 64 * MOST_PIECES) * 64); }
+
   DEVICE Place find(const Pool& pool, const Segment& segment, int key) const {
     if (key >= segment.length) return NOWHERE;
-    if (!SPARSE) return table.find(pool, segment.sequence, key);
-    const i64 slot = table.at(segment.sequence, key);  // the launcher sees that a pool has under 2^32
-    const u32 page = u32(slot) / u32(pool.page_size);
-    return {u64(slot) >> 32 || page >= pool.pages ? -1 : int(page), int(u32(slot) - page * pool.page_size)};
+    return SPARSE ? pool.find<u32>(table.at(segment.sequence, key)) : table.find(pool, segment.sequence, key);
   }
 
   // For a whole warp of a SPARSE kernel: bit i says whether key first_key + i exists.
@@ -84,7 +89,7 @@ struct DecodeArgs {
 
   DEVICE void store_lse(const Segment& segment, int row, float lse_base2) const {
     if (row >= segment.rows) return;
-    if (segment.slot < 0) lse[first_row(segment) + row] = lse_base2 * LN_2;
-    else slots[segment.slot].lse[row] = lse_base2;
+    if (segment.partial < 0) lse[first_row(segment) + row] = lse_base2 * LN_2;
+    else partial_lse()[segment.partial + row] = lse_base2;
   }
 };

@@ -31,8 +31,10 @@ decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ 
   await_earlier_kernels();
 
   Plan<KEYS> plan;
-  plan.start(args, threadIdx.x == 0);
-  for (Segment segment; plan.next(args, segment, threadIdx.x == 0);) {
+  plan.start(args);
+  if (threadIdx.x == 0) plan.clear_slots(args);
+  for (Segment segment; plan.next(args, segment);) {
+    if (threadIdx.x == 0) plan.record(args, segment);
     const bool exists = row < segment.rows;
     const int global_row = args.first_row(segment) + row;
     Row state;
@@ -48,11 +50,9 @@ decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ 
     }
 
     if (!exists) continue;
-    const float lse = state.finish(pool.scale, [&](int column, const float (&four)[4]) {
-      if (segment.slot < 0) return store_floats<float, OUT_ALIGN>(args.row_of(args.out, global_row) + 4 * column, four);
-      args.slots[segment.slot].pair(row, column) = {four[0], four[1]};
-      args.slots[segment.slot].pair(row, column + 2) = {four[2], four[3]};
-    });
+    char* to = args.result_row(segment, row);
+    const float lse = state.finish(
+        pool.scale, [&](int column, const float (&four)[4]) { store_floats<float, OUT_ALIGN>(to + 4 * column, four); });
     if (lane_id() == 0) args.store_lse(segment, row, lse);
   }
 }

@@ -21,16 +21,10 @@ struct Tile {
   DEVICE void fetch(const Pool& pool, Place place) {
     const int page = max(place.page, 0), own = threadIdx.x % ROW_THREADS;
     const u32 row = shared_address(rows[threadIdx.x / ROW_THREADS]);
-    const auto copy = [&](int to, const Tensor& part, int bytes) {
-      const char* from = part.at(page, place.row) + 16 * own;
-#pragma unroll
-      for (int first = 0; first < bytes; first += 16 * ROW_THREADS)
-        if (first + 16 * own < bytes) copy_async(row + to + first + 16 * own, from + first, place.exists());
-    };
-    copy(0, pool.latent, LATENT);
-    copy(LATENT, pool.rope, SCALES_AT - LATENT);
+    copy_part<LATENT>(row + 16 * own, pool.latent, place, own);
+    copy_part<SCALES_AT - LATENT>(row + LATENT + 16 * own, pool.rope, place, own);
     if (GROUP && own < LATENT / 128)
-      copy_word_async(row + SCALES_AT + 4 * own, place.exists() ? pool.scales.at(page, place.row) + 4 * own : nullptr);
+      copy_word_async(row + SCALES_AT + 4 * own, pool.scales.at(page, place.row) + 4 * own, place.exists());
   }
 
   // One row half of the warp's steps.
@@ -105,17 +99,11 @@ struct Tile {
       const int row = first_row + fragment_row(half);
       if (row >= segment.rows) break;
       const int first = recomputed(16 * OUT_STEPS * quarter + lane_id() % 4 * 4);
-      char* to = args.row_of(args.out, args.first_row(segment) + row) + 2 * first;
-      float2* part = &args.slots[segment.slot].pair(row, first);
+      char* to = args.result_row(segment, row) + 2 * first;
 #pragma unroll
       for (int step = 0; step < OUT_STEPS; ++step) {
         const float* v = &out[8 * step + 2 * half];
-        if (segment.slot < 0) {
-          store_floats<T, OUT_ALIGN>(to + 32 * step, {v[0], v[4], v[1], v[5]});
-        } else {
-          part[16 * step] = {v[0], v[4]};  // see Slot::out
-          part[16 * step + 2] = {v[1], v[5]};
-        }
+        store_floats<T, OUT_ALIGN>(to + 32 * step, {v[0], v[4], v[1], v[5]});
       }
     }
   }

@@ -14,6 +14,8 @@ constexpr float LN_2 = 0.6931471805599453f;
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fffffffu); }
 
+DEVICE float power_of_two(int exponent) { return __int_as_float(127 + exponent << 23); }
+
 DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -87,6 +89,35 @@ DEVICE uint2 fp8_as_halves(u32 bytes) {
   }
 #endif
   return {pairs[0], pairs[1]};
+}
+
+DEVICE u32 multiply_halves(u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Four int8 values as two pairs of float16. Each byte goes into the bits of 1024, which is then taken off.
+DEVICE uint2 int8_as_halves(u32 bytes) {
+  u32 pairs[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    asm("sub.rn.f16x2 %0, %1, %2;"
+        : "=r"(pairs[i]) : "r"(__byte_perm(bytes ^ 0x80808080, 0x64, i ? 0x4342 : 0x4140)), "r"(0x64806480));
+  return {pairs[0], pairs[1]};
+}
+
+// Of two pairs, the larger sizes, with any sign. NaN is passed over.
+template <class Item> DEVICE u32 larger_sizes(u32 a, u32 b) {  // from sm_86 up
+  if constexpr (same<Item, bfloat16>) asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 pack_fp8(const float (&v)[4]) {  // from sm_89 up
+  u32 word;
+  asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3; mov.b32 %0, {a, b}; }"
+      : "=r"(word) : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+  return word;
 }
 
 // Four 8-bit values as two pairs of a 16-bit type: the first two and the last two, or if CROSSED the even and

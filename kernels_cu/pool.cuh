@@ -19,9 +19,10 @@ struct Pool {
   int pages, page_size;
   float scale;  // of the whole cache; 1 in every format but fp8
 
-  DEVICE Place find(i64 slot) const {
+  // `Slot` may be u32 where the launcher sees that the pool has under 2^32.
+  template <class Slot = i64> DEVICE Place find(i64 slot) const {
     if (slot < 0 || slot >= i64(pages) * page_size) return NOWHERE;
-    return {int(slot / page_size), int(slot % page_size)};
+    return {int(Slot(slot) / Slot(page_size)), int(Slot(slot) % Slot(page_size))};
   }
 
   // Eight columns of a row, with their group's scale but without the cache's. There is no branch, so
@@ -64,9 +65,9 @@ struct Pool {
 // The pages of each sequence, [sequences, width].
 struct BlockTable : Table {
   // `token` must be under width * page_size. A page number outside the pool gives NOWHERE.
-  DEVICE Place find(const Pool& pool, int sequence, u32 token) const {
+  template <Reading HOW = SETTLED> DEVICE Place find(const Pool& pool, int sequence, u32 token) const {
     const u32 column = token / u32(pool.page_size);
-    const i64 page = at(sequence, column);
+    const i64 page = at<HOW>(sequence, column);
     return {u64(page) < u64(pool.pages) ? int(page) : -1, int(token - column * pool.page_size)};
   }
 };

@@ -194,10 +194,10 @@ CLUSTERED_KERNEL prolog_up_sm90(const __grid_constant__ UpArgs args, const __gri
   shared.pipeline.start();
 
   if (warp >= MULTIPLIERS) {
-    if constexpr (THREADS > 256) give_up_registers<40>();
+    if constexpr (THREADS > 256) set_registers<40>();
     load(position, args, maps, warp);
   } else {
-    if constexpr (THREADS > 256) take_registers<232>();
+    if constexpr (THREADS > 256) set_registers<232>();
     await_earlier_kernels();
     args.tiling.for_each([&](const Work& work) {
       make_queries(position, {args, shared.trays[warp], work.first_token + 16 * warp, work.column_tile}, maps, work,

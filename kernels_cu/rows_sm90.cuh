@@ -1,104 +1,94 @@
-// The source of tiles for rows that TMA cannot bring: those picked one by one, or on pages of any size.
+// The source of tiles for rows that TMA cannot bring: those picked one by one, or on pages of any size. See
+// tiles_sm90.cuh, which includes this.
 //
-// The work is divided as in halves_sm90.cuh. Copies are cp.async, which writes zeros for a row that does not exist.
+// Each warp copies its share of a tile's rows by cp.async, which writes zeros for a row that does not exist.
 #pragma once
-#include "halves_sm90.cuh"
 
 using PoolMaps = Pool;  // the kernel's third parameter, which this source does not read
 
-struct Source : MixerWarp {
-  static constexpr int STALE_ROWS = 1;
+struct Source {
+  static constexpr int OWN_ROWS = KEYS / FETCHERS, PLANNER = 0, STALE_ROWS = 1;
+  static constexpr int ARRIVALS = FETCHERS * 33;  // each warp's, and each lane's copies'
+  static_assert(CLUSTER == 1);
 
+  Tile* ring;
+  Supply& supply;
+  const DecodeArgs& args;
   const Pool& pool;
+  int warp;  // among the source's
+  // In one register.
+  u32 post : 3, lap : 1;
+  int next_tile : 28;  // of that segment; -1 after the block's last
 
-  DEVICE Source(Shared& shared, const DecodeArgs& args, const Pool& pool, const PoolMaps&, int warp)
-      : MixerWarp{shared, args, warp}, pool(pool) {}
+  DEVICE Source(Tile* ring, Supply& supply, const DecodeArgs& args, const Pool& pool, const PoolMaps&, int warp)
+      : ring(ring), supply(supply), args(args), pool(pool), warp(warp), post(POSTS - 1), lap(1), next_tile(0) {}
 
-  DEVICE void prepare() const {}
+  DEVICE void prepare() const { supply.prepare(ARRIVALS); }
+  DEVICE void warm_up() const {}
 
   DEVICE void start() {
-    if (warp == PLANNER) shared.agenda.start(args);
-#pragma unroll 1
-    for (u32 tile = 0; tile < (STAGED ? 2 * STAGES : STAGES); ++tile) {
-      if (STAGED && tile >= STAGES) unstage({tile % STAGES, 1});
-      if (!STAGED || tile < 2 * STAGES - 1) fetch(tile % STAGES, tile / STAGES);
+    if (warp == PLANNER) supply.agenda.start(args);
+  }
+
+  // Moves on to the next segment if this one has no more tiles.
+  DEVICE bool ready() {
+    if (!has_more()) return false;
+    if (agreed(next_tile < segment().end)) return true;
+    if (++post == POSTS) post = 0, lap ^= 1;
+    if (warp == PLANNER && lane() == 0) supply.agenda.post(args, post);
+    __syncwarp();
+    supply.agenda.posted[post].wait(lap);
+    next_tile = uniform(segment().end ? segment().begin : -1);
+    if (lane() < OWN_ROWS) prefetch_query(args, segment(), warp * OWN_ROWS + lane());
+    __syncwarp();
+    return has_more();
+  }
+
+  DEVICE void fill(Ring<STAGES> stage) {
+    if (!has_more()) return;
+    const u32 lane = this->lane();
+    const int key = next_tile++ * KEYS + warp * OWN_ROWS + lane % OWN_ROWS;
+    const Place place = args.find(pool, segment(), key);
+    if (SPARSE && key + KEYS < segment().length) args.table.prefetch(segment().sequence, key + KEYS);
+    const u32 present = __ballot_sync(ALL_LANES, place.exists());
+    const auto row_of = [&](const Tensor& part) { return place.exists() ? part.at(place.page, place.row) : nullptr; };
+
+    supply.freed[stage.index].wait(stage.parity);
+    Tile& tile = ring[stage.index];
+    using Bits = typename Word<OWN_ROWS / 8>::type;
+    if (SPARSE && lane == 0) reinterpret_cast<Bits*>(&supply.present[stage.parity ^ 1][stage.index])[warp] = present;
+    copy_rows<LATENT_BYTES / 16>(row_of(pool.latent), lane, [&](u32 row, u32 piece) {
+      return shared_address(tile.latent[warp * OWN_ROWS / 8]) + Tile::piece_offset(row, piece);
+    });
+    copy_rows<ROPE_BYTES / 16>(row_of(pool.rope), lane, [&](u32 row, u32 piece) {
+      return shared_address(tile.rope + warp * OWN_ROWS * 128) + swizzled(row, piece);
+    });
+#if GROUP
+    const char* scales = row_of(pool.scales);
+#pragma unroll
+    for (int first = 0; first < LATENT / GROUP; first += 32 / OWN_ROWS) {
+      const int group = first + lane / OWN_ROWS;
+      copy_word_async(shared_address(&tile.scales[warp * OWN_ROWS + lane % OWN_ROWS][group]), scales + 4 * group,
+                      scales);
     }
+#endif
+    supply.landed[stage.index].arrive_after_copies();
+    supply.landed[stage.index].arrive(lane == 0);
   }
 
-  DEVICE void meanwhile(Ring<STAGES> stage) {
-    if (STAGED) fetch(stage.index ^ 1, stage.parity ^ stage.index ^ 1);
-  }
-
-  DEVICE void refill(Ring<STAGES> stage) {
-    if (STAGED) return unstage(stage);
-    if (brings_rope()) await_rope_readers(stage);
-    else await_latent_readers(stage);
-    fetch(stage.index, stage.parity ^ 1);
-  }
+  static DEVICE u32 lane() { return recomputed(threadIdx.x) % 32u; }
+  DEVICE const Segment& segment() const { return supply.agenda.segments[post]; }
+  DEVICE bool has_more() const { return agreed(next_tile >= 0); }
 
   // Copies PIECES pieces of each of the warp's rows, eight lanes to a row. Lane l gives the address of row l, or null.
   template <int PIECES, class To> DEVICE void copy_rows(const char* own, u32 lane, To to) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 row = 4 * i + lane / 8;
+    for (int first_row = 0; first_row < OWN_ROWS && PIECES; first_row += 4) {
+      const u32 row = first_row + lane / 8;
       const char* from = reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, u64(own), row));
 #pragma unroll
       for (int first = 0; first < PIECES; first += 8)
         if (first + int(lane % 8) < PIECES) copy_async(to(row, first + lane % 8), from + 16 * (first + lane % 8), from);
     }
-  }
-
-  DEVICE void copy_rope(int stage, const char* own, u32 lane) const {
-    copy_rows<ROPE / 8>(own, lane, [&](u32 row, u32 piece) { return rope_of(stage) + swizzled(row, piece); });
-  }
-
-  // Starts the copy of the next tile's rows. `parity` is that at which the scorer will meet them.
-  DEVICE void fetch(int stage, int parity) {
-    if (advance()) {
-      const u32 lane = this->lane();
-      const int key = next_tile++ * KEYS + warp % 4 * 16 + lane % 16;
-      const Place place = args.find(pool, segment(), key);
-      if (SPARSE && key + KEYS < segment().length) args.table.prefetch(segment().sequence, key + KEYS);
-      const u32 present = __ballot_sync(ALL_LANES, place.exists());
-      if (SPARSE && !half() && lane == 0) reinterpret_cast<u16*>(&shared.present[parity][stage])[warp % 4] = present;
-
-      const auto row_of = [&](const Tensor& part, int byte) {
-        return place.exists() ? part.at(place.page, place.row) + byte : nullptr;
-      };
-      const char* latent = row_of(pool.latent, half() * MIXER_COLUMNS * sizeof(LATENT_T));
-      if (STAGED) {
-        Staging& own = staging(stage);
-        copy_rows<MIXER_COLUMNS / 16>(latent, lane,
-                                      [&](u32 row, u32 piece) { return own.latent[half()].address(row, piece); });
-        if (GROUP && (LATENT == 512 || lane < 16))
-          copy_word_async(shared_address(&own.scales[lane % 16][group_of(lane)]),
-                          row_of(pool.scales, 4 * group_of(lane)));
-        if (brings_rope()) stage_rope(own, row_of(pool.rope, 0), lane);
-      } else {
-        copy_rows<MIXER_COLUMNS / 8>(latent, lane, [&](u32 row, u32 piece) {
-          return latent_of(stage) + row / 8 * Tile::DOWN + piece / 8 * ATOM_BYTES + swizzled(row % 8, piece % 8);
-        });
-        if (brings_rope()) copy_rope(stage, row_of(pool.rope, 0), lane);
-        shared.landed[stage][0].arrive_after_copies();
-        shared.landed[stage][0].arrive(lane == 0);
-      }
-    }
-    if (STAGED) commit_copies();
-  }
-
-  DEVICE void stage_rope(Staging& own, const char* rope, u32 lane) const {
-    if (STAGED_ROPE)
-      return copy_rows<ROPE / 16>(rope, lane, [&](u32 row, u32 piece) { return own.rope.address(row, piece); });
-    if (lane < 16) own.addresses[lane] = rope;
-#pragma unroll
-    for (int byte = 0; byte <= 2 * ROPE; byte += 64)
-      if (rope) prefetch_sector(rope + least<int>(byte + lane / 16 * 32, 2 * ROPE - 1));
-  }
-
-  DEVICE void unstage(Ring<STAGES> stage) const {
-    if (!has_staged()) return;
-    await_copies_but<1>();
-    __syncwarp();
-    widen(stage, [&](int index) { copy_rope(index, staging(index).addresses[lane() % 16], lane()); });
   }
 };

@@ -69,8 +69,11 @@ template <int CLUSTER_BLOCKS> DEVICE void publish_barriers() {
 // Needed between ordinary stores to shared memory and their use by wgmma or TMA.
 DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+// Each thread of a warpgroup goes on with COUNT registers. They START with all that the block may have, by default.
+template <int COUNT, int START = 65536 / THREADS / 8 * 8> DEVICE void set_registers() {
+  if constexpr (COUNT > START) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 // ---- TMA
 
@@ -149,6 +152,11 @@ DEVICE void store_matrices(u32 address, const u32 (&from)[4]) {
                ::"r"(address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
 }
 
+DEVICE void store_matrices_transposed(u32 address, const u32 (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+
 // ---- wgmma
 
 // Describes a swizzled operand. Atoms lie `down` bytes apart along the rows, and `across` along the columns.
@@ -168,9 +176,9 @@ template <int N> DEVICE void pin(float (&registers)[N]) {
 #pragma unroll
   for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
 }
-template <int N> DEVICE void pin(int (&registers)[N]) {
+template <class Integer, int N> DEVICE void pin(Integer (&registers)[N]) {
 #pragma unroll
-  for (int& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (Integer& value : registers) asm volatile("" : "+r"(value)::"memory");
 }
 DEVICE void fence_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 template <class Sum, int N> DEVICE void begin_products(Sum (&d)[N]) {
@@ -186,13 +194,15 @@ template <class Sum, int N> DEVICE void finish_products(Sum (&d)[N]) {
 }
 
 #define BIND8(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
-#define BIND32(C, i) BIND8(C, i), BIND8(C, i + 8), BIND8(C, i + 16), BIND8(C, i + 24)
+#define BIND16(C, i) BIND8(C, i), BIND8(C, i + 8)
+#define BIND32(C, i) BIND16(C, i), BIND16(C, i + 16)
 #define BIND48(C, i) BIND32(C, i), BIND8(C, i + 32), BIND8(C, i + 40)
 #define BIND96(C, i) BIND48(C, i), BIND48(C, i + 48)
 #define BIND64(C, i) BIND32(C, i), BIND32(C, i + 32)
 #define DECADE(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
 #define FIRST_30 DECADE() DECADE(1) DECADE(2)
 #define FIRST_60 FIRST_30 DECADE(3) DECADE(4) DECADE(5)
+#define LIST16 "{" DECADE() "%10, %11, %12, %13, %14, %15}"
 #define LIST32 "{" FIRST_30 "%30, %31}"
 #define LIST48 "{" FIRST_30 DECADE(3) "%40, %41, %42, %43, %44, %45, %46, %47}"
 #define LIST96 "{" FIRST_60 DECADE(6) DECADE(7) DECADE(8) "%90, %91, %92, %93, %94, %95}"
@@ -231,14 +241,17 @@ enum Layout { AS_KEYS, AS_VALUES };
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k32.s32.s8.s8 " LIST##N ", %" #I0 ", %" #I1 ", 1;" \
                  : BIND##N("+r", 0) : "l"(a), "l"(b));                                                            \
   }
+DEFINE_PRODUCTS(32, 16, 16, 17, 18, 19, 20, 21)
 DEFINE_PRODUCTS(64, 32, 32, 33, 34, 35, 36, 37)
 DEFINE_PRODUCTS(96, 48, 48, 49, 50, 51, 52, 53)
 DEFINE_PRODUCTS(128, 64, 64, 65, 66, 67, 68, 69)
 DEFINE_PRODUCTS(192, 96, 96, 97, 98, 99, 100, 101)
 DEFINE_PRODUCTS(256, 128, 128, 129, 130, 131, 132, 133)
 
-// d[64 x 32] += a^T * b, where a[16 x 64] lies as values do and b as keys.
-template <class Element> DEVICE void transposed_product(float* d, u64 a, u64 b) {
-  WGMMA(32, "{" DECADE() "%10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1, 1, 0", BIND8("+f", 0),
-        BIND8("+f", 8) : "l"(a), "l"(b));
+// The same in e4m3, where a is 64 x 32 and b lies as keys.
+template <int N> DEVICE void fp8_product(float (&d)[N], u64 a, u64 b, bool first) {
+#define FP8_PRODUCT(ADDS) "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 " LIST32 ", %32, %33, " #ADDS ", 1, 1;"
+  if (first) asm volatile(FP8_PRODUCT(0) : BIND32("=f", 0) : "l"(a), "l"(b));
+  else asm volatile(FP8_PRODUCT(1) : BIND32("+f", 0) : "l"(a), "l"(b));
+#undef FP8_PRODUCT
 }

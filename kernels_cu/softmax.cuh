@@ -19,11 +19,8 @@ template <int N> DEVICE void scale_rows(float (&values)[N], const float (&factor
 }
 
 // Late in a sequence the maximum seldom moves, and a warp can skip the rescaling.
-template <int N> DEVICE bool changes_any_row(const float (&factors)[N]) {
-  bool changes = false;
-#pragma unroll
-  for (float factor : factors) changes |= factor != 1.f;
-  return __any_sync(ALL_LANES, changes);
+DEVICE bool changes_any_row(const float (&factor)[2]) {
+  return __any_sync(ALL_LANES, factor[0] != 1.f || factor[1] != 1.f);
 }
 
 // Sets to -inf the scores of one row half whose column's bit is clear, whatever they held.

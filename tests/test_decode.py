@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import FLOATS, FORMATS, Batch
+from support import FLOATS, FORMATS, Batch, assert_close, get
 
 LENGTHS = [1, 63, 64, 65, 0, 700, 31, 1500]
 
@@ -118,3 +118,37 @@ def test_any_scale(place, rng, scale):
     batch.q = (batch.q.astype(np.float32) / 16).astype(batch.dtype)
     out, lse = batch.decode(scale=scale)
     batch.assert_right((out, lse), scale=scale)
+
+
+@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("format", ["bfloat16", "fp8", "fp8_grouped"])
+def test_scores_that_keep_rising(place, rng, format, heads):
+    """Every tile raises some rows' maxima by far, and leaves others."""
+    batch = Batch(place, rng, [900] * 3, heads=heads, format=format)
+    for index, rows in enumerate(batch.rows):
+        rows[:, -1] = np.arange(900) / 4
+        rewrite(batch, index, rows)
+    batch.check()
+
+
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
+@pytest.mark.parametrize("format", ["int8_grouped", "fp8_grouped"])
+def test_8_bit_rows_keep_the_range_of_bfloat16(place, rng, format, size):
+    """Hopper multiplies them in float16. Rows and groups differ in size, one row is zeros, and one query is huge."""
+    batch = Batch(place, rng, [700, 90], format=format)
+    for index, rows in enumerate(batch.rows):
+        rows[:, :512] *= (2.0 ** rng.integers(-12, 1, (len(rows), 4))).repeat(128, 1)
+        rows[5] = 0
+        rewrite(batch, index, rows * np.float32(size))
+    batch.q = (batch.q.astype(np.float32) / np.float32(size)).astype(batch.dtype)
+    want, want_lse = batch.expected()
+    batch.q[0, 3] *= 2.0**50
+    out, lse = (np.delete(get(each).astype(np.float64), 3, 1) for each in batch.decode())
+    assert_close(out / size, np.delete(want, 3, 1) / size, 0.01)
+    assert_close(lse, np.delete(want_lse, 3, 1), 0.01)
+
+
+def rewrite(batch, index, rows):
+    slots = (batch.table[index, :, None] * 64 + np.arange(64)).ravel()[: len(rows)]
+    batch.cache.write(*batch.halves(batch.place.put(rows)), slots)
+    batch.rows[index] = np.hstack([get(part) for part in batch.cache.read(slots, dtype="float32")])

@@ -9,6 +9,7 @@ from support import BF16, FLOATS, Batch, Place, assert_close, get
 
 import cupymla
 from cupymla import PagedCache, decode
+from cupymla.cuda import loader
 from cupymla.toolkit import cupy
 
 
@@ -281,3 +282,20 @@ def test_working_memory_does_not_grow_with_length(place):
         return used
 
     assert peak(131072) <= 1.01 * peak(8192)
+
+
+def test_lengths_that_an_overlapping_kernel_still_writes(gpu, rng):
+    """Hopper's kernel plans before the one ahead of it has ended, and must notice when that was too early."""
+    if not loader.target_of(0).hopper:
+        pytest.skip("only Hopper's kernels start early")
+    source = r"""extern "C" __global__ void late(int* to, const int* from) {
+      asm volatile("griddepcontrol.launch_dependents;");
+      for (long long start = clock64(); clock64() - start < 2000000;) {}
+      to[threadIdx.x] = from[threadIdx.x];
+    }"""
+    batch, late = Batch(gpu, rng, [3000, 70, 900]), cupy.RawKernel(source, "late")
+    *arguments, right = batch.arguments()
+    for before in ([3000, 70, 900], [3000, 70, 900], [1, 70, 5], [3000, 70, 64]):
+        lengths = gpu.put(before, np.int32)
+        late((1,), (3,), (lengths, right))
+        batch.assert_right(decode(*arguments, lengths, scale=batch.scale))

@@ -20,11 +20,12 @@ from cupymla.cuda import (
     prolog,
     prolog_sm90,
     quantise,
+    replay,
     rotary,
     sampling,
     sparse,
 )
-from cupymla.cuda.decode import Kind
+from cupymla.cuda.decode_kernels import Kind
 from cupymla.cuda.loader import Target
 from cupymla.cuda.pool import RowType, describe
 from cupymla.cuda.prolog_sm90 import Shape
@@ -61,6 +62,7 @@ def modules_for(target):
         yield from (make(target, row_of(format, 128, 0), dtype) for make in (sparse.scores_module, indexer.module))
     yield from (sampling.module(target), sampling.module(target, "float16"), sampling.accept_module(target))
     yield sampling.accept_module(target, "bfloat16", "float32")
+    yield replay.module(target)
     yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
     yield from (plans.module(target), merge.module(target), merge.module(target, 7, FLOATS, 2, pairs=True))
     for widths in (
@@ -95,6 +97,9 @@ def decode_kinds(target):
     if target.hopper:
         yield from (Kind(decode.HOPPER, target, row_of(format)) for format in ("fp8", "fp8_grouped", "int8_grouped"))
         yield Kind(decode.HOPPER, target, row_of("float16"), "float16")
+        yield Kind(decode.HOPPER, target, row_of("fp8"), fp8_queries=True)
+        yield Kind(decode.HOPPER, target, row_of("fp8", 256, 32), "float16", by_rows=True, fp8_queries=True)
+        yield Kind(decode.HOPPER, target, row_of("fp8_grouped", 256, 32)._replace(alignment=16), by_rows=True)
         yield Kind(decode.HOPPER, target, row_of("int8_grouped", 512, 0))
         yield Kind(decode.HOPPER, target, row_of("fp8", 256, 32), "float16", by_rows=True)
         yield Kind(decode.HOPPER, target, row_of("bfloat16", 256, 0), by_rows=True)
@@ -130,8 +135,8 @@ def test_compiles_within_its_budget(nvrtc, module):
     assert local_bytes, "ptxas gave no report"
     if tuned:
         assert set(local_bytes) == {"0"}, log
-        each = {384: 168, 512: 128}.get(module.parameters["THREADS"])
-        if each and "take_registers<" in module.source:
+        if re.search(r"set_registers<\w", module.source) and module.parameters["THREADS"] > 256:
+            each = module.parameters.get("REGISTERS", 168)
             assert f"Used {each} registers" in log, "setmaxnreg would wait for ever for registers that the block lacks"
 
 

@@ -1,116 +1,34 @@
-"""Chooses and launches a decode kernel, followed by decode_combine.cu."""
+"""Launches a decode kernel, followed by decode_combine.cu."""
 
 from __future__ import annotations
 
+import functools
 import struct
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from .. import checks, toolkit
 from ..arrays import ITEM_BYTES, Array, Integers, Repeat, Side
 from ..pool import Pool
 from ..settings import options
-from . import inputs, loader, tensor_maps
-from .loader import Block, Kernel, Module, Target
-from .pool import RowType, describe
+from . import inputs, loader, merge, tensor_maps
+from .decode_kernels import FLOAT32, HOPPER, MOST_PIECES, PORTABLE, Variant, check_widths, choose, takes
+from .loader import Block, Kernel
+from .pool import describe
 
-HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"
+__all__ = ["FLOAT32", "HOPPER", "PORTABLE", "check_widths", "choose", "decode", "decode_on_prefix", "takes"]
+
 # DecodeArgs. Each array is its address, then the rest of its Tensor, BlockTable or Integers as bytes.
-_ARGUMENTS = loader.Arguments(f"{'q16s' * 3} 2q q32s {'q16s' * 3} 24s f", blocks=2)
-
-
-class Variant(NamedTuple):
-    """A decode kernel at one size of block, with the combine kernel for its workspace."""
-
-    attend: Module
-    combine: Module
-
-
-class Kind(NamedTuple):
-    """All that is settled at compile time."""
-
-    name: str
-    target: Target
-    row: RowType = RowType()
-    dtype: str = "bfloat16"
-    alignment: int = 16
-    """Of the output."""
-    sparse: bool = False
-    by_rows: bool = False
-    """Whether Hopper's kernel copies each row by itself, and not boxes of pages."""
-
-    def _variant(self, name: str, rows: int, **own: int) -> Variant:
-        slot_bytes = -(-(32 + 4 * rows) // 128) * 128 + 4 * rows * self.row.latent_dim
-        shared = {"T": self.dtype, "OUT_ALIGN": self.alignment, "ROWS": rows, "SLOT_BYTES": slot_bytes}
-        any_pool = RowType(self.row.latent_dim).parameters()
-        return Variant(
-            loader.module(f"{name}.cu", self.target, **self.row.parameters(), **shared, SPARSE=int(self.sparse), **own),
-            loader.module("decode_combine.cu", self.target, **any_pool, **shared, SPARSE=0, THREADS=1024),
-        )
-
-    def _portable(self, rows: int) -> Variant:
-        row = self.row
-        narrow = ITEM_BYTES[row.latent] == 1 and row.latent_dim in (128, 256, 512) and _rope_fits(row, self.dtype, 16)
-        narrow, pitch = narrow and row.alignment == 16 and rows == 16, 2 * (row.latent_dim + row.rope_dim) + 16
-        if narrow:
-            pitch = ((row.latent_dim + row.rope_dim * ITEM_BYTES[row.rope]) // 16 + 1 | 1) * 16
-        return self._variant(
-            PORTABLE, rows, THREADS=8 * rows, CLUSTER=1, SHARED_BYTES=64 * pitch + 512 * rows, NARROW=int(narrow)
-        )
-
-    def variants(self) -> list[Variant]:
-        """One for sequences with few query rows, then perhaps one that takes more at once."""
-        if self.name == FLOAT32:
-            width = self.row.latent_dim + self.row.rope_dim
-            return [self._variant(FLOAT32, 16, THREADS=512, CLUSTER=1, SHARED_BYTES=16 * 4 * width)]
-        if self.name == PORTABLE:
-            return [self._portable(16), self._portable(32)]
-        tile, rest, staged = 128 * (self.row.latent_dim + 64), 11 * 1024, self.row.latent != self.dtype
-        stages = 2 if staged else min((loader.HOPPER_SHARED_BYTES - rest) // tile, 3 if self.by_rows else 4)
-        own = {"STAGES": stages, "BY_ROWS": int(self.by_rows), "STAGED": int(staged)}
-        own["SHARED_BYTES"] = (stages + staged) * tile + rest
-        lone = self._variant(HOPPER, 64, THREADS=384, CLUSTER=1, **own)
-        if self.row.group:
-            return [self._variant(HOPPER, 32, THREADS=512, CLUSTER=1, **own), lone]
-        return [lone] if self.by_rows else [lone, self._variant(HOPPER, 64, THREADS=384, CLUSTER=2, **own)]
-
-
-def _rope_fits(row: RowType, dtype: str, narrow_multiple: int) -> bool:
-    """Whether the kernels that copy rows as they are stored take the rope."""
-    if ITEM_BYTES[row.rope] == 1:
-        return row.rope_dim <= 64 and row.rope_dim % narrow_multiple == 0
-    return row.rope_dim <= 64 and (row.rope == dtype or not row.rope_dim)
-
-
-DEFAULT = [
-    *Kind(HOPPER, Target()).variants(),
-    *Kind(PORTABLE, Target()).variants(),
-    *Kind(FLOAT32, Target(), RowType(latent="float32", rope="float32"), "float32").variants(),
-]
-
-
-def takes(pool: Pool) -> bool:
-    return pool.latent_dim % 16 == pool.rope_dim % 16 == 0 and pool.latent_dim <= 512 and pool.rope_dim <= 128
-
-
-def check_widths(pool: Pool) -> None:
-    if not takes(pool):
-        raise ValueError(
-            "cache: expected widths that are multiples of 16, up to 512 + 128, for decode on a GPU, "
-            f"got {pool.latent_dim} + {pool.rope_dim}"
-        )
-
-
-def choose(target: Target, pool: Pool, dtype: str, alignment: int = 16, sparse: bool = False) -> Kind:
-    """The kernel for queries of `dtype` and an output of that alignment."""
-    check_widths(pool)
-    row, _ = describe(pool)
-    kind = Kind(FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse)
-    latent_fits = (ITEM_BYTES[row.latent] == 1 or row.latent == dtype) and row.latent_dim in (256, 512)
-    fits = latent_fits and _rope_fits(row, dtype, 32) and row.alignment == alignment == 16
-    if kind.name == PORTABLE and target.hopper and fits:
-        return kind._replace(name=HOPPER, by_rows=sparse or not tensor_maps.can_describe(pool))
-    return kind
+_ARGUMENTS = loader.Arguments(f"{'q16s' * 3} 2q q32s {'q16s' * 3} 36s f", blocks=2)
+_PART_BYTES = 32
+_DOUBLING = 1.7
+"""What a variant's pass over a sequence costs, beside that of the one with half its rows."""
+LEAST_SAVING = 2**15
+"""Tokens that need not be read again, for a shared prefix to pay for its three further kernels."""
+_BUSY_ROWS = 128
+"""With so many query rows a sequence the tensor cores set the pace, and reading less gains nothing."""
 
 
 @dataclass(slots=True)
@@ -118,42 +36,47 @@ class _Launch:
     attend: Kernel
     combine: Kernel
     blocks: int
-    workspace_bytes: int
+    rows: int
+    partials: int
+    """Rows of the workspace that the blocks' slots take."""
 
 
 @dataclass(slots=True)
 class _Route:
     """All that calls on one pool with one dtype share."""
 
-    narrow: _Launch
-    wide: _Launch
-    rows: int
-    """That the narrow variant takes at once."""
-    most_odd_groups: int
-    """The wide variant takes such groups in pairs, which wastes too much of an odd number up to this."""
+    launches: list[_Launch]
     pool: Block
     maps: Block
+
+    def cheapest(self, rows: int) -> _Launch:
+        """For sequences of this many query rows."""
+        costs = [-(-rows // each.rows) * _DOUBLING**index for index, each in enumerate(self.launches)]
+        if rows > self.launches[0].rows:  # on Hopper several passes of the first are never the quickest
+            costs[0] *= 1.5
+        return self.launches[costs.index(min(costs))]
 
 
 def _load(variant: Variant, device: int) -> _Launch:
     name, parameters = variant.attend.file.removesuffix(".cu"), variant.attend.parameters
     attend = variant.attend.kernel(name, device)
-    blocks = toolkit.multiprocessors(device) * (1 if name == HOPPER else min(attend.blocks_per_multiprocessor(), 2))
+    blocks = toolkit.multiprocessors(device) * (1 if "sm90" in name else min(attend.blocks_per_multiprocessor(), 2))
     blocks -= blocks % parameters["CLUSTER"]
-    return _Launch(
-        attend, variant.combine.kernel("decode_combine", device), blocks, 2 * blocks * parameters["SLOT_BYTES"]
-    )
+    combine = variant.combine.kernel("decode_combine", device)
+    return _Launch(attend, combine, blocks, variant.rows, 2 * blocks * parameters["ROWS"])
 
 
-def _route(device: int, pool: Pool, dtype: str, alignment: int, sparse: bool) -> _Route:
+def _route(device: int, pool: Pool, dtype: str, alignment: int, sparse: bool, fp8_queries: bool) -> _Route:
     """Builds every variant now, so that no later batch has to wait for the compiler."""
-    kind, (_, pool_struct) = choose(loader.target_of(device), pool, dtype, alignment, sparse), describe(pool)
-    name, choices = kind.name, kind.variants()
+    kind, (_, pool_struct) = (
+        choose(loader.target_of(device), pool, dtype, alignment, sparse, fp8_queries),
+        describe(pool),
+    )
+    choices = kind.variants()
     loader.build_together(*{module for variant in choices for module in variant})
-    launches = [_load(variant, device) for variant in choices]
-    maps = tensor_maps.pool_maps(pool) if name == HOPPER and not kind.by_rows else pool_struct  # which is not read
-    narrow = choices[0].attend.parameters
-    return _Route(launches[0], launches[-1], narrow["ROWS"], 1 if narrow.get("STAGED") else 5, pool_struct, maps)
+    by_tma = kind.name == HOPPER and not kind.by_rows
+    maps = tensor_maps.pool_maps(pool) if by_tma else pool_struct  # which is not read
+    return _Route([_load(variant, device) for variant in choices], pool_struct, maps)
 
 
 class Call:
@@ -162,11 +85,15 @@ class Call:
     repeat: Repeat
     """Given to a call that is kept."""
 
-    def __init__(self, route: _Route, launch: _Launch, fields: list[tuple[int, ...]], sizes: tuple[int, ...]) -> None:
+    def __init__(
+        self, route: _Route, launch: _Launch, fields: list[tuple[int, ...]], sizes: tuple[int, ...], row_bytes: int
+    ) -> None:
+        """`sizes` are DecodeArgs' from `batch` to `partials`."""
         self._launch = launch
+        self.workspace_bytes = sizes[-1] * (row_bytes + 4) + 2 * launch.blocks * _PART_BYTES
         self._pool, self._maps = route.pool.address, route.maps.address
         self._layouts = [struct.pack(f"{len(each) - 1}q", *each[1:]) for each in fields]
-        self._sizes = struct.pack("6i", *sizes)
+        self._sizes = struct.pack("9i", *sizes)
 
     def launch(self, stream: int, addresses: list[int], lse: int, workspace: int, scale: float) -> None:
         """`addresses` are those of q_latent, q_rope, the table, seq_lens, cu_q_lens, tree_mask and out."""
@@ -182,7 +109,7 @@ class Call:
 
     def again(self, addresses: list[int], scale: float, out: Any) -> tuple[Any, Any] | None:
         """(out, lse) for arrays of the same layouts, or None if the short cut cannot be taken now."""
-        prepared = self.repeat.prepare(self._launch.workspace_bytes)
+        prepared = self.repeat.prepare(self.workspace_bytes)
         if prepared is None:
             return None
         new_out, new_lse = self.repeat.makers
@@ -191,6 +118,17 @@ class Call:
         lse, lse_address = new_lse()
         self.launch(prepared[0], addresses, lse_address, prepared[1], scale)
         return out, lse
+
+
+def _pieces(tokens: int, heads: int, longest: int) -> tuple[int, int]:
+    """The least tokens in a fixed piece, so that its result is small beside them; and the rows of all results."""
+    piece = min(max(-(-heads // 4) * 64, 512), 2048)
+    partials = -(-min(-(-longest // piece), MOST_PIECES) * tokens * heads // 8) * 8 if longest > piece else 0
+    if partials >= 2**31:
+        raise ValueError(
+            f"q_latent: expected under 2**26 tokens times heads if batch_invariant, got {tokens} x {heads}"
+        )
+    return piece, partials
 
 
 def decode(
@@ -206,35 +144,67 @@ def decode(
     causal: bool,
     out: Array,
     lse: Array,
+    *,
+    invariant: bool = False,
+    fp8_queries: bool = False,
+    skipped: int = 0,
+    sparse: bool = False,
 ) -> Call | None:
     """Returns the call if it read every array where the caller has it, so that it can be repeated.
 
-    Without `seq_lens` the call is sparse: the table holds each query's slots.
+    Without `seq_lens` the sequences fill the table; if `sparse`, with each query's slots. `skipped` tokens of each
+    sequence lie before the table's first column, and are not attended.
     """
-    (tokens, heads), batch, sparse = lse.shape, table.shape[0], seq_lens is None
+    (tokens, heads), batch = lse.shape, table.shape[0]
     if sparse and pool.num_pages * pool.page_size >= 2**32:
         raise ValueError(f"cache: expected under 2**32 slots on a GPU, got {pool.num_pages} x {pool.page_size}")
     if not inputs.count_rows(tokens, heads, "q_latent"):
         return None
-    key = out.dtype, out.alignment, options.portable, sparse
+    key = out.dtype, out.alignment, options.portable, sparse, fp8_queries
     if key not in pool.prepared:
-        pool.prepared[key] = _route(side.device, pool, out.dtype, out.alignment, sparse)
+        pool.prepared[key] = _route(side.device, pool, out.dtype, out.alignment, sparse, fp8_queries)
     route: _Route = pool.prepared[key]
-    groups = -(-tokens * heads // (route.rows * (batch or 1)))
-    launch = route.wide if groups % 2 == 0 or groups > route.most_odd_groups else route.narrow
+    launch = route.cheapest(heads if invariant else -(-tokens * heads // (batch or 1)))
+    longest = min(checks.table_capacity(table, 1 if sparse else pool.page_size), checks.LONGEST - skipped)
+    piece, partials = _pieces(tokens, heads, longest) if invariant else (0, launch.partials)
 
     given = q_latent, q_rope, table, seq_lens, cu_q_lens, tree_mask, out
     tensors = [inputs.tensor(each) for each in (inputs.rows(side, q_latent), inputs.rows(side, q_rope), out)]
     fields = [*tensors[:2], *inputs.integers(side, table, seq_lens, cu_q_lens, tree_mask), tensors[2]]
-    sizes = (
-        batch,
-        tokens,
-        heads,
-        causal,
-        tokens // (batch or 1),
-        checks.table_capacity(table, 1 if sparse else pool.page_size),
-    )
-    call = Call(route, launch, fields, sizes)
+    sizes = batch, tokens, heads, causal, tokens // (batch or 1), longest, skipped, piece, partials
+    call = Call(route, launch, fields, sizes, pool.latent_dim * ITEM_BYTES[out.dtype])
     addresses = [each[0] for each in fields]
-    call.launch(side.stream, addresses, lse.ptr, side.workspace(launch.workspace_bytes), scale)
+    call.launch(side.stream, addresses, lse.ptr, side.workspace(call.workspace_bytes), scale)
     return call if addresses == [each.ptr if isinstance(each, Array) else 0 for each in given] else None
+
+
+def decode_on_prefix(
+    side: Side,
+    q_latent: Array,
+    q_rope: Array,
+    pool: Pool,
+    table: Integers,
+    seq_lens: Integers,
+    cu_q_lens: Integers | None,
+    tree_mask: Integers | None,
+    scale: float,
+    causal: bool,
+    out: Array,
+    lse: Array,
+    *,
+    prefix: int,
+    fp8_queries: bool,
+) -> None:
+    """All queries attend to the first `prefix` tokens as if of one sequence, and each sequence to the rest alone."""
+    batch, pages, rest = table.shape[0], prefix // pool.page_size, (seq_lens, cu_q_lens, tree_mask, scale, causal)
+    attend = functools.partial(decode, side, q_latent, q_rope, pool, fp8_queries=fp8_queries)
+    merging = merge.module(loader.target_of(side.device), pool.latent_dim, (out.dtype,) * 3, out.alignment)
+    merging.kernel("merge", side.device)  # now, so that no later batch has to wait for the compiler
+    if (batch - 1) * pages * pool.page_size < LEAST_SAVING or lse.shape[0] * lse.shape[1] >= _BUSY_ROWS * batch:
+        attend(table, *rest, out, lse)
+        return
+    table = side.upload([table])[0] if isinstance(table, np.ndarray) else table
+    front = side.empty(out.shape, out.dtype), side.empty(lse.shape, "float32")
+    attend(table[:1].narrowed(1, 0, pages), None, None, None, scale, False, *front)
+    attend(table.narrowed(1, pages, table.shape[1] - pages), *rest, out, lse, skipped=pages * pool.page_size)
+    merge.merge_states(side, out, lse, *front, cu_q_lens, None, out, lse)

@@ -16,7 +16,7 @@ from .pool import describe
 
 # FLOP a microsecond, as measured on Hopper. The ratios are assumed to hold on other GPUs.
 _PRODUCT, _TUNED_ATTENTION, _PORTABLE_ATTENTION = 6.0e8, 6.8e8, 2.6e8
-_DECODE = {decode.HOPPER: 6.8e8, decode.PORTABLE: 1.4e8}
+_DECODE = {decode.HOPPER: 6.8e8, decode.PORTABLE: 2.4e8}
 _FLOAT32 = Rates(product=4.8e7, attention=5.7e6, decode=9.9e6, round_us=150, query_tile=16)
 
 

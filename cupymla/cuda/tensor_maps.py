@@ -14,7 +14,7 @@ from ..toolkit import check, driver
 from .loader import Block
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
-_STAGED_ROWS, _FAR = 16, 2**30
+_FAR = 2**30
 
 
 def _page_stride(part: Array) -> int:
@@ -24,11 +24,9 @@ def _page_stride(part: Array) -> int:
 def can_describe(pool: Pool) -> bool:
     """Whether TMA can copy the pool's rows in whole boxes. The caller checks how latent and rope are aligned."""
     strides = [stride for part in pool.parts if part.shape[2] for stride in (_page_stride(part), part.strides[1])]
-    rows = _STAGED_ROWS if ITEM_BYTES[pool.latent.dtype] == 1 else _ATOM_ROWS
     scales_fit = pool.scales.shape[2] in (0, 4) and pool.scales.alignment == 16
-    return (
-        pool.page_size % rows == 0 and scales_fit and all(0 < stride < 2**37 and stride % 16 == 0 for stride in strides)
-    )
+    whole = pool.page_size % _ATOM_ROWS == 0
+    return whole and scales_fit and all(0 < stride < 2**37 and stride % 16 == 0 for stride in strides)
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,32 +60,20 @@ def box_map(array: Array | None, box_rows: int, row_axis: int = 0) -> bytes:
     return _encode(array.ptr, shape[:5], strides[:4], (_ATOM_COLUMNS, box_rows, 1, 1, 1))
 
 
-def _paged_map(part: Array, box_rows: int) -> bytes:
-    pages, page_size, width = part.shape
+def _paged_map(part: Array, box_rows: int, box_columns: int = _ATOM_COLUMNS) -> bytes:
+    (pages, page_size, _), width = part.shape, part.shape[2] * ITEM_BYTES[part.dtype] // 2
     if not width:
         return bytes(128)
     shape = min(width, _ATOM_COLUMNS), _ATOM_ROWS, -(-width // _ATOM_COLUMNS), page_size // _ATOM_ROWS, pages
     strides = part.strides[1], 2 * _ATOM_COLUMNS, _ATOM_ROWS * part.strides[1], _page_stride(part)
-    return _encode(part.ptr, shape, strides, (_ATOM_COLUMNS, _ATOM_ROWS, shape[2], box_rows // _ATOM_ROWS, 1))
-
-
-def _staged_map(part: Array, box_bytes: int) -> bytes:
-    pages, page_size, width = part.shape
-    if not width:
-        return bytes(128)
-    row_bytes = width * ITEM_BYTES[part.dtype]
-    shape = min(row_bytes, 128) // 2, page_size, -(-row_bytes // 128), pages, 1
-    box = min(box_bytes, 128) // 2, _STAGED_ROWS, -(-box_bytes // 128), 1, 1
-    return _encode(part.ptr, shape, (part.strides[1], 128, _page_stride(part), 16), box)
+    return _encode(part.ptr, shape, strides, (box_columns, _ATOM_ROWS, shape[2], box_rows // _ATOM_ROWS, 1))
 
 
 def pool_maps(pool: Pool) -> Block:
-    """`PoolMaps` in boxes_sm90.cuh for 8-bit rows, otherwise in pages_sm90.cuh."""
-    if ITEM_BYTES[pool.latent.dtype] == 1:
-        box_bytes = pool.latent_dim, 128 if pool.format.group else pool.rope_dim, 16
-        return Block(b"".join(map(_staged_map, pool.parts, box_bytes)))
+    """`PoolMaps` in pages_sm90.cuh."""
     box_rows = math.gcd(pool.page_size, _LARGEST_BOX_ROWS)
-    return Block(_paged_map(pool.latent, box_rows) + _paged_map(pool.rope, box_rows) + struct.pack("@i60x", box_rows))
+    maps = _paged_map(pool.latent, box_rows), _paged_map(pool.rope, box_rows), _paged_map(pool.scales, box_rows, 8)
+    return Block(b"".join(maps) + struct.pack("@i60x", box_rows))
 
 
 def _token_map(array: Array | None, box_rows: int, spare: int) -> bytes:

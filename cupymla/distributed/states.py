@@ -14,7 +14,7 @@ import cupymla
 from .. import arrays, checks
 from ..arrays import Side
 from ..cache import pool_of
-from ..ops.decode import check_metadata
+from ..paging import Paging
 from ..trees import LARGEST_TREE
 from .groups import as_tensor, place_in, require_tensor
 from .pages import SpreadCache, spread
@@ -46,17 +46,11 @@ def decode(
     require_tensor(q_latent, "q_latent")
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", spread(cache).local.latent_dim))
     sources = block_table, seq_lens, cu_q_lens, tree_mask
-    checked = (
-        arrays.integers(block_table, "block_table", 2, lenient=True),
-        arrays.integers(seq_lens, "seq_lens"),
-        None if cu_q_lens is None else arrays.integers(cu_q_lens, "cu_q_lens"),
-        None if tree_mask is None else arrays.bit_masks(tree_mask, "tree_mask"),
-    )
-    named = dict(zip(("block_table", "seq_lens", "cu_q_lens", "tree_mask"), checked, strict=True))
-    with Side({"q_latent": q, "cache": pool_of(cache.local).latent, **named}) as side:
+    checked = Paging.read(*sources)
+    with Side({"q_latent": q, "cache": pool_of(cache.local).latent, **checked._asdict()}) as side:
         # On whole sequences, so that all ranks raise or none does.
         wide: Any = SimpleNamespace(page_size=cache.page_size, num_pages=cache.local.num_pages)
-        check_metadata(side, wide, q.shape[0], *checked)
+        checked.check(side, wide, q.shape[0], "q_latent")
 
     device = q_latent.device if any(isinstance(each, arrays.Array) for each in checked) else "cpu"
     table, lens, totals, masks = (

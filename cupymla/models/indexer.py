@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from ..arrays import Array, Integers, Side
 from ..cache import PagedCache, pool_of
 from ..ops import internal
+from ..paging import Paging
 from ..projections import KeyNorm, Tokens
 from .config import NORM_EPS, Config
 
@@ -43,6 +44,6 @@ class Indexer:
         internal.prepare_indexer(side, q.split(1, self.heads), new_keys, tokens, self._norm, pool_of(keys), slots)
         return q.split(1, self.heads), weights
 
-    def select(self, side: Side, queries: tuple[Array, Array], keys: PagedCache, paging: internal.Paging) -> Array:
+    def select(self, side: Side, queries: tuple[Array, Array], keys: PagedCache, paging: Paging) -> Array:
         k = min(self.top_k, paging.block_table.shape[1] * keys.page_size)
         return internal.select_slots(side, *queries, pool_of(keys), paging, k)

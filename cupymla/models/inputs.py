@@ -10,7 +10,7 @@ import numpy as np
 from .. import arrays, checks
 from ..arrays import Array, Integers, Side
 from ..blocks import LARGEST_TREE, Step
-from ..ops.internal import Paging
+from ..paging import Paging
 
 
 class Inputs(NamedTuple):
@@ -44,14 +44,17 @@ class Inputs(NamedTuple):
         selection = None if given.selection is None else arrays.integers(given.selection, "selection", 2)
         if selection is not None:
             checks.shape(selection, "selection", (count, selection.shape[1]))
+        table, seq_lens, cu_q_lens, tree_mask = Paging.read(*given.paging)
+        if cu_q_lens is None:
+            raise TypeError("cu_q_lens: expected an array or list of integers, got NoneType")
         return cls(
             x,
             slots,
             positions,
-            arrays.integers(given.block_table, "block_table", 2, lenient=True),
-            arrays.integers(given.seq_lens, "seq_lens"),
-            arrays.integers(given.cu_q_lens, "cu_q_lens"),
-            None if given.tree_mask is None else arrays.bit_masks(given.tree_mask, "tree_mask"),
+            table,
+            seq_lens,
+            cu_q_lens,
+            tree_mask,
             selection,
             None if given.cos is None else checks.floats(given.cos, "cos", (count, rope), dtype),
             None if given.sin is None else checks.floats(given.sin, "sin", (count, rope), dtype),

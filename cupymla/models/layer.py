@@ -17,7 +17,6 @@ from ..blocks import Step
 from ..cache import PagedCache, pool_of
 from ..formats import FLOATS
 from ..ops import internal
-from ..ops.decode import check_metadata
 from ..ops.internal import Recordings
 from ..ops.prefill import prefill
 from ..ops.prolog import PrologWeights, project, quantise_channels, weights_of
@@ -208,7 +207,7 @@ class MLALayer:
             internal.check_keys(side, pool_of(cache.index_keys), self.dtype, self._indexer.heads)
         if given.selection is not None:
             checks.slots(side, given.selection, pool.num_pages * pool.page_size)
-        check_metadata(side, pool, given.x.shape[0], *given.paging)
+        given.paging.check(side, pool, given.x.shape[0], "x")
 
     def _run(
         self, side: Side, given: Inputs, cache: PagedCache, lengths: Lengths | None, selects: bool

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from .. import arrays, checks
-from ..arrays import Integers, Repeat, Side
-from ..blocks import LARGEST_TREE
+from ..arrays import Repeat, Side
 from ..cache import PagedCache, pool_of
 from ..cuda import decode as cuda
-from ..pool import Pool
+from ..paging import Paging
 from ..reference import decode as reference
 from ..settings import options
 
@@ -28,6 +27,9 @@ def decode(
     causal: bool = True,
     tree_mask: Any = None,
     out: Any = None,
+    shared_prefix: int = 0,
+    batch_invariant: bool = False,
+    fp8_queries: bool = False,
 ) -> tuple[Any, Any]:
     """softmax(scale * (q_latent . latent + q_rope . rope)) . latent over each sequence's cached rows.
 
@@ -44,76 +46,44 @@ def decode(
         tree_mask: [T] masks of 64 bits that replace `causal`: a query sees every older key, and
             its sequence's new token i if bit i is set.
         out: [T, H, latent], written in place.
+        shared_prefix: so many leading tokens lie on the same pages in every sequence, before its new ones, and
+            are then read once for all. `step.shared_prefix` has it.
+        batch_invariant: makes a sequence's results the same to the bit, whatever else is in the batch.
+        fp8_queries: on an `fp8` cache, lets the queries be rounded to fp8 where that is quicker.
 
     Returns:
         `out` in the queries' dtype, and float32 `lse [T, H]`, the natural log of the sum of
         exp(scale * score). A query that sees no key gives 0 and -inf.
     """
     pool, scale, causal = pool_of(cache), checks.real(scale, "scale"), bool(causal) and tree_mask is None
+    prefix, invariant, rounds = checks.count(shared_prefix, "shared_prefix"), bool(batch_invariant), bool(fp8_queries)
+    if prefix and invariant:
+        raise ValueError(f"shared_prefix: expected 0 if batch_invariant, as it depends on the batch, got {prefix}")
+    if rounds and pool.format.name != "fp8":
+        raise ValueError(f"fp8_queries: expected False, since the cache's format is {pool.format.name}, got True")
     layouts, addresses = arrays.glance(q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, out)
-    key = (layouts, causal, options.portable) if layouts and not options.debug else None
+    repeats = layouts and not (prefix or options.debug)
+    key = (layouts, causal, invariant, rounds, options.portable) if repeats else None
     if (earlier := pool.decodes.get(key)) and (results := earlier.again(addresses, scale, out)):
         return results  # type: ignore[no-any-return]
 
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", pool.latent_dim))
     rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
     given = checks.output(out, "out", q.dtype, q.shape)
-    table = arrays.integers(block_table, "block_table", 2, lenient=True)
-    lens = arrays.integers(seq_lens, "seq_lens")
-    totals = None if cu_q_lens is None else arrays.integers(cu_q_lens, "cu_q_lens")
-    masks = None if tree_mask is None else arrays.bit_masks(tree_mask, "tree_mask")
+    paging = Paging.read(block_table, seq_lens, cu_q_lens, tree_mask)
 
-    side = Side(
-        {
-            "q_latent": q,
-            "q_rope": rope,
-            "cache": pool.latent,
-            "out": given,
-            "block_table": table,
-            "seq_lens": lens,
-            "cu_q_lens": totals,
-            "tree_mask": masks,
-        }
-    )
-    with side:
-        check_metadata(side, pool, q.shape[0], table, lens, totals, masks)
-        result = given or side.empty(q.shape, q.dtype)
-        lse = side.empty(q.shape[:2], "float32")
+    with Side({"q_latent": q, "q_rope": rope, "cache": pool.latent, "out": given, **paging._asdict()}) as side:
+        paging.check(side, pool, q.shape[0], "q_latent")
+        if prefix:
+            paging.check_prefix(side, pool, q.shape[0], prefix)
+        result, lse = given or side.empty(q.shape, q.dtype), side.empty(q.shape[:2], "float32")
+        arguments = side, q, rope, pool, *paging, scale, causal, result, lse
         if side.on_host:
-            reference.decode(
-                q.numpy(), rope.numpy(), pool, table, lens, totals, masks, scale, causal, result.numpy(), lse.numpy()
-            )
-        else:
-            call = cuda.decode(side, q, rope, pool, table, lens, totals, masks, scale, causal, result, lse)
-            if call and key and not earlier:
-                if len(pool.decodes) >= _MOST_LAYOUTS:
-                    pool.decodes.clear()
-                call.repeat, pool.decodes[key] = Repeat(side, result, lse), call
+            reference.decode(q.numpy(), rope.numpy(), pool, *paging, scale, causal, result.numpy(), lse.numpy())
+        elif prefix:
+            cuda.decode_on_prefix(*arguments, prefix=prefix, fp8_queries=rounds)
+        elif (call := cuda.decode(*arguments, invariant=invariant, fp8_queries=rounds)) and key and not earlier:
+            if len(pool.decodes) >= _MOST_LAYOUTS:
+                pool.decodes.clear()
+            call.repeat, pool.decodes[key] = Repeat(side, result, lse), call
         return out if given else side.result(result), side.result(lse)
-
-
-def check_metadata(
-    side: Side,
-    pool: Pool,
-    tokens: int,
-    table: Integers,
-    lens: Integers,
-    totals: Integers | None,
-    masks: Integers | None,
-    name: str = "q_latent",
-) -> None:
-    batch = checks.batch(table, lens, totals)
-    if totals is None:
-        if tokens % batch if batch else tokens:
-            raise ValueError(
-                f"{name}: expected as many tokens for each of {batch} sequences, or cu_q_lens, got {tokens}"
-            )
-        most_queries = tokens // batch if batch else 0
-    else:
-        values = checks.known(side, totals, "cu_q_lens")
-        most_queries = 0 if values is None else checks.totals(values, "cu_q_lens", tokens).max(initial=0)
-    if masks is not None:
-        checks.shape(masks, "tree_mask", (tokens,))
-        if most_queries > LARGEST_TREE:
-            raise ValueError(f"tree_mask: expected at most {LARGEST_TREE} new tokens a sequence, got {most_queries}")
-    checks.sequences(side, table, lens, pool.page_size, pool.num_pages)

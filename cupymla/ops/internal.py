@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from ..arrays import Array, Integers, Side
 from ..cuda import cublas
 from ..cuda import decode as cuda_decode
@@ -11,6 +9,7 @@ from ..cuda import indexer as cuda_indexer
 from ..cuda import rotary as cuda_rotary
 from ..cuda import sparse as cuda_sparse
 from ..cuda.replay import Recordings as Recordings
+from ..paging import Paging
 from ..pool import Pool
 from ..projections import KeyNorm, Rotary, Tokens
 from ..reference import decode as reference_decode
@@ -18,15 +17,6 @@ from ..reference import indexer as reference_indexer
 from ..reference import products
 from ..reference import rotary as reference_rotary
 from ..reference import sparse as reference_sparse
-
-
-class Paging(NamedTuple):
-    """Which keys a step's queries see."""
-
-    block_table: Integers
-    seq_lens: Integers
-    cu_q_lens: Integers
-    tree_mask: Integers | None
 
 
 def check_widths(side: Side, pool: Pool) -> None:

@@ -9,8 +9,8 @@ from ..arrays import Side
 from ..cache import PagedCache, pool_of
 from ..cuda import decode as cuda_decode
 from ..cuda import sparse as cuda
+from ..paging import Paging
 from ..reference import sparse as reference
-from .decode import check_metadata
 
 
 def select_top_k(scores: Any, k: int, *, lens: Any = None) -> Any:
@@ -60,17 +60,14 @@ def select_slots(
     queries = checks.floats(q, "q", ("tokens", "heads", pool.latent_dim))
     checks.count(queries.shape[1], "q's heads", 1)
     of_heads = checks.floats(weights, "weights", queries.shape[:2], "float32")
-    table, lens = arrays.integers(block_table, "block_table", 2, lenient=True), arrays.integers(seq_lens, "seq_lens")
-    totals = None if cu_q_lens is None else arrays.integers(cu_q_lens, "cu_q_lens")
-    masks = None if tree_mask is None else arrays.bit_masks(tree_mask, "tree_mask")
-    metadata = {"block_table": table, "seq_lens": lens, "cu_q_lens": totals, "tree_mask": masks}
-    with Side({"q": queries, "weights": of_heads, "cache": pool.latent, **metadata}) as side:
-        check_metadata(side, pool, queries.shape[0], table, lens, totals, masks, "q")
+    paging = Paging.read(block_table, seq_lens, cu_q_lens, tree_mask)
+    with Side({"q": queries, "weights": of_heads, "cache": pool.latent, **paging._asdict()}) as side:
+        paging.check(side, pool, queries.shape[0], "q")
         out = side.empty((queries.shape[0], k), "int32")
         if side.on_host:
-            reference.select_slots(queries.numpy(), of_heads.numpy(), pool, table, lens, totals, masks, out.numpy())
+            reference.select_slots(queries.numpy(), of_heads.numpy(), pool, *paging, out.numpy())
         else:
-            cuda.select_slots(side, queries, of_heads, pool, table, lens, totals, masks, out)
+            cuda.select_slots(side, queries, of_heads, pool, *paging, out)
         return side.result(out)
 
 
@@ -89,5 +86,5 @@ def sparse_decode(
         if side.on_host:
             reference.sparse_decode(q.numpy(), rope.numpy(), pool, chosen, scale, result.numpy(), lse.numpy())
         else:
-            cuda_decode.decode(side, q, rope, pool, chosen, None, None, None, scale, False, result, lse)
+            cuda_decode.decode(side, q, rope, pool, chosen, None, None, None, scale, False, result, lse, sparse=True)
         return out if given else side.result(result), side.result(lse)

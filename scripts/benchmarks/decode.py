@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import numpy as np
 import torch
 
 import cupymla
@@ -26,6 +29,27 @@ CASES = (
     "4,128,2,1024",
 )
 """Batch, heads, new tokens, length. `skew` is one sequence of 131,072 tokens among others of 512."""
+PREFIX_CASES = ("64,16,32768,512",)
+"""Batch, heads, shared tokens, and those of each sequence's own."""
+
+
+def _sweep() -> Iterator[str]:
+    random = np.random.default_rng(0)
+    for index in range(40):
+        batch, heads = round(2 ** random.uniform(0, 8)), (4, 8, 16, 20, 32, 40, 64, 128)[index % 8]
+        new, median = random.choice([1, 1, 1, 2, 3, 4, 5, 8]), 2 ** random.uniform(8, min(15, 19 - math.log2(batch)))
+        yield f"{batch},{heads},{new},~{median:.0f},{random.choice(['bfloat16', 'float16'])}"
+
+
+SWEEP_CASES = tuple(_sweep())
+"""As CASES, with a dtype. Lengths are log-normal, around the median after the tilde."""
+
+
+def _lengths(text: str, batch: int, queries: int) -> list[int]:
+    if text.startswith("~"):
+        drawn = np.random.default_rng(int(text[1:])).lognormal(math.log(int(text[1:])), 0.8, batch)
+        return [max(round(each), queries) for each in drawn]
+    return [131072] + [512] * (batch - 1) if text == "skew" else [int(text)] * batch
 
 
 def assert_near(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: float = 0.01) -> None:
@@ -35,12 +59,12 @@ def assert_near(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: flo
 
 
 class Workload:
-    """Random bfloat16 rows on shuffled pages, in enough copies to defeat L2."""
+    """Random rows on shuffled pages, in enough copies to defeat L2."""
 
     def __init__(self, case: str, page_size: int = 64, latent: int = LATENT, rope: int = ROPE) -> None:
-        *counts, length = case.split(",")
+        *counts, length, dtype = f"{case},bfloat16".split(",")[:5]
         self.batch, self.heads, self.queries = map(int, counts)
-        self.lengths = [131072] + [512] * (self.batch - 1) if length == "skew" else [int(length)] * self.batch
+        self.lengths = _lengths(length, self.batch, self.queries)
         self.page_size, self.latent = page_size, latent
         self.page_counts = [-(-each // page_size) for each in self.lengths]
         self.pages = torch.randperm(sum(self.page_counts), dtype=torch.int32)
@@ -48,7 +72,7 @@ class Workload:
         self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32, device="cuda")
         self.cu_q_lens = self.queries * torch.arange(self.batch + 1, dtype=torch.int32, device="cuda")
 
-        normal, width = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16), latent + rope
+        normal, width = functools.partial(torch.randn, device="cuda", dtype=getattr(torch, dtype)), latent + rope
         self.q = 2 * normal(self.batch * self.queries, self.heads, width)  # so that the softmax is far from uniform
         cached = 2 * width * sum(self.lengths)
         self.copies = [normal(len(self.pages), page_size, width) for _ in range(timing.copies(cached))]
@@ -67,7 +91,28 @@ class Workload:
             assert_near(name, out[index], scores.softmax(-1) @ rows[:, : self.latent], tolerance)
 
 
-def ours(work: Workload, pool: torch.Tensor) -> Callable[[], torch.Tensor]:
+class Portable(Workload):
+    """For the kernels that any GPU from sm_80 up runs."""
+
+
+class SharedPrefix(Workload):
+    """Every sequence's table starts with the first one's pages."""
+
+    def __init__(self, case: str) -> None:
+        batch, heads, self.prefix, own = map(int, case.split(","))
+        super().__init__(f"{batch},{heads},1,{own + self.prefix // batch}")  # as many rows
+        shared = self.table[:, own // 64 :].flatten().expand(batch, -1)
+        self.table = torch.cat([shared, self.table[:, : own // 64]], 1)
+        self.lengths, self.page_counts = [self.prefix + own] * batch, [self.table.shape[1]] * batch
+        self.pages = self.table.flatten().cpu()
+        self.seq_lens.fill_(self.prefix + own)
+        self.flop = 2 * sum(self.lengths) * heads * (2 * LATENT + ROPE)
+
+    def ours(self, pool: torch.Tensor) -> Callable[[], torch.Tensor]:
+        return ours(self, pool, shared_prefix=self.prefix)
+
+
+def ours(work: Workload, pool: torch.Tensor, **keywords: Any) -> Callable[[], torch.Tensor]:
     cache = cupymla.PagedCache.from_rows(pool, latent_dim=work.latent)
     q_latent, q_rope = work.q[..., : work.latent], work.q[..., work.latent :]
-    return lambda: cupymla.decode(q_latent, q_rope, cache, work.table, work.seq_lens, scale=SCALE)[0]
+    return lambda: cupymla.decode(q_latent, q_rope, cache, work.table, work.seq_lens, scale=SCALE, **keywords)[0]

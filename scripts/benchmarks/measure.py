@@ -14,7 +14,7 @@ from rich.progress import track
 
 import cupymla
 
-from . import decode, overheads, peers, prefill, prolog, sampling, sparse, timing
+from . import decode, models, overheads, peers, prefill, prolog, sampling, sparse, timing
 from .report import Results
 
 Row = dict[str, Any]
@@ -57,9 +57,9 @@ def _race(work: Any, ours: Callable[..., Any], others: dict[str, Callable[..., A
 
 def _decode_variations(case: str) -> dict[str, float]:
     works = {name: decode.Workload(case, **changes) for name, changes in VARIATIONS.items()}
-    times = timing.microseconds({name: _checked(name, work, decode.ours) for name, work in works.items()})
-    with _portable():
-        return times | timing.microseconds({"portable": _checked("portable", works["pages of 64"], decode.ours)})
+    calls = {name: _checked(name, work, decode.ours) for name, work in works.items()}
+    invariant = functools.partial(decode.ours, batch_invariant=True)
+    return timing.microseconds(calls | {"batch-invariant": _checked("invariant", works["pages of 64"], invariant)})
 
 
 def _decode_formats(case: str) -> dict[str, float]:
@@ -89,6 +89,9 @@ def _prolog_variations(case: str) -> dict[str, float]:
 
 RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "decode": (decode.CASES, decode.Workload, decode.ours),
+    "decode_sweep": (decode.SWEEP_CASES, decode.Workload, decode.ours),
+    "decode_portable": (decode.CASES, decode.Portable, decode.ours),
+    "shared_prefix": (decode.PREFIX_CASES, decode.SharedPrefix, decode.SharedPrefix.ours),
     "decode_fp8": (sparse.FP8_CASES, sparse.Fp8, sparse.Fp8.ours),
     "sparse": (sparse.SPARSE_CASES, sparse.Sparse, sparse.Sparse.ours),
     "top_k": (sparse.TOP_K_CASES, sparse.TopK, sparse.TopK.ours),
@@ -116,8 +119,8 @@ COMPARISONS: dict[str, tuple[Sequence[str], Callable[[str], dict[str, float]]]] 
 
 
 def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Path | None) -> Results:
-    if unknown := set(ops or ()) - {*RACES, *COMPARISONS, "host"}:
-        raise SystemExit(f"--op: expected some of {', '.join([*RACES, *COMPARISONS, 'host'])}, got {unknown}")
+    if unknown := set(ops or ()) - {*RACES, *COMPARISONS, "models", "host"}:
+        raise SystemExit(f"--op: expected some of {', '.join([*RACES, *COMPARISONS, 'models', 'host'])}, got {unknown}")
     others = peers.find(peer_folder)
     print(f"{torch.cuda.get_device_name()}; peers: {', '.join(sorted({n for each in others.values() for n in each}))}")
     results: Results = {
@@ -133,9 +136,12 @@ def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Pat
         torch.manual_seed(0)
         if op in RACES:
             _, workload, ours = RACES[op]
-            results["rows"].append({"op": op, "case": case, **_race(workload(case), ours, others[workload])})
+            with _portable() if workload is decode.Portable else contextlib.nullcontext():
+                results["rows"].append({"op": op, "case": case, **_race(workload(case), ours, others[workload])})
         else:
             results["comparisons"].setdefault(op, {})[case] = COMPARISONS[op][1](case)
+    if not ops or "models" in ops:
+        results["models"] = models.table()
     if not ops or "host" in ops:
         cold, warm = overheads.first_call_seconds()
         host = {f"eager decode, {name} arrays (µs)": overheads.eager_call_us(name) for name in ("CuPy", "torch")}

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .decode import LATENT, ROPE, SCALE, Workload
+from .decode import LATENT, ROPE, SCALE, Portable, SharedPrefix, Workload
 from .prefill import NOPE, VALUE, Attention, Call, Merge, Prefill
 from .prolog import Layer, Prolog, in_torch
 from .sampling import TEMPERATURE, Accept, Sample, Softmax
@@ -137,7 +137,9 @@ def _flashinfer_plan(work: Workload) -> Any:
     import flashinfer
 
     scratch = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
-    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(scratch, backend="fa3")
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(
+        scratch, backend="fa2" if isinstance(work, Portable) else "fa3"
+    )
     cu_pages = torch.tensor([0, *work.page_counts]).cumsum(0).int().cuda()
     geometry = work.heads, LATENT, ROPE, work.page_size
     wrapper.plan(
@@ -201,12 +203,14 @@ def find(folder: Path | None) -> dict[type, dict[str, Callable[..., Call]]]:
         found[Prefill]["torch with FA3"] = _fa3_prefill
     if importlib.util.find_spec("flashinfer"):
         found[Workload]["FlashInfer"], found[Merge]["FlashInfer"] = _flashinfer, _flashinfer_merge
+        found[Portable]["FlashInfer fa2"] = _flashinfer
         for workload, call in (
             (Softmax, _flashinfer_softmax),
             (Sample, _flashinfer_sample),
             (Accept, _flashinfer_accept),
         ):
             found[workload]["FlashInfer"] = call
+    found[SharedPrefix] = found[Workload]
     found[Attention]["cuDNN"] = _cudnn_attention
     found[Prolog]["torch.compile"] = functools.partial(Prolog.theirs, function=_compiled(in_torch))
     found[Prolog]["torch"] = Prolog.theirs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +37,19 @@ def _race(rows: list[dict[str, Any]]) -> Table:
     return table if peers else [line[:-1] for line in table]
 
 
-def _comparison(cases: dict[str, dict[str, float]]) -> Table:
+def _comparison(cases: dict[str, dict[str, float]], show: Callable[[float], str] = _time) -> Table:
     header = ["case", *next(iter(cases.values()))]
-    return [header, *([case, *map(_time, times.values())] for case, times in cases.items())]
+    return [header, *([case, *map(show, times.values())] for case, times in cases.items())]
 
 
 def tables(results: Results) -> dict[str, Table]:
     """Each with its header first."""
     made = {row["op"]: _race(_rows(results, row["op"])) for row in results["rows"]}
     made |= {name: _comparison(cases) for name, cases in results.get("comparisons", {}).items()}
+    if "models" in results:
+        made["models"] = _comparison(
+            results["models"], lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        )
     if "host" in results:
         made["host"] = [["what", "cost"], *([name, f"{value:.3g}"] for name, value in results["host"].items())]
     return made

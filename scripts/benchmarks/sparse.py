@@ -35,6 +35,8 @@ def _stored(rows: torch.Tensor, format: str) -> torch.Tensor:
 class Stored:
     """A decode case in any format."""
 
+    fp8_queries = False
+
     def __init__(self, case: str, format: str) -> None:
         self.paged, self.format = decode.Workload(case), format
         rows = self.paged.copies[0]
@@ -46,14 +48,18 @@ class Stored:
 
     def ours(self, pool: torch.Tensor) -> Call:
         paged, cache = self.paged, cupymla.PagedCache.from_rows(pool, format=self.format)
-        q_latent, q_rope = paged.q.split([LATENT, ROPE], -1)
-        return lambda: cupymla.decode(q_latent, q_rope, cache, paged.table, paged.seq_lens, scale=SCALE)[0]
+        arguments = *paged.q.split([LATENT, ROPE], -1), cache, paged.table, paged.seq_lens
+        return lambda: cupymla.decode(*arguments, scale=SCALE, fp8_queries=self.fp8_queries)[0]
 
     def check(self, name: str, out: torch.Tensor) -> None:
-        self.paged.check(name, out, 0.15 if name == "FlashMLA" else 0.01)  # which rounds queries and weights to fp8
+        self.paged.check(name, out, 0.15 if self.fp8_queries else 0.01)
 
 
 class Fp8(Stored):
+    """The peer rounds queries and weights to fp8, so we may round the queries."""
+
+    fp8_queries = True
+
     def __init__(self, case: str) -> None:
         super().__init__(case, "fp8")
 

@@ -1,0 +1,68 @@
+"""Which keys a step's queries see: the metadata of `decode`, `select_slots` and a layer, and its checks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from . import arrays, checks
+from .arrays import Integers, Side
+from .pool import Pool
+from .trees import LARGEST_TREE
+
+
+class Paging(NamedTuple):
+    block_table: Integers
+    seq_lens: Integers
+    cu_q_lens: Integers | None
+    tree_mask: Integers | None
+
+    @classmethod
+    def read(cls, block_table: object, seq_lens: object, cu_q_lens: object, tree_mask: object) -> Paging:
+        return cls(
+            arrays.integers(block_table, "block_table", 2, lenient=True),
+            arrays.integers(seq_lens, "seq_lens"),
+            None if cu_q_lens is None else arrays.integers(cu_q_lens, "cu_q_lens"),
+            None if tree_mask is None else arrays.bit_masks(tree_mask, "tree_mask"),
+        )
+
+    def check(self, side: Side, pool: Pool, tokens: int, name: str) -> None:
+        """For that many tokens in the argument `name`, as far as the values are known."""
+        batch = checks.batch(self.block_table, self.seq_lens, self.cu_q_lens)
+        if self.cu_q_lens is None and (tokens % batch if batch else tokens):
+            raise ValueError(
+                f"{name}: expected as many tokens for each of {batch} sequences, or cu_q_lens, got {tokens}"
+            )
+        new = self._new_tokens(side, tokens)
+        if self.tree_mask is not None:
+            checks.shape(self.tree_mask, "tree_mask", (tokens,))
+            if new is not None and (most := new.max(initial=0)) > LARGEST_TREE:
+                raise ValueError(f"tree_mask: expected at most {LARGEST_TREE} new tokens a sequence, got {most}")
+        checks.sequences(side, self.block_table, self.seq_lens, pool.page_size, pool.num_pages)
+
+    def check_prefix(self, side: Side, pool: Pool, tokens: int, prefix: int) -> None:
+        """The first sequence, and every one that has queries, must start with the same `prefix` older tokens."""
+
+        def at_most(limit: int, why: str) -> None:
+            if prefix > limit:
+                raise ValueError(f"shared_prefix: expected at most {limit}, {why}, got {prefix}")
+
+        at_most(checks.table_capacity(self.block_table, pool.page_size), "what a row of block_table holds")
+        new = self._new_tokens(side, tokens)
+        if new is None or not new.size:
+            return
+        rows = np.union1d([0], np.flatnonzero(new))
+        if (lengths := checks.known(side, self.seq_lens, "seq_lens")) is not None:
+            at_most((lengths - new)[rows].min(), "the fewest tokens before new ones")
+        if (table := checks.known(side, self.block_table, "block_table")) is not None:
+            pages = table[rows, : prefix // pool.page_size]
+            for column, row in np.argwhere((pages != pages[0]).T)[:1]:
+                at_most(column * pool.page_size, f"where sequences 0 and {rows[row]} part")
+
+    def _new_tokens(self, side: Side, tokens: int) -> np.ndarray | None:
+        if self.cu_q_lens is None:
+            batch = self.seq_lens.shape[0]
+            return np.full(batch, tokens // max(batch, 1))
+        totals = checks.known(side, self.cu_q_lens, "cu_q_lens")
+        return None if totals is None else checks.totals(totals, "cu_q_lens", tokens)
