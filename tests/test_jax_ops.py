@@ -66,6 +66,18 @@ def test_ragged_steps_and_trees(rng, device):
 
 
 @both_sides
+@pytest.mark.parametrize("keywords", [{"shared_prefix": 128}, {"batch_invariant": True}], ids=str)
+def test_keywords_reach_decode(rng, device, keywords, monkeypatch):
+    batch = Batch(Place("cpu"), rng, [200, 140])
+    batch.table[1, :2], batch.rows[1][:128] = batch.table[0, :2], batch.rows[0][:128]
+    cache, (*q, table, lengths) = jax_ops.PagedCache.from_parts(*stored(batch, device)), arguments(batch, device)
+    seen, plain = {}, cupymla.decode
+    monkeypatch.setattr(cupymla, "decode", lambda *given, **named: seen.update(named) or plain(*given, **named))
+    batch.assert_right(jax_ops.decode(*q, cache, table, lengths, scale=batch.scale, **keywords))
+    assert {name: seen[name] for name in keywords} == keywords
+
+
+@both_sides
 @pytest.mark.parametrize("causal", [True, False])
 def test_attention_under_vmap(rng, device, causal):
     q, k, v = (rng.standard_normal(shape).astype(BF16) for shape in ((2, 9, 3, 192), (2, 80, 3, 192), (2, 80, 3, 128)))

@@ -1,6 +1,7 @@
 """The custom operators, compiled and captured, against the plain calls."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -23,6 +24,14 @@ from cupymla import torch_ops  # noqa: E402
 def fresh_compiler():
     torch._dynamo.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def addresses(monkeypatch):
+    """Of the caches' memory, as the operators that ran were given it."""
+    seen, cache_at = set(), cupymla.borrowed.cache_at
+    monkeypatch.setattr(cupymla.borrowed, "cache_at", lambda *given: seen.update(given[1]) or cache_at(*given))
+    return seen
 
 
 def compiled(function, backend="aot_eager", **settings):
@@ -51,6 +60,7 @@ def calls(device):
     q, q_rope = random(device, 4, 16, 576).split([512, 64], -1)
     rows, rope = random(device, 3, 576).split([512, 64], -1)
     table, lens, totals = put([[2, 0], [3, 1]]), put([70, 9]), put([0, 3, 4])
+    forked = put([[2, 0], [2, 1]])
     masks, slots = put([1, 3, 5, 1], torch.int64), put([[5, -1, 200], [1, 2, 3], [9, 9, 0], [-1, -1, -1]])
     heads, kv, w_uk = random(device, 4, 16, 128), random(device, 7, 16, 2, 128), random(device, 16, 128, 512) / 16
     lse, out = random(device, 4, 16, dtype=torch.float32), random(device, 16, 4, 512).transpose(0, 1)
@@ -69,6 +79,8 @@ def calls(device):
         "decode, lists": lambda m: m.decode(
             q, q_rope, cache, [[2, 0], [3, 1]], (70, 9), scale=0.1, tree_mask=[1, 2**64 - 1, 1, 2]
         ),
+        "decode, prefix": lambda m: m.decode(q, q_rope, cache, forked, lens + 58, scale=0.1, shared_prefix=64),
+        "decode, invariant": lambda m: m.decode(q, q_rope, cache, table, lens, scale=0.1, batch_invariant=True),
         "sparse_decode": lambda m: m.sparse_decode(q, q_rope, cache, slots, scale=0.1),
         "attention": lambda m: m.attention(heads, kv[:, :, 0], kv[:, :, 1], totals, [0, 2, 7], scale=0.1, causal=False),
         "merge_states": lambda m: m.merge_states(q, lse, out, -lse, cu_q_lens=totals, ops=[1, 2]),
@@ -162,19 +174,17 @@ def overwrite(cache, rows, q, table, lens, out):
 
 @both_sides
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_writes_are_kept_in_order_and_in_place(device, backend, monkeypatch):
+def test_writes_are_kept_in_order_and_in_place(device, backend, addresses):
     pool = torch.zeros(3, 2, 64, 512, dtype=torch.bfloat16, device=device)
     cache, out = torch_ops.PagedCache.from_rows(pool[:, 1]), pool.new_zeros(1, 32, 512)
     table, lens = torch.tensor([[2]], device=device), torch.tensor([1], device=device)
-    seen, cache_at = set(), cupymla.borrowed.cache_at
-    monkeypatch.setattr(cupymla.borrowed, "cache_at", lambda *given: seen.add(given[1]) or cache_at(*given))
     got = compiled(overwrite, backend)(cache, pool.new_ones(1, 512), pool.new_zeros(1, 16, 512), table, lens, out)
     assert_close(got, 1 + 8 * 2 + 64 * 3)
     assert_close(out, np.repeat([0, 3], 16)[:, None])
     assert_close(pool[2, 1, 0], 4)
     assert pool.float().sum() == 4 * 512
     if backend == "inductor":  # aot_eager copies whatever is written
-        assert seen == {(pool.data_ptr(),)}
+        assert addresses == {pool.data_ptr()}
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -293,7 +303,7 @@ def test_one_compilation_serves_every_layer_and_size(saved):
 
 
 @both_sides
-def test_a_whole_step_in_inductor(saved, device):
+def test_a_whole_step_in_inductor(saved, device, addresses):
     """On a GPU, in the compiler's own CUDA graphs, of which the prompts must stay out."""
     (ours, manager), (plain, plain_manager) = stacks(saved, "DeepSeek-V3", (0, 1), device, "fp8_grouped")
 
@@ -303,13 +313,16 @@ def test_a_whole_step_in_inductor(saved, device):
 
     run = compiled(step, "inductor", mode="reduce-overhead" if device == "cuda" else None)
     fixed = [each.fixed_step(2, 2, 128) for each in (manager, plain_manager)]
-    for number, turn in enumerate([{"a": 66, "b": 2}, {"a": 2, "b": 66}] + [{"a": 1, "b": 1}] * 4):
+    prompts = [{"a": 66, "b": 2}, {"a": 2, "b": 66}, {"a": 1, "b": 67}]  # a graph replays at its third call
+    for number, turn in enumerate(prompts + [{"a": 1, "b": 1}] * 4):
         x, seeds = random(device, sum(turn.values()), 160), torch.tensor([number, 9], device=device)
         into = fixed if len(x) == 2 else (None, None)
+        addresses.clear()
         got = run(torch_ops, ours, x, manager.advance(turn, into=into[0]), seeds)
-        want = step(cupymla, plain, x, plain_manager.advance(turn, into=into[1]), seeds)
-        assert_same(got, want)
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] or device == "cpu"
+        assert_same(got, step(cupymla, plain, x, plain_manager.advance(turn, into=into[1]), seeds))
+        for each, key in itertools.product((manager, plain_manager), "ab" if turn in prompts[:2] else ""):
+            each.free(key)
+    assert addresses == ({block.cache.latent.data_ptr() for block in ours} if device == "cpu" else set())
 
 
 @pytest.mark.gpu
@@ -363,6 +376,8 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=message):
             torch_ops.decode(arguments[0], None, arguments[1], [[0]], arguments[2], scale=1)
+    with pytest.raises(ValueError, match="shared_prefix: expected 0 if batch_invariant"):
+        torch_ops.decode(q, None, cache, [[0]], [2], scale=1, shared_prefix=1, batch_invariant=True)
     with pytest.raises(ValueError, match="slots: expected values under 4"):
         compiled(lambda rows: cache.write(rows, None, [0, 4]))(q[0])
     assert not cache.latent.any()

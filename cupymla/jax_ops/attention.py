@@ -42,17 +42,19 @@ def _words(tree_mask: Any) -> Any:
 
 def decode(
     q_latent: Any, q_rope: Any, cache: PagedCache, block_table: Any, seq_lens: Any, *, scale: float,
-    cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None,
+    cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None, shared_prefix: int = 0,
+    batch_invariant: bool = False,
 ) -> tuple[jax.Array, jax.Array]:  # fmt: skip
     """`cupymla.decode`. `tree_mask` may also be uint32 [T, 2], with the low word first."""
     q_latent, q_rope, table, lens, totals, words = callbacks.operands(
         q_latent=q_latent, q_rope=q_rope, block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens,
         tree_mask=_words(tree_mask),
     )  # fmt: skip
-    settings = {"scale": checks.real(scale, "scale"), "causal": bool(causal)}
+    settings = {"scale": checks.real(scale, "scale"), "causal": bool(causal), "batch_invariant": bool(batch_invariant)}
     masks = None if words is None else np.zeros(len(words), np.uint64)
     given = q_latent, q_rope, model_of(cache), table, lens
     callbacks.check(cupymla.decode, "q_latent", *given, cu_q_lens=totals, tree_mask=masks, **settings)
+    settings["shared_prefix"] = checks.count(shared_prefix, "shared_prefix")  # whose other checks need the lengths
     return _decode(q_latent, q_rope, cache, table, lens, totals, words, tuple(settings.items()))  # type: ignore[no-any-return]
 
 

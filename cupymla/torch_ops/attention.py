@@ -28,11 +28,9 @@ def _decode(
     cu_q_lens: Tensor | None, tree_mask: Tensor | None, scale: Number, causal: bool, shared_prefix: int,
     batch_invariant: bool, out: Tensor,
 ) -> Tensor:  # fmt: skip
-    keywords: dict[str, Any] = {"shared_prefix": shared_prefix, "batch_invariant": batch_invariant}
-    keywords = {name: value for name, value in keywords.items() if value}
     return cupymla.decode(
         q_latent, q_rope, joined(memory, cache), block_table, seq_lens, scale=scale, cu_q_lens=cu_q_lens,
-        causal=causal, tree_mask=tree_mask, out=out, **keywords,
+        causal=causal, tree_mask=tree_mask, out=out, shared_prefix=shared_prefix, batch_invariant=batch_invariant,
     )[1]  # fmt: skip
 
 
