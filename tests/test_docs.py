@@ -51,6 +51,8 @@ def test_every_block_is_of_a_kind_that_is_tested(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_examples(place, page):
     program = "\n".join(blocks(page, "python"))
+    for library in re.findall(r"(?m)^(?:import|from) (torch|jax|transformers)\b", program):
+        pytest.importorskip(library)
     if place.on_gpu:
         program = program.replace('xp, device = np, "cpu"', 'import cupy\nxp, device = cupy, "cuda"')
     names = {}
