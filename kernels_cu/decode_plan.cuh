@@ -128,12 +128,8 @@ template <int KEYS> class Plan {
   }
 
  public:
-  // The planning warp reads 32 lengths at a time. Other threads can bring the later ones into L1 meanwhile,
-  // and all of a small table.
+  // The planning warp reads 32 lengths at a time. Other threads can bring the later ones into L1 meanwhile.
   static DEVICE void prefetch(const DecodeArgs& args) {
-    const u32 lines = ceil_div<u64>(args.table.width, 32), row = quotient(threadIdx.x, max(lines, 1));
-    if (!SPARSE && u64(lines) * args.batch <= 128 && lines && row < args.batch)
-      args.table.prefetch(row, (threadIdx.x - row * lines) * 32);
     if (threadIdx.x < args.batch && args.seq_lens.data) args.seq_lens.prefetch(threadIdx.x);
     if (threadIdx.x <= args.batch && args.cu_q_lens.data) args.cu_q_lens.prefetch(threadIdx.x);
   }

@@ -124,12 +124,11 @@ DEVICE void score(Shared& shared, const DecodeArgs& args, int first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       if (lane_id() % 4 == 0) shared.notes[note.index].factors[first_row + fragment_row(half)] = factors[half];
-    __syncwarp();
     note.advance();
     unsent = true;
   };
   const auto send_note = [&] {
-    shared.notes[note.index ^ 1].sent.arrive(unsent && lane_id() == 0);
+    shared.notes[note.index ^ 1].sent.arrive(unsent);
     unsent = false;
   };
 
@@ -197,7 +196,7 @@ DEVICE void mix(Shared& shared, const DecodeArgs& args, Source source, int first
       const float factors[2] = {received.factors[first_row + fragment_row(0)],
                                 received.factors[first_row + fragment_row(1)]};
       const bool matters = changes_any_row(factors);
-      received.read.arrive(lane_id() == 0);
+      received.read.arrive();
       ++count.notes;
       if (matters) scale_rows(out, factors);
     };
@@ -232,7 +231,7 @@ CLUSTERED_KERNEL decode_sm90(const __grid_constant__ DecodeArgs args, const __gr
 
   if (threadIdx.x == 0) {
     source.prepare();
-    for (Note& note : shared.notes) note.sent.init(4), note.read.init(8);
+    for (Note& note : shared.notes) note.sent.init(128), note.read.init(256);
   }
   publish_barriers<CLUSTER>();
   if (CLUSTER == 1 && warp == 6) source.warm_up();  // clusters wait for the tensor cores, not for memory

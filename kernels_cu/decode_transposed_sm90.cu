@@ -186,7 +186,7 @@ decode_transposed_sm90(const __grid_constant__ DecodeArgs args, const __grid_con
   publish_barriers<CLUSTER>();
   if (warp == 4) source.warm_up();
   if (warp != 12 + Source::PLANNER) await_earlier_kernels();  // which does so in Agenda::start
-  if (warp < 12) Plan<KEYS>::prefetch(args);
+  if (warp < 12 && !Snapshot::fits(args)) Plan<KEYS>::prefetch(args);
 
   if (warp < 4) {
     set_registers<SCORER_REGISTERS, REGISTERS>();

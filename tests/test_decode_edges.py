@@ -281,6 +281,7 @@ def test_working_memory_does_not_grow_with_length(place):
         tracemalloc.stop()
         return used
 
+    decode(*q, cache, table, [1], scale=1)  # the thread keeps its workspace
     assert peak(131072) <= 1.01 * peak(8192)
 
 

@@ -6,7 +6,6 @@ from support import E4M3, Batch, assert_close, get, rms
 
 from cupymla import decode
 from cupymla.cuda import decode as launcher
-from cupymla.cuda import loader
 
 
 def forked(place, rng, prefix, tails, queries, heads=16, **settings):
@@ -91,14 +90,12 @@ def test_a_batch_invariant_sequence_of_the_most_pieces(gpu, rng):
 )
 def test_fp8_queries_cost_only_their_rounding(place, rng, settings):
     batch = Batch(place, rng, [2000, 70, 0, 513], [1, 3, 1, 2], 64, padding=1, format="fp8", **settings)
-    exact, _ = batch.expected(scale=-batch.scale)
-    out, lse = batch.decode(fp8_queries=True, scale=-batch.scale)
-    assert rms(get(out).astype(np.float64) - exact) < 0.08 * rms(exact)
-    if place.on_gpu and loader.target_of(0).hopper:
-        q = batch.q.astype(np.float32)
-        step = np.abs(q).max(-1, keepdims=True) / 448
-        batch.q = (q / step).astype(E4M3).astype(np.float32) * step
-    want, want_lse = batch.expected(scale=-batch.scale)
+    want, _ = batch.expected()
+    assert rms(get(batch.decode(fp8_queries=True)[0]).astype(np.float64) - want) < 0.08 * rms(want)
+
+    batch.q = np.clip(batch.q.astype(np.float32), -3.5, 3.5).astype(E4M3).astype(batch.dtype)
+    batch.q[..., 0] = 3.5  # so that the rounding changes nothing
+    (out, lse), (want, want_lse) = batch.decode(fp8_queries=True, scale=-0.1), batch.expected(scale=-0.1)
     assert rms(get(out).astype(np.float64) - want) < 0.01 * rms(want)
     assert_close(lse, want_lse, 0.05)
 

@@ -129,6 +129,7 @@ def test_a_capture_survives_what_the_collector_frees(gpu, monkeypatch, thread):
         return decode(*arguments, scale=batch.scale)
 
     monkeypatch.setattr(Module, "build", building)
+    monkeypatch.setattr(Module, "built", property(lambda module: False, lambda module, value: None), raising=False)
     graph, result, _ = capture(calls, cupy.cuda.runtime.streamCaptureModeGlobal)
     replay(graph)
     assert collected and all(collected)
