@@ -115,16 +115,18 @@ class Sequence:
 
     def __call__(self, x, **extra):
         import torch
+        import transformers.masking_utils
 
         x, new = torch.tensor(x.astype(np.float32))[None].to(self.dtype), len(x)
         positions = self.length + torch.arange(new)[None]
         rotary = getattr(self.model.model, "rotary_emb", None)
+        mask = torch.full((1, 1, new, self.length + new), -torch.inf, dtype=self.dtype).triu(self.length + 1)
+        if hasattr(self.attention, "indexer") and hasattr(transformers.masking_utils, "build_attention_mask_from_topk"):
+            mask = torch.arange(self.length + new + 1)[None]  # from 5.26 on it takes running counts of tokens
         out, weights, *self.selection = self.attention(
             hidden_states=x,
             position_embeddings=rotary and rotary(x, positions),
-            attention_mask=torch.full((1, 1, new, self.length + new), -torch.inf, dtype=self.dtype).triu(
-                self.length + 1
-            ),
+            attention_mask=mask,
             position_ids=positions,
             past_key_values=self.cache,
             **extra,

@@ -105,7 +105,7 @@ def test_assisted_generation(device, name):
         signs = itertools.cycle([1, 1, -1])
         each.lm_head.register_forward_hook(lambda module, arguments, logits, signs=signs: logits * next(signs))
         each.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)
-    if name == "Kimi Linear":
+    if getattr(theirs, "_is_stateful", False):  # Kimi Linear, up to transformers 5.24
         for model, assistant in zip((ours, theirs), assistants, strict=True):
             with pytest.raises(ValueError, match="not supported with stateful models"):
                 generate(model, **given, assistant_model=assistant)
@@ -136,9 +136,9 @@ def test_other_ways_to_generate(device, settings):
 def test_sequences_packed_by_their_positions(device, name):
     (ours, theirs), ids = pair(name, device), prompts(device, 40, 40)["input_ids"]
     positions = torch.tensor([[*range(30), *range(10)], [*range(5, 45)]], device=device)
-    got, want = (model(ids, position_ids=positions, use_cache=False).logits for model in (ours, theirs))
-    assert_close(got, want, ATOL)
-    assert_close(got[0, 30:], theirs(ids[:1, 30:]).logits[0], ATOL)
+    got = ours(ids, position_ids=positions, use_cache=False).logits
+    for each in (slice(0, 1), slice(30)), (slice(0, 1), slice(30, 40)), slice(1, 2):
+        assert_close(got[each], theirs(ids[each], position_ids=positions[each]).logits, ATOL)
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3", "GLM-5"])
@@ -154,6 +154,10 @@ def test_the_cache_is_copied_repeated_cropped_masked_and_grown(device, name):
         yield model(ids[:, 67:330], past_key_values=cache).logits  # more than the spare pages hold
         mask = torch.ones_like(ids)
         mask[0, 325:330] = mask[1, 3:66] = mask[2, :330] = 0
+        shown_first = mask[:, :330, None].argsort(dim=1, descending=True, stable=True)
+        for streams in (getattr(layer, "compressed_states", {}) for layer in cache.layers):
+            # From 5.26 on, transformers finds its indexer's keys by their rank among the shown, but drops none.
+            streams.update({key: keys.take_along_dim(shown_first, 1) for key, keys in streams.items()})
         for end in (331, 332, 333):
             yield model(ids[:, end - 1 : end], mask[:, :end], past_key_values=cache).logits
         yield model(ids[:2, 70:72], past_key_values=spare).logits

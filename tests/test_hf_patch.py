@@ -1,9 +1,13 @@
 """What patching does to a model: its weights and memory, its undoing, and what it refuses."""
 
+import configparser
 import copy
 import gc
+import inspect
 import pickle
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 from checkpoints import whole
@@ -11,6 +15,7 @@ from support import assert_close
 from test_hf import ATOL, assert_same, device, generate, one_thread, pair, prompts, torch, transformers  # noqa: F401
 
 from cupymla.hf import patch, unpatch
+from cupymla.hf.versions import NEWEST, OLDEST
 
 # ruff: noqa: F811
 
@@ -185,6 +190,15 @@ def test_other_ways_to_call():
         assert_close(ours(ids).logits, want.logits, 0.1)
 
 
+def test_every_way_to_pass_the_cache():
+    (ours, theirs), ids = pair("DeepSeek-V3", "cpu"), prompts("cpu", 9)["input_ids"]
+    want = theirs.model(ids)[0]
+    for name in {"past_key_values", "cache"} & {"past_key_values", *inspect.signature(ours.model.forward).parameters}:
+        cache = transformers.DynamicCache(config=ours.config)
+        parts = [ours.model(part, **{name: cache})[0] for part in ids[:, :6].split(3, 1)]
+        assert_close(torch.cat([*parts, ours.model(ids[:, 6:], None, None, cache)[0]], 1), want, ATOL)
+
+
 def test_a_call_that_fails_leaves_the_cache_as_it_was():
     (ours, theirs), ids = pair("DeepSeek-V3", "cpu"), prompts("cpu", 300)["input_ids"]
     cache = ours(ids[:, :10]).past_key_values
@@ -261,3 +275,32 @@ def test_models_that_cannot_be_patched_are_left_alone():
         patch("deepseek-ai/DeepSeek-V3")
     with pytest.raises(ValueError, match="format: expected one of"):
         patch(whole("DeepSeek-V3"), format="int4")
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.2.0", "5.16.1", f"{NEWEST[0]}.{NEWEST[1] + 1}.0.dev0", "6.20.0"])
+def test_an_untested_version_of_transformers_is_refused(monkeypatch, version):
+    """Before any import that such a version could break."""
+    model = whole("DeepSeek-V3")
+    monkeypatch.setattr("cupymla.hf.versions.transformers.__version__", version)
+    monkeypatch.setitem(sys.modules, "cupymla.hf.model", None)
+    with pytest.raises(RuntimeError, match=f"transformers: expected a version from 5.17 to .*, got {version}"):
+        patch(model)
+
+
+def test_the_tested_versions_are_those_that_are_stated():
+    root, setup = Path(__file__).parents[1], configparser.ConfigParser()
+    setup.read(root / "setup.cfg")
+    oldest = f"{OLDEST[0]}.{OLDEST[1]}"
+    assert f"transformers>={oldest},<{NEWEST[0]}.{NEWEST[1] + 1}" in setup["options.extras_require"]["test"].split()
+    assert f"transformers {oldest} to {NEWEST[0]}.{NEWEST[1]}" in (root / "docs/transformers.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("part", "place"), [("model", 4), ("model", 2), ("model.layers.1.self_attn", 2)])
+def test_a_renamed_argument_is_refused(monkeypatch, part, place):
+    model = whole("DeepSeek-V3")
+    forward = type(model.get_submodule(part)).forward
+    parameters = list(inspect.signature(forward).parameters.values())
+    parameters[place] = parameters[place].replace(name="renamed")
+    monkeypatch.setattr(forward, "__signature__", inspect.Signature(parameters), raising=False)
+    with pytest.raises(TypeError, match=r"model: expected DeepseekV3\w+.forward to take .* got .*'renamed'"):
+        patch(model)

@@ -11,10 +11,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicIndexedLayer, DynamicLayer
+from transformers import cache_utils
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
 
 from ..blocks import Step
 from .pages import Pages, RowKind
+
+_SPARSE_LAYER = vars(cache_utils).get("DynamicIndexedLayer") or vars(cache_utils)["DynamicCompressedLayer"]
+"""Up to transformers 5.25, and from 5.26 on."""
 
 
 class Store:
@@ -162,7 +166,7 @@ def store_of(cache: object, kinds: Mapping[int, RowKind]) -> Store:
         raise ValueError(f"past_key_values: expected a cache of {max(kinds) + 1} layers, got {len(layers)}")
     store = Store(kinds)
     for index in kinds:
-        if type(layers[index]) not in (DynamicLayer, DynamicIndexedLayer, PagedLayer):
+        if type(layers[index]) not in (DynamicLayer, _SPARSE_LAYER, PagedLayer):
             raise ValueError(
                 f"past_key_values: expected a DynamicCache, got one of {type(layers[index]).__name__}s. Pages need no "
                 "static cache, and patch(model, format=...) quantises them"

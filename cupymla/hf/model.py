@@ -2,86 +2,44 @@
 
 from __future__ import annotations
 
-import inspect
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
 from transformers.masking_utils import create_recurrent_attention_mask
 
-from ..formats import format_named
 from ..models.config import Config
 from .attention import Attention
 from .batch import Batch, packed_lengths, read_mask
 from .cache import Store, store_of
+from .versions import check_attention, decoder_arguments
 
-Model = TypeVar("Model")
-_PATCH = "_cupymla_patch"
 _PREPARED_MASK = torch.empty((0, 0, 0, 0), dtype=torch.bool, device="cpu")
 """transformers takes four axes for a finished mask, and so builds none of [queries, keys] itself."""
+_NO_MASKS = dict.fromkeys(("full_attention", "deepseek_sparse_attention", "indexed_attention"))
+"""The same for the hybrid and the sparse families, which take finished masks by type of layer."""
 
 
-def patch(model: Model, *, format: str | None = None) -> Model:
-    """Run a transformers model's attention through cupymla, on paged latents. Returns the model itself.
-
-    `model(...)` and `model.generate(...)` are called as before. The weights stay where they are, and later changes
-    to them are seen. Patching again sets another format.
-
-    Args:
-        model: of a family that `MLALayer` takes, on the CPU or on GPUs.
-        format: of the cached rows, as in `PagedCache`; by default the model's dtype.
-    """
-    if format is not None:
-        format_named(format)
-    decoders = [each for each in _modules(model) if isinstance(each, PreTrainedModel) and _attention_modules(each)]
-    if not decoders:
-        if isinstance(model, PreTrainedModel):
-            Config(model.config.to_dict())  # which says what is wrong with the family
-        raise ValueError(f"model: expected a transformers model with MLA layers, got {type(model).__name__}")
-    patches = [_Patch(decoder, format) for decoder in decoders]
-    unpatch(model)
-    for decoder, each in zip(decoders, patches, strict=True):
-        each.apply(decoder)
-    return model
-
-
-def unpatch(model: Model) -> Model:
-    """Give the model its own attention back, if it is patched. Returns the model itself."""
-    for module in _modules(model):
-        if _PATCH in vars(module):
-            vars(module)[_PATCH].undo(module)
-    return model
-
-
-def _modules(model: object) -> list[torch.nn.Module]:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model: expected a transformers model, got {type(model).__name__}")
-    return list(model.modules())
-
-
-def _attention_modules(decoder: torch.nn.Module) -> dict[str, torch.nn.Module]:
+def attention_modules(decoder: torch.nn.Module) -> dict[str, torch.nn.Module]:
     layers = decoder._modules.get("layers")
     named = () if layers is None else layers.named_modules(prefix="layers")
     return {name: module for name, module in named if "kv_a_proj_with_mqa" in module._modules}
 
 
-class _Patch:
+class Patch:
     """Of one stack of layers. Making it checks the model and changes nothing."""
 
     def __init__(self, decoder: PreTrainedModel, format: str | None) -> None:
         Config(decoder.config.to_dict())
-        modules = _attention_modules(decoder)
-        for module in (decoder, *modules.values()):
-            if not (source := type(module).forward.__module__).startswith("transformers.models."):
-                raise TypeError(
-                    f"model: expected transformers' own {type(module).__name__}, got that of {source}. "
-                    "Load the model without trust_remote_code"
-                )
+        modules = attention_modules(decoder)
+        self._argument_names = decoder_arguments(decoder)
+        for module in modules.values():
+            check_attention(module)
         self._attentions = {name: Attention(module, name, format) for name, module in modules.items()}
         takes_selection = [each.bind().layer.needs_selection for each in self._attentions.values()]
         for each, wanted in zip(self._attentions.values(), takes_selection[1:], strict=False):
             each.hands_on_selection = wanted
-        self._argument_names = list(inspect.signature(type(decoder).forward).parameters)[1:]
+        self._is_sparse = any("indexer" in module._modules for module in modules.values())
         self._is_hybrid = "linear_attention" in (getattr(decoder.config, "layer_types", None) or ())
         self._drops_out = any(getattr(module, "attention_dropout", 0) for module in modules.values())
 
@@ -93,10 +51,9 @@ class _Patch:
             decoder.register_forward_pre_hook(self.before, with_kwargs=True),
             decoder.register_forward_hook(self.after, with_kwargs=True, prepend=True),
         )
-        setattr(decoder, _PATCH, self)
 
     def undo(self, decoder: PreTrainedModel) -> None:
-        for module in _attention_modules(decoder).values():
+        for module in attention_modules(decoder).values():
             if isinstance(attention := vars(module).get("forward"), Attention):
                 del module.forward
                 if attention.replaced:
@@ -105,7 +62,6 @@ class _Patch:
                 module._old_forward = attention.replaced or type(module).forward.__get__(module)
         for hook in self._hooks:
             hook.remove()
-        delattr(decoder, _PATCH)
 
     def _refuse(self, decoder: PreTrainedModel, given: dict[str, Any]) -> None:
         """What cannot work."""
@@ -120,6 +76,11 @@ class _Patch:
         if given.get("cu_seq_lens_q") is not None:
             raise ValueError("cu_seq_lens_q: expected None; pack sequences by position_ids, with use_cache=False")
 
+    def _cache_name(self, given: dict[str, Any]) -> str:
+        """A model that calls it `cache` still takes `past_key_values`, unless it is given both."""
+        is_new = "cache" in self._argument_names and ("cache" in given or "past_key_values" not in given)
+        return "cache" if is_new else "past_key_values"
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before(self, decoder: PreTrainedModel, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         given = dict(zip(self._argument_names, arguments, strict=False)) | keywords
@@ -127,9 +88,10 @@ class _Patch:
         inputs = [given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None]
         if len(inputs) != 1:
             return None  # which the model refuses itself
-        (rows, count), mask, cache = inputs[0].shape[:2], given.get("attention_mask"), given.get("past_key_values")
+        name = self._cache_name(given)
+        (rows, count), mask, cache = inputs[0].shape[:2], given.get("attention_mask"), given.get(name)
         if cache is None and _setting(decoder, given, "use_cache"):
-            cache = given["past_key_values"] = DynamicCache(config=decoder.config)
+            cache = given[name] = DynamicCache(config=decoder.config)
 
         running = decoder.config.num_hidden_layers  # which drafting by an early exit lowers
         kinds = {each.index: each.bind().rows for each in self._attentions.values() if each.index < running}
@@ -143,10 +105,10 @@ class _Patch:
             elif "flash" in str(decoder.config._attn_implementation) and len(packed_lengths(positions, rows)) > rows:
                 raise ValueError("use_cache: expected False for sequences that position_ids packs into a row, got True")
         given["cupymla_batch"] = Batch(store, read_mask(mask, rows, store.columns + count), lengths)
-        given["attention_mask"] = _PREPARED_MASK
+        given["attention_mask"] = dict(_NO_MASKS) if self._is_sparse else _PREPARED_MASK
         if self._is_hybrid:
             recurrent = create_recurrent_attention_mask(decoder.config, inputs[0], mask, cache)
-            given["attention_mask"] = {"full_attention": None, "linear_attention": recurrent}
+            given["attention_mask"] = _NO_MASKS | {"linear_attention": recurrent}
         return (), given
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
