@@ -78,9 +78,6 @@ struct Table {
   template <Reading HOW = SETTLED> DEVICE i64 at(i64 row, i64 column) const {
     return entries.at<HOW>(column, row * row_stride);
   }
-  DEVICE void prefetch(i64 row, i64 column) const {
-    prefetch_line(entries.data + row * row_stride + column * entries.stride);
-  }
 };
 
 DEVICE int lane_id() { return threadIdx.x % 32; }

@@ -98,7 +98,7 @@ template <int KEYS> class Plan {
     const u64 each = passes > working ? ceil_quotient(passes, working) : 1;
     const u32 part =
         each > 1 ? most_tiles : most<u32>(ceil_quotient(most_tiles, quotient(working, passes)), LEAST_SHARE);
-    if (each * (part + LEAD) > share + share / 32 + 1 + LEAD) return teams;
+    if (each * (part + LEAD) > share + min(share / 32, 8) + 1 + LEAD) return teams;
     share = int(each) * part;
     even_span = ceil_quotient(most_tiles, part) * part;
     return teams;

@@ -46,10 +46,9 @@ struct Source {
 
   DEVICE void fill(Ring<STAGES> stage) {
     if (!has_more()) return;
+    const Place place = args.find(pool, segment(), next_tile * KEYS + warp * OWN_ROWS + lane() % OWN_ROWS);
     const u32 lane = this->lane();
-    const int key = next_tile++ * KEYS + warp * OWN_ROWS + lane % OWN_ROWS;
-    const Place place = args.find(pool, segment(), key);
-    if (SPARSE && key + KEYS < segment().length) args.table.prefetch(segment().sequence, key + KEYS);
+    ++next_tile;
     const u32 present = __ballot_sync(ALL_LANES, place.exists());
     const auto row_of = [&](const Tensor& part) { return place.exists() ? part.at(place.page, place.row) : nullptr; };
 

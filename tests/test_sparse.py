@@ -85,6 +85,8 @@ def test_sparse_decode_in_every_format(place, rng, format):
         {"k": 0},
         {"k": 1, "page_size": 1},
         {"heads": 200, "page_size": 7},
+        {"heads": 128, "tokens": 150, "k": 300},
+        {"heads": 100, "dtype": "float16", "latent_dim": 256, "rope_dim": 32},
         {"dtype": "float16", "format": "fp8", "latent_dim": 256, "rope_dim": 32},
         {"dtype": "float16", "format": "fp8_grouped"},
         {"dtype": "float32", "format": "int8_grouped"},
