@@ -7,7 +7,7 @@ from . import inputs, loader
 from .inputs import INTEGERS
 from .loader import Module, Target
 
-THREADS = 256
+THREADS = 1024
 _ARGUMENTS = loader.Arguments(f"9q12q{INTEGERS}{INTEGERS}3q")
 
 
@@ -18,7 +18,7 @@ def module(
     alignment: int = 16,
     pairs: bool = False,
 ) -> Module:
-    lanes = min(1 << (max(width - 1, 0) // 16).bit_length(), 32)  # two octets each, to keep more loads in flight
+    lanes = min(1 << (max(width - 1, 0) // 8).bit_length(), 32)
     types = dict(zip(("A_T", "B_T", "OUT_T"), dtypes, strict=True))
     return loader.module(
         "merge.cu",
