@@ -20,12 +20,14 @@ def cost(place, call):
     """The least seconds of several calls, and the bytes that one takes."""
     pool, times = cupy.cuda.MemoryPool() if place.on_gpu else None, []
     with cupy.cuda.using_allocator(pool.malloc) if pool else np.errstate():
-        for _ in range(6 if pool else 1):
+        for _ in range(6 if pool else 3):
             start = time.perf_counter() if pool else time.process_time()
             call()
             if pool:
                 cupy.cuda.get_current_stream().synchronize()
             times.append((time.perf_counter() if pool else time.process_time()) - start)
+            if not pool and times[-1] > 2:  # beside which a pause of the garbage collector is nothing
+                break
         tracemalloc.start()
         call()
         size = tracemalloc.get_traced_memory()[1]
