@@ -1,6 +1,6 @@
 """The attention runtime for Multi-head Latent Attention models: CUDA kernels through CuPy, and NumPy without a GPU."""
 
-from .blocks import BlockManager, OutOfPages, Step
+from .blocks import BlockManager, OutOfPages
 from .cache import PagedCache
 from .models.layer import MLALayer
 from .ops.attention import attention
@@ -12,6 +12,7 @@ from .ops.prolog import PrologWeights, Queries, prolog, quantise_channels
 from .ops.sampling import Accepted, accept, sample, softmax
 from .ops.sparse import select_slots, select_top_k, sparse_decode
 from .settings import options
+from .steps import Step
 
 __version__ = "0.1.0.dev0"
 __all__ = [

@@ -13,9 +13,7 @@ from .arrays import Side
 from .cache import PagedCache, pool_of
 from .mirror import PageList
 from .steps import FixedStep, Growth, NewSteps, Step
-from .trees import LARGEST_TREE, Tree
-
-__all__ = ["LARGEST_TREE", "BlockManager", "OutOfPages", "Step"]
+from .trees import Tree
 
 
 class OutOfPages(RuntimeError):

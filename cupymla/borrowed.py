@@ -12,8 +12,12 @@ from .cache import PagedCache, pool_of
 
 
 def row_bytes(**settings: Any) -> tuple[int, dict[str, Any]]:
-    """The width of a fused row of a `PagedCache` with these keywords, and those with which `from_rows` reads it."""
-    sample = PagedCache(1, 1, **settings, device="cpu")
+    """`fused_row` of a `PagedCache` with these keywords."""
+    return fused_row(PagedCache(1, 1, **settings, device="cpu"))
+
+
+def fused_row(sample: PagedCache) -> tuple[int, dict[str, Any]]:
+    """The bytes of a row of a cache that made its own memory, and the keywords with which `from_rows` reads it."""
     names = "latent_dim", "format", "scale", "dtype"
     return pool_of(sample).latent.strides[1], {name: getattr(sample, name) for name in names}
 

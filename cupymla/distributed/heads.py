@@ -10,12 +10,9 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from .. import arrays, checks
 from ..arrays import Side
 from ..models import tensors as layer_tensors
-from ..models.checkpoint import Checkpoint
-from ..models.config import Config
-from ..models.layer import MLALayer
+from ..models.layer import MLALayer, read_layer
 from .groups import place_in, require_tensor
 
 _HEAD_AXES = {"q_proj.weight": 0, "q_b_proj.weight": 0, "kv_b_proj.weight": 0, "o_proj.weight": 1}
@@ -38,12 +35,7 @@ class ShardedLayer(MLALayer):
     ) -> ShardedLayer:  # fmt: skip
         """As `MLALayer.from_pretrained`, for the ranks of `group`; by default all. "cuda" is the current GPU."""
         rank, ranks = place_in(group)
-        number, dtype = arrays.parse_device(device), None if dtype is None else checks.float_dtype(dtype, "dtype")
-        if int8 not in (None, "w_uq", "all"):
-            raise ValueError(f'int8: expected "w_uq", "all" or None, got {int8!r}')
-        checkpoint = Checkpoint(path_or_hub_id, revision)
-        config = Config(checkpoint.json("config.json"))
-        whole = layer_tensors.read(checkpoint, config, checks.count(layer, "layer"), dtype)
+        number, config, whole = read_layer(path_or_hub_id, layer, dtype, device, int8, revision)
         total = layer_tensors.geometry_of(
             config, {name: each.shape for name, each in whole.items()}
         ).num_attention_heads

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..blocks import Step
 from ..cache import PagedCache
+from ..steps import Step
 from .cache import Store
 
 

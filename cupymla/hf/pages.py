@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..blocks import BlockManager, Step
-from ..cache import PagedCache, pool_of
+from ..blocks import BlockManager
+from ..borrowed import fused_row
+from ..cache import PagedCache
+from ..steps import Step
 
 PAGE_SIZE = 64
 _SPARE_SHARE, _SPARE_PAGES = 1 / 8, 2
@@ -25,12 +27,7 @@ class RowKind(NamedTuple):
 
     @classmethod
     def of(cls, sample: PagedCache) -> RowKind:
-        parts = [
-            (pool_of(each).latent.strides[1], {name: getattr(each, name) for name in ("latent_dim", "format", "dtype")})
-            for each in (sample, sample.index_keys)
-            if each
-        ]
-        return cls(sample.device, parts)
+        return cls(sample.device, [fused_row(each) for each in (sample, sample.index_keys) if each])
 
 
 class Pages:

@@ -9,8 +9,9 @@ import numpy as np
 
 from .. import arrays, checks
 from ..arrays import Array, Integers, Side
-from ..blocks import LARGEST_TREE, Step
 from ..paging import Paging
+from ..steps import Step
+from ..trees import LARGEST_TREE
 
 
 class Inputs(NamedTuple):

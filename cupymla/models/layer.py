@@ -10,10 +10,11 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .. import arrays, checks
 from ..arrays import Array, Side
 from ..arrays.libraries import library_of
-from ..blocks import Step
 from ..cache import PagedCache, pool_of
 from ..formats import FLOATS
 from ..ops import internal
@@ -23,6 +24,7 @@ from ..ops.prolog import PrologWeights, project, quantise_channels, weights_of
 from ..ops.sparse import sparse_decode
 from ..projections import Results, Rotary, Tokens
 from ..settings import options
+from ..steps import Step
 from . import indexer
 from . import tensors as layer_tensors
 from .checkpoint import Checkpoint
@@ -32,6 +34,18 @@ from .rotary import rotation_of
 
 _INT8 = {None: (), "w_uq": ("uq",), "all": ("dq", "uq", "dkv")}
 _switches = operator.attrgetter(*(field.name for field in dataclasses.fields(options)))
+
+
+def read_layer(
+    path_or_hub_id: str | os.PathLike[str], layer: int, dtype: Any, device: Any, int8: str | None, revision: str | None
+) -> tuple[int, Config, dict[str, np.ndarray]]:
+    """Checks the arguments of `from_pretrained`, and gives the device's number, the config and the tensors."""
+    number, dtype = arrays.parse_device(device), None if dtype is None else checks.float_dtype(dtype, "dtype")
+    if int8 not in tuple(_INT8):
+        raise ValueError(f'int8: expected "w_uq", "all" or None, got {int8!r}')
+    checkpoint = Checkpoint(path_or_hub_id, revision)
+    config = Config(checkpoint.json("config.json"))
+    return number, config, layer_tensors.read(checkpoint, config, checks.count(layer, "layer"), dtype)
 
 
 class MLALayer:
@@ -65,12 +79,7 @@ class MLALayer:
             int8: "w_uq" quantises the largest matrix of the prolog, and "all" also `w_dq` and `w_dkv`.
             revision: a branch, tag or commit on the hub.
         """
-        number, dtype = arrays.parse_device(device), None if dtype is None else checks.float_dtype(dtype, "dtype")
-        if int8 not in tuple(_INT8):
-            raise ValueError(f'int8: expected "w_uq", "all" or None, got {int8!r}')
-        checkpoint = Checkpoint(path_or_hub_id, revision)
-        config = Config(checkpoint.json("config.json"))
-        tensors = layer_tensors.read(checkpoint, config, checks.count(layer, "layer"), dtype)
+        number, config, tensors = read_layer(path_or_hub_id, layer, dtype, device, int8, revision)
         with Side.on(number) as side:
             return cls(config, {name: side.adopt(values) for name, values in tensors.items()}, int8)
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from .. import arrays, checks
 from ..arrays import Integers, Side
-from ..blocks import LARGEST_TREE
 from ..cuda import sampling as cuda
 from ..reference import sampling as reference
 from ..requests import Drafts, Verdict
+from ..trees import LARGEST_TREE
 from .requests import Batch, logits_of
 
 
