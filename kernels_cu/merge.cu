@@ -21,7 +21,7 @@ struct MergeArgs {
   i64 tokens, heads, batch;
 };
 
-constexpr int OCTETS = ceil_div(COLUMNS, 8);
+constexpr int OCTETS = ceil_div(COLUMNS, 8), AT_ONCE = 1;
 
 struct State {
   float top, sum;  // -inf and 0 for a side that is empty or not used
@@ -55,17 +55,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) merge(const __grid_cons
   const float peak = fmaxf(a.top, b.top), total = a.weight(peak) + b.weight(peak);
   const float share_a = __fdividef(a.weight(peak), total), share_b = __fdividef(b.weight(peak), total);
 #pragma unroll
-  for (int first = 0; first < OCTETS; first += ROW_LANES) {
-    Octet from_a, from_b;
-    const int column = 8 * min(first + lane, OCTETS - 1);
-    load_octet<A_T, COLUMNS, IO_ALIGN>(from_a, args.a.at(token_a, head), column);
-    load_octet<B_T, COLUMNS, IO_ALIGN>(from_b, args.b.at(token_b, head), column);
-    const int octet = first + lane;
-    Octet merged;
+  for (int first = 0; first < OCTETS; first += AT_ONCE * ROW_LANES) {
+    Octet from_a[AT_ONCE], from_b[AT_ONCE];
 #pragma unroll
-    for (int i = 0; i < 8; ++i)  // an empty side may hold anything
-      merged[i] = (a.sum == 0.f ? 0.f : share_a * from_a[i]) + (b.sum == 0.f ? 0.f : share_b * from_b[i]);
-    if (octet < OCTETS) store_octet<OUT_T, COLUMNS, IO_ALIGN>(args.out.at(token, head), 8 * octet, merged);
+    for (int step = 0; step < AT_ONCE; ++step) {
+      const int column = 8 * min(first + step * ROW_LANES + lane, OCTETS - 1);
+      load_octet<A_T, COLUMNS, IO_ALIGN>(from_a[step], args.a.at(token_a, head), column);
+      load_octet<B_T, COLUMNS, IO_ALIGN>(from_b[step], args.b.at(token_b, head), column);
+    }
+#pragma unroll
+    for (int step = 0; step < AT_ONCE; ++step) {
+      const int octet = first + step * ROW_LANES + lane;
+      Octet merged;
+#pragma unroll
+      for (int i = 0; i < 8; ++i)  // an empty side may hold anything
+        merged[i] = (a.sum == 0.f ? 0.f : share_a * from_a[step][i]) + (b.sum == 0.f ? 0.f : share_b * from_b[step][i]);
+      if (octet < OCTETS) store_octet<OUT_T, COLUMNS, IO_ALIGN>(args.out.at(token, head), 8 * octet, merged);
+    }
   }
 
   __syncwarp();

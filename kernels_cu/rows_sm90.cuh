@@ -15,7 +15,8 @@ struct Source {
   Supply& supply;
   const DecodeArgs& args;
   const Pool& pool;
-  int warp;  // among the source's
+  int warp;     // among the source's
+  Place place;  // of this lane's row
   // In one register.
   u32 post : 3, lap : 1;
   int next_tile : 28;  // of that segment; -1 after the block's last
@@ -44,9 +45,13 @@ struct Source {
     return has_more();
   }
 
+  DEVICE void look_up() {
+    place = args.find(pool, segment(), next_tile * KEYS + warp * OWN_ROWS + lane() % OWN_ROWS);
+  }
+
   DEVICE void fill(Ring<STAGES> stage) {
     if (!has_more()) return;
-    const Place place = args.find(pool, segment(), next_tile * KEYS + warp * OWN_ROWS + lane() % OWN_ROWS);
+    look_up();
     const u32 lane = this->lane();
     ++next_tile;
     const u32 present = __ballot_sync(ALL_LANES, place.exists());
