@@ -45,6 +45,11 @@ def why_no_gpu() -> str | None:
         return f"CUDA finds no GPU ({error})"
 
 
+def default_device() -> str:
+    """What `device=None` means: "cuda" if the kernels can run here, and otherwise "cpu"."""
+    return "cpu" if why_no_gpu() else "cuda"
+
+
 def require_gpu() -> None:
     if reason := why_no_gpu():
         raise RuntimeError(f"this needs a GPU, but {reason}. Run `python -m cupymla doctor`.")
