@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import functools
 import importlib
-from typing import Any
+import importlib.metadata
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-INSTALL = 'install the extra: pip install ".[cuda12]" (or ".[cuda13]") in a clone of cupymla'
+from . import libcuda
+from .diagnosis import Machine, Problem
+
+_CUPY_BUILDS = "cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x"
+_SEE_DOCTOR = "Run `python -m cupymla doctor` for more."
+_Found = TypeVar("_Found")
 import_errors: dict[str, Exception] = {}
 
 
@@ -23,10 +32,6 @@ driver = _optional("cuda.bindings.driver")
 nvrtc = _optional("cuda.bindings.nvrtc")
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def check(result: tuple[Any, ...]) -> Any:
     """Unpack what a cuda-bindings call returned, raising if it failed."""
     if result[0]:
@@ -34,25 +39,75 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
+def _ask(module: str, question: Callable[[], _Found]) -> _Found | Exception:
+    try:
+        return import_errors.get(module) or question()
+    except Exception as error:  # the type depends on the version of cuda-bindings
+        return error
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, int] | Exception:
+    """Or why NVRTC cannot be loaded. This does not start the driver."""
+    return _ask("cuda.bindings.nvrtc", lambda: check(nvrtc.nvrtcVersion()))
+
+
+@functools.cache
+def machine() -> Machine:
+    compiles = isinstance(nvrtc_version(), tuple)
+    return Machine(
+        driver=libcuda.driver(),
+        gpu_on_the_bus=libcuda.gpu_on_the_bus(),
+        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        cupy=_ask("cupy", lambda: int(cupy.cuda.driver.get_build_version()) // 1000),
+        cupy_builds=tuple(name for name in _CUPY_BUILDS if any(importlib.metadata.distributions(name=name))),
+        bindings=_ask("cuda.bindings.driver", lambda: int(driver.CUDA_VERSION) // 1000),
+        nvrtc=nvrtc_version(),
+        architectures=tuple(check(nvrtc.nvrtcGetSupportedArchs())) if compiles else (),
+    )
+
+
 @functools.cache
 def why_no_gpu() -> str | None:
-    """What keeps kernels from running here, or None if nothing does."""
-    for name, error in import_errors.items():
-        return f"{name} cannot be imported ({first_line(error)}); {INSTALL}"
-    try:
-        return None if cupy.cuda.runtime.getDeviceCount() else "CUDA finds no GPU"
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        return f"CUDA finds no GPU ({error})"
+    """What keeps kernels from running here, with what to do about it; or None if nothing does."""
+    return next((str(each) for each in machine().problems() if each.fatal), None)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"{message}. {_SEE_DOCTOR}", RuntimeWarning, stacklevel=3)
+
+
+def report(problem: Problem | None) -> None:
+    """Raises if it is fatal, and otherwise warns once."""
+    if problem and problem.fatal:
+        raise RuntimeError(f"{problem}. {_SEE_DOCTOR}")
+    if problem:
+        _warn_once(str(problem))
 
 
 def default_device() -> str:
-    """What `device=None` means: "cuda" if the kernels can run here, and otherwise "cpu"."""
-    return "cpu" if why_no_gpu() else "cuda"
+    """What `device=None` means: a GPU on which the kernels run, or else "cpu". It warns once if a GPU goes unused."""
+    if reason := why_no_gpu():
+        if machine().has_gpu:
+            _warn_once(f"cupymla runs on the CPU, since {reason}")
+        return "cpu"
+    report(machine().of_gpus())
+    usable = machine().usable_gpus()
+    return "cuda" if cupy.cuda.runtime.getDevice() in usable else f"cuda:{usable[0]}"
 
 
 def require_gpu() -> None:
     if reason := why_no_gpu():
-        raise RuntimeError(f"this needs a GPU, but {reason}. Run `python -m cupymla doctor`.")
+        raise RuntimeError(f"this needs a GPU, but {reason}. {_SEE_DOCTOR}")
+
+
+@functools.cache
+def require_device(device: int) -> None:
+    """Comes before the first kernel on a GPU."""
+    require_gpu()
+    for problem in (machine().of_gpu(device), machine().of_cupy(), machine().of_bindings(), machine().of_nvrtc()):
+        report(problem)
 
 
 @functools.cache

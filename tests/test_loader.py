@@ -1,17 +1,20 @@
 """Modules and their disk cache."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import types
 
 import pytest
 from support import Batch
 from test_prefill import Turn
 
-from cupymla.cuda import compiler, disk_cache
-from cupymla.cuda.loader import Module, Target
+from cupymla import libcuda, toolkit
+from cupymla.cuda import compiler, disk_cache, tensor_maps
+from cupymla.cuda.loader import Kernel, Module, Target
 
 
 @pytest.fixture
@@ -39,6 +42,14 @@ def test_a_later_process_does_not_compile(nvrtc, folder, compiles):
     build()
     (entry,) = folder.iterdir()
     assert compiles == ["blocks.cu"] and entry.read_bytes().startswith(b"\x7fELF")
+
+
+def test_another_nvrtc_compiles_again(nvrtc, folder, compiles, monkeypatch):
+    build()
+    monkeypatch.setattr(toolkit, "nvrtc_version", lambda: (nvrtc[0], nvrtc[1] + 1))
+    monkeypatch.setattr(compiler, "version", lambda: nvrtc)  # which chooses the options
+    build()
+    assert len(compiles) == len(list(folder.iterdir())) == 2
 
 
 @pytest.mark.parametrize(
@@ -106,6 +117,33 @@ def test_import_makes_a_raw_module_of_every_source_and_compiles_none(folder):
     """
     subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
     assert not folder.exists()
+
+
+@pytest.mark.parametrize(("version", "overlaps"), [((12, 2), False), ((12, 3), True)])
+def test_programmatic_launches_need_a_driver_that_can_capture_them(nvrtc, monkeypatch, version, overlaps):
+    machine = dataclasses.replace(toolkit.machine(), driver=libcuda.Driver(version))
+    monkeypatch.setattr(toolkit, "machine", lambda: machine)
+    raw = types.SimpleNamespace(kernel=types.SimpleNamespace(ptr=0))
+    config = Kernel(Module("blocks.cu", Target(90), {"THREADS": 32}), raw)._config(0, 2, 2)
+    names = {each.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_") for each in config.attrs}
+    assert names == {"CLUSTER_DIMENSION", *["PROGRAMMATIC_STREAM_SERIALIZATION"] * overlaps}
+
+
+def test_tensor_maps_are_encoded_at_aligned_addresses(monkeypatch):
+    addresses = []
+    monkeypatch.setattr(libcuda, "call", lambda function, encoded, *rest: addresses.append(encoded.value))
+    for rows in range(1, 20):
+        tensor_maps._encode.__wrapped__(1024, (64, rows), (128,), (64, 1))
+    assert [address % 128 for address in addresses] == [0] * 19
+
+
+def test_the_constants_of_a_tensor_map_are_the_drivers(nvrtc):
+    driver, swizzles = toolkit.driver, toolkit.driver.CUtensorMapSwizzle
+    assert driver.CUtensorMapDataType(tensor_maps._UINT16).name.endswith("_UINT16")
+    assert driver.CUtensorMapInterleave(tensor_maps._INTERLEAVE_NONE).name.endswith("_NONE")
+    assert driver.CUtensorMapL2promotion(tensor_maps._L2_PROMOTION_128B).name.endswith("_128B")
+    assert driver.CUtensorMapFloatOOBfill(tensor_maps._FILL_WITH_ZEROS).name.endswith("_NONE")
+    assert [swizzles(tensor_maps._SWIZZLES[each]).name.split("_")[-1] for each in (16, 128)] == ["NONE", "128B"]
 
 
 def test_other_batches_never_compile(gpu, rng, monkeypatch):

@@ -4,120 +4,102 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
-import os
 import platform
 from collections.abc import Callable
 
 import numpy as np
 
-from .. import PagedCache, __version__, decode, toolkit
-from ..cuda import compiler, disk_cache
-from ..toolkit import INSTALL, cupy
+from .. import PagedCache, __version__, decode, options, toolkit
+from ..cuda import compiler, cublas, disk_cache
+from ..diagnosis import Machine, Problem, dotted, first_line
+from ..toolkit import cupy
 
 
-class _Missing(Exception):
-    """Its arguments are what is wrong and how to mend it."""
+def _driver(machine: Machine) -> str | Problem:
+    if problem := machine.of_driver():
+        return problem
+    assert machine.driver
+    return f"supports CUDA {dotted(machine.driver.version)}"
 
 
-def _require(module: str) -> None:
-    if error := toolkit.import_errors.get(module):
-        raise _Missing(str(error).strip().splitlines()[0], INSTALL)
+def _gpus(machine: Machine) -> str | Problem:
+    if not (machine.driver and machine.driver.gpus):
+        return Problem("none can be seen", "see the driver's line")
+    return machine.of_gpus() or "; ".join(map(str, machine.driver.gpus))
 
 
-def _cupy() -> str:
-    builds = sorted({each.name for each in importlib.metadata.distributions() if each.name.startswith("cupy-")})
-    if len(builds) > 1:
-        raise _Missing(f"{' and '.join(builds)} overwrite each other", "uninstall them all, then install one")
-    _require("cupy")
-    return f"{cupy.__version__}, for CUDA {cupy.cuda.driver.get_build_version() // 1000}"
+def _cupy(machine: Machine) -> str | Problem:
+    return machine.of_cupy() or f"{cupy.__version__}, for CUDA {machine.cupy}"
 
 
-def _bindings() -> str:
-    _require("cuda.bindings.driver")
-    return importlib.metadata.version("cuda-bindings")
+def _bindings(machine: Machine) -> str | Problem:
+    return machine.of_bindings() or importlib.metadata.version("cuda-bindings")
 
 
-def _driver() -> str:
-    if cupy is None:
-        raise _Missing("not looked for", "install CuPy first")
-    version, wanted = cupy.cuda.runtime.driverGetVersion(), cupy.cuda.driver.get_build_version() // 1000
-    if not version:
-        raise _Missing("no NVIDIA driver", "install one; in a container, pass the GPU through (docker run --gpus all)")
-    found = f"supports CUDA {version // 1000}.{version % 1000 // 10}"
-    if version // 1000 < wanted:
-        raise _Missing(f"{found}, and CuPy needs {wanted}", "update the driver, or install the cuda12 extra instead")
-    return found
+def _nvrtc(machine: Machine) -> str | Problem:
+    return machine.of_nvrtc() or dotted(compiler.version())
 
 
-def _nvrtc() -> str:
-    try:
-        return "{}.{}".format(*compiler.version())
-    except RuntimeError as error:
-        raise _Missing(str(error).removesuffix(f": {INSTALL}"), INSTALL) from None
+def _cublas(machine: Machine) -> str | Problem:
+    return cublas.problem() or dotted(cublas.version())
 
 
-def _headers() -> str:
+def _headers(machine: Machine) -> str | Problem:
     ours = f"{len(list(compiler.SOURCES.glob('*.cuh')))} of ours in {compiler.SOURCES}"
     try:
         folder = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory("cudart")
     except (ImportError, AttributeError, RuntimeError):
         folder = None
     if not folder:
-        raise _Missing(f"{ours}; none of CUDA's, which CuPy's own kernels need, though ours do not", INSTALL)
+        cause = f"{ours}; none of CUDA's, which CuPy's own kernels need, though ours do not"
+        return Problem(cause, machine.install, fatal=False)
     return f"{ours}; CUDA's in {folder}"
 
 
-def _gpus() -> str:
-    if reason := toolkit.why_no_gpu():
-        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
-        advice = (
-            "mend the above, if this machine has one" if hidden is None else f"check CUDA_VISIBLE_DEVICES={hidden!r}"
-        )
-        raise _Missing(reason.removesuffix(f"; {INSTALL}"), advice)
-    devices = range(cupy.cuda.runtime.getDeviceCount())
-    found = "; ".join(f"{toolkit.device_name(each)} (sm_{toolkit.capability(each)})" for each in devices)
-    if max(map(toolkit.capability, devices)) < 80:
-        raise _Missing(found, 'the kernels need sm_80 or newer; use device="cpu"')
-    return found
-
-
-def _disk_cache() -> str:
+def _disk_cache(machine: Machine) -> str | Problem:
     wanted = disk_cache.directory()
     used = disk_cache.entry("probe", lambda: b"").parent
     return str(used) if used == wanted else f"{used}, as {wanted} is not writable (CUPYMLA_CACHE_DIR chooses another)"
 
 
-def _kernels() -> str:
-    cache = PagedCache(1, 64, format="float16", device="cuda")
-    rows, q = cupy.asarray(np.ones((3, 576), np.float16)), cupy.asarray(np.zeros((1, 1, 576), np.float16))
-    cache.write(rows[:, :512], rows[:, 512:], [0, 1, 2])
-    out, _ = decode(q[..., :512], q[..., 512:], cache, [[0]], [3], scale=1.0)
-    if not (out.get() == 1).all():
-        raise _Missing("decode gave a wrong result", "please report this, with the lines above")
-    return "compile, load and give the right result"
+def _kernels(machine: Machine) -> str | Problem:
+    with cupy.cuda.Device(machine.usable_gpus()[0]):
+        cache = PagedCache(1, 64, format="float16", device="cuda")
+        rows, q = cupy.asarray(np.ones((3, 576), np.float16)), cupy.asarray(np.zeros((1, 1, 576), np.float16))
+        cache.write(rows[:, :512], rows[:, 512:], [0, 1, 2])
+        out, _ = decode(q[..., :512], q[..., 512:], cache, [[0]], [3], scale=1.0)
+        if not (out.get() == 1).all():
+            return Problem("decode gave a wrong result", "please report this, with the lines above")
+    which = "; only the portable ones, as CUPYMLA_PORTABLE is set" if options.portable else ""
+    return f"compile, load and give the right result{which}"
 
 
 def main() -> int:
-    """Fails only where there is a GPU and the kernels do not run on it."""
-    probes: dict[str, Callable[[], str]] = {
+    """Fails where there is an NVIDIA GPU and a line is not ok."""
+    machine = toolkit.machine()
+    probes: dict[str, Callable[[Machine], str | Problem]] = {
+        "driver": _driver,
+        "GPU": _gpus,
         "CuPy": _cupy,
         "cuda-bindings": _bindings,
-        "driver": _driver,
         "NVRTC": _nvrtc,
+        "cuBLAS": _cublas,
         "headers": _headers,
-        "GPU": _gpus,
         "kernel cache": _disk_cache,
         **({} if toolkit.why_no_gpu() else {"kernels": _kernels}),
     }
     print(f"cupymla {__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
-    missing = []
+    healthy = True
     for name, probe in probes.items():
         try:
-            print(f"ok       {name:<14}{probe()}", flush=True)
+            found = probe(machine)
         except Exception as error:
-            problem, advice = error.args if isinstance(error, _Missing) else (repr(error), "mend the above first")
-            print(f"missing  {name:<14}{problem}\n{'':<23}-> {advice}")
-            missing.append(name)
+            found = Problem(f"{type(error).__name__}: {first_line(error)}", "mend that, and any line above")
+        if isinstance(found, Problem):
+            status, healthy = "missing" if found.fatal else "warning", False
+            print(f"{status:<9}{name:<14}{found.cause}\n{'':<23}-> {found.advice}", flush=True)
+        else:
+            print(f"ok       {name:<14}{found}", flush=True)
     if "kernels" not in probes:
         print("Every operation still runs on host arrays, in NumPy.")
-    return int("kernels" in missing)
+    return int(machine.has_gpu and not healthy)

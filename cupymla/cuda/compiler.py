@@ -11,7 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ..toolkit import INSTALL, check, first_line, nvrtc
+from .. import toolkit
+from ..diagnosis import LEAST_NVRTC, dotted
+from ..toolkit import check, nvrtc
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 SOURCES = _PACKAGE / "kernels_cu" if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent / "kernels_cu"
@@ -55,13 +57,11 @@ def source(file: str, parameters: Mapping[str, object]) -> str:
 
 
 def version() -> tuple[int, int]:
-    if nvrtc is None:
-        raise RuntimeError(f"cuda-bindings is missing: {INSTALL}")
-    try:
-        major, minor = check(nvrtc.nvrtcVersion())
-    except Exception as error:  # the type depends on the version of cuda-bindings
-        raise RuntimeError(f"NVRTC cannot be loaded ({first_line(error)}): {INSTALL}") from error
-    return major, minor
+    """NVRTC's. Raises if there is none that can compile the kernels."""
+    found = toolkit.nvrtc_version()
+    if isinstance(found, Exception) or found < LEAST_NVRTC:
+        raise RuntimeError(str(toolkit.machine().of_nvrtc()))
+    return found
 
 
 def compile_source(text: str, name: str, arch: str) -> Compiled:
@@ -75,7 +75,7 @@ def compile_source(text: str, name: str, arch: str) -> Compiled:
         check(nvrtc.nvrtcGetProgramLog(program, buffer))
         log = buffer.decode(errors="replace").strip("\0")
         if failed:
-            raise RuntimeError(f"NVRTC {version()} cannot compile {name} for {arch}:\n{log}")
+            raise RuntimeError(f"NVRTC {dotted(version())} cannot compile {name} for {arch}:\n{log}")
         buffer = bytearray(check(nvrtc.nvrtcGetCUBINSize(program)))
         check(nvrtc.nvrtcGetCUBIN(program, buffer))
         return Compiled(bytes(buffer), log)

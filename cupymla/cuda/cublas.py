@@ -11,9 +11,10 @@ from ctypes import c_float, c_int, c_longlong, c_size_t, c_void_p
 from dataclasses import replace
 from typing import Any
 
+from .. import toolkit
 from ..arrays import ITEM_BYTES, Array, Side
 from ..arrays.streams import outside_capture_rules
-from ..toolkit import INSTALL
+from ..diagnosis import Problem, dotted, first_line
 from . import inputs, loader
 
 _TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "int8": 3, "int32": 10}
@@ -30,12 +31,10 @@ def _raise_on_failure(status: int, function: Any, arguments: object) -> None:
 
 @functools.cache
 def _library() -> Any:
-    try:
-        found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
-    except (ImportError, RuntimeError) as error:
-        raise RuntimeError(f"cuBLAS cannot be loaded ({str(error).splitlines()[0]}): {INSTALL}") from error
+    found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
     library, matrix = ctypes.CDLL(found.abs_path), (c_void_p, c_int, c_int, c_longlong)
     for name, types in {
+        "cublasGetProperty": (c_int, c_void_p),
         "cublasCreate_v2": (c_void_p,),
         "cublasSetMathMode": (c_void_p, c_int),
         "cublasSetStream_v2": (c_void_p, c_void_p),
@@ -45,6 +44,22 @@ def _library() -> Any:
         function = getattr(library, name)
         function.argtypes, function.errcheck = types, _raise_on_failure
     return library
+
+
+def version() -> tuple[int, int]:
+    major, minor = c_int(), c_int()
+    for index, part in enumerate((major, minor)):
+        _library().cublasGetProperty(index, ctypes.byref(part))
+    return major.value, minor.value
+
+
+def problem() -> Problem | None:
+    """Kept apart from the machine's others, since this loads a large library that only a prolog or a layer needs."""
+    try:
+        found = version()
+    except (ImportError, RuntimeError, OSError) as error:
+        return Problem(f"cuBLAS cannot be loaded ({first_line(error)})", toolkit.machine().install)
+    return toolkit.machine().of_library(f"cuBLAS {dotted(found)}", found[0])
 
 
 _spare_handles: dict[int, list[c_void_p]] = {}
@@ -59,6 +74,7 @@ class _Handle:
         except IndexError:
             self.pointer = c_void_p()
             with outside_capture_rules():
+                toolkit.report(problem())
                 _library().cublasCreate_v2(ctypes.byref(self.pointer))
             _library().cublasSetMathMode(self.pointer, _NO_REDUCED_PRECISION_REDUCTION)
         weakref.finalize(self, spare.append, self.pointer)

@@ -39,10 +39,8 @@ class Target(NamedTuple):
 
 
 def target_of(device: int) -> Target:
-    capability = toolkit.capability(device)
-    if capability < 80:
-        raise RuntimeError(f"the kernels need sm_80 or newer, and {toolkit.device_name(device)} is sm_{capability}")
-    return Target(capability, options.portable)
+    toolkit.require_device(device)
+    return Target(toolkit.capability(device), options.portable)
 
 
 class Module:
@@ -51,8 +49,8 @@ class Module:
     def __init__(self, file: str, target: Target, parameters: dict[str, Any]) -> None:
         self.file, self.target, self.parameters = file, target, parameters
         self.source = compiler.source(file, {"PORTABLE": int(target.portable), **parameters})
-        cuda_major = cupy.cuda.driver.get_build_version() // 1000 if cupy else 0
-        digest = hashlib.sha256(repr((self.source, target.arch, compiler.OPTIONS, cuda_major)).encode()).hexdigest()
+        key = self.source, target.arch, compiler.OPTIONS, toolkit.nvrtc_version()
+        digest = hashlib.sha256(repr(key).encode()).hexdigest()
         self._path = disk_cache.directory() / f"{Path(file).stem}-{target.arch}-{digest[:32]}.cubin"
         self.raw = cupy and cupy.RawModule(path=str(self._path))  # which reads nothing until it is asked for a kernel
         self._kernels: dict[tuple[str, int], Kernel] = {}
@@ -100,10 +98,14 @@ class _Tape(threading.local):
 tape = _Tape()
 
 
-@functools.cache
+def _driver_supports(version: tuple[int, int]) -> bool:
+    found = toolkit.machine().driver
+    return found is not None and found.version >= version
+
+
 def can_record() -> bool:
     """Whether the driver tells the sizes of a kernel's parameters."""
-    return bool(check(driver.cuDriverGetVersion()) >= 12040)
+    return _driver_supports((12, 4))
 
 
 class Kernel:
@@ -112,7 +114,9 @@ class Kernel:
         self._function = driver.CUfunction(raw.kernel.ptr)
         self.threads = owner.parameters["THREADS"]
         self._shared_bytes = raw.max_dynamic_shared_size_bytes = owner.parameters.get("SHARED_BYTES", 0)
-        self._overlaps = owner.target.capability >= 90 and not owner.target.portable
+        self._clusters = owner.target.capability >= 90 and not owner.target.portable
+        # Any launch may be captured, and an older driver's graphs have no programmatic edges.
+        self._overlaps = self._clusters and _driver_supports((12, 3))
         self._config = functools.lru_cache(maxsize=256)(self._new_config)
 
     def blocks_per_multiprocessor(self) -> int:
@@ -123,7 +127,7 @@ class Kernel:
     @functools.cached_property
     def largest_cluster(self) -> int:
         """For a kernel whose launch chooses the size."""
-        if not self._overlaps:
+        if not self._clusters:
             return 1
         allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
         with outside_capture_rules():
@@ -180,8 +184,8 @@ class Block:
     """Bytes at a fixed, aligned host address: a kernel parameter that is the same in many launches."""
 
     def __init__(self, content: bytes) -> None:
-        self._buffer = ctypes.create_string_buffer(len(content) + 64)
-        self.address = -(-ctypes.addressof(self._buffer) // 64) * 64
+        self._buffer = ctypes.create_string_buffer(len(content) + 128)
+        self.address = -(-ctypes.addressof(self._buffer) // 128) * 128  # a tensor map needs 64, or 128 in CUDA 13
         ctypes.memmove(self.address, content, len(content))
 
 

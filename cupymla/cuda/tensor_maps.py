@@ -8,13 +8,16 @@ import math
 import struct
 from collections.abc import Sequence
 
+from .. import libcuda
 from ..arrays import ITEM_BYTES, Array
 from ..pool import Pool
-from ..toolkit import check, driver
 from .loader import Block
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
 _FAR = 2**30
+_UINT16, _INTERLEAVE_NONE, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 2, 0
+_SWIZZLES = {16: 0, 128: 3}
+"""By the bytes in a row of a box."""
 
 
 def _page_stride(part: Array) -> int:
@@ -32,22 +35,23 @@ def can_describe(pool: Pool) -> bool:
 @functools.lru_cache(maxsize=256)
 def _encode(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
     """A map of 16-bit elements, with the swizzle of its boxes' width. Axes go from the contiguous one up."""
-    encoded = check(
-        driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            len(shape),
-            ptr,
-            [driver.cuuint64_t(each) for each in shape],
-            [driver.cuuint64_t(each) for each in strides],
-            [driver.cuuint32_t(each) for each in box],
-            [driver.cuuint32_t(1) for _ in box],
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{2 * box[0]}B' if box[0] > 8 else 'NONE'}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+    encoded, rank = Block(bytes(128)), len(shape)  # cuda-bindings would encode into an object that it does not align
+    libcuda.call(
+        "cuTensorMapEncodeTiled",
+        ctypes.c_void_p(encoded.address),
+        _UINT16,
+        rank,
+        ctypes.c_void_p(ptr),
+        (ctypes.c_uint64 * rank)(*shape),
+        (ctypes.c_uint64 * (rank - 1))(*strides),
+        (ctypes.c_uint32 * rank)(*box),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        _INTERLEAVE_NONE,
+        _SWIZZLES[2 * box[0]],
+        _L2_PROMOTION_128B,
+        _FILL_WITH_ZEROS,
     )
-    return ctypes.string_at(encoded.getPtr(), 128)
+    return ctypes.string_at(encoded.address, 128)
 
 
 def box_map(array: Array | None, box_rows: int, row_axis: int = 0) -> bytes:
