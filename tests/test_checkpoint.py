@@ -172,7 +172,6 @@ def test_a_hub_id_fetches_only_what_it_needs(saved, sharded, monkeypatch):
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor .* 32 positive numbers"),
         ({"rope_parameters": {"rope_theta": "big"}}, "rope_theta .* got 'big'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "got 'awq'"),
         ({"attention_bias": True}, r"no tensor .*\.bias"),
         ({"num_attention_heads": 4}, r"weight: expected shape"),
         ({"num_attention_heads": None}, "num_attention_heads"),

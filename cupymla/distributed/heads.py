@@ -11,7 +11,7 @@ import numpy as np
 import torch.distributed as dist
 
 from ..arrays import Side
-from ..models import tensors as layer_tensors
+from ..models.geometry import geometry_of
 from ..models.layer import MLALayer, read_layer
 from .groups import place_in, require_tensor
 
@@ -35,17 +35,16 @@ class ShardedLayer(MLALayer):
     ) -> ShardedLayer:  # fmt: skip
         """As `MLALayer.from_pretrained`, for the ranks of `group`; by default all. "cuda" is the current GPU."""
         rank, ranks = place_in(group)
-        number, config, whole = read_layer(path_or_hub_id, layer, dtype, device, int8, revision)
-        total = layer_tensors.geometry_of(
-            config, {name: each.shape for name, each in whole.items()}
-        ).num_attention_heads
+        number, config, whole, k_scale = read_layer(path_or_hub_id, layer, dtype, device, int8, revision)
+        total = geometry_of(config, {name: each.shape for name, each in whole.items()}).num_attention_heads
         if ranks > total:
             raise ValueError(f"group: expected at most {total} ranks, one for each head, got {ranks}")
         heads = range(*(each * (total // ranks) + min(each, total % ranks) for each in (rank, rank + 1)))
         config = copy.copy(config)
         config.values = config.values | {"num_attention_heads": len(heads)}
         with Side.on(number) as side:
-            made = cls(config, {name: side.adopt(each) for name, each in _share(whole, heads, total).items()}, int8)
+            tensors = {name: side.adopt(each) for name, each in _share(whole, heads, total).items()}
+            made = cls(config, tensors, int8, k_scale)
         made.heads, made.group = heads, group
         return made
 

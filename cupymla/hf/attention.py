@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from .batch import Batch
-from .weights import Binding
+from .weights import Binding, Contents, config_of
 
 
 class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
@@ -23,10 +23,10 @@ class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
 
 
 class Attention:
-    """It holds the module's children and not the module, which would then be freed only by the garbage collector."""
+    """It holds the module's contents and not the module, which would then be freed only by the garbage collector."""
 
     def __init__(self, module: torch.nn.Module, name: str, format: str | None) -> None:
-        self._children, self._config, self._name, self._format = module._modules, module.config, name, format
+        self._contents, self._config, self._name, self._format = Contents.of(module), module.config, name, format
         self.index: int = module.layer_idx
         self.replaced: Any = None
         """A `forward` of the module's own, such as accelerate gives it."""
@@ -40,7 +40,7 @@ class Attention:
         """To the module's parameters as they are now."""
         if self._binding is None or self._binding.stale:
             self._binding = None
-            self._binding = Binding(self._children, self._name, self._config.to_dict(), self._format)
+            self._binding = Binding(self._contents, self._name, config_of(self._config), self.index, self._format)
         return self._binding
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -57,15 +57,16 @@ class Attention:
         if cupymla_batch is None or self._binding is None:
             raise RuntimeError(f"{self._name} is patched, and runs only within a call of its model, as model(...)")
         binding, x = self._binding, cupymla_batch.pack(hidden_states)
-        layer, family = binding.layer, binding.config.family
+        layer, config = binding.layer, binding.config
         if x.dtype != binding.dtype and torch.is_autocast_enabled(x.device.type):
             x = x.to(binding.dtype)
-        positions = position_ids if family.query_grows else None
-        cache, step, angles = cupymla_batch.for_layer(self.index, binding.dtype, position_embeddings, positions)
+        positions = position_ids if binding.query_grows else None
+        rotation = position_embeddings if config.rotates else None
+        cache, step, angles = cupymla_batch.for_layer(self.index, binding.dtype, rotation, positions)
         selection = prev_topk_indices if layer.needs_selection else None
         binding.refill()
         out, selection = layer._call(x, cache, step, selection, self.hands_on_selection, angles)
         if torch.is_grad_enabled():
             out = _WithoutGradient.apply([out], hidden_states, *binding.parameters.values())
         out = cupymla_batch.unpack(out)
-        return (out, None, selection) if family.shares_selections else (out, None)
+        return (out, None, selection) if config.family.passes_selections else (out, None)

@@ -8,11 +8,11 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 from transformers.masking_utils import create_recurrent_attention_mask
 
-from ..models.config import Config
 from .attention import Attention
 from .batch import Batch, packed_lengths, read_mask
 from .cache import Store, store_of
 from .versions import check_attention, decoder_arguments
+from .weights import config_of
 
 _PREPARED_MASK = torch.empty((0, 0, 0, 0), dtype=torch.bool, device="cpu")
 """transformers takes four axes for a finished mask, and so builds none of [queries, keys] itself."""
@@ -30,7 +30,7 @@ class Patch:
     """Of one stack of layers. Making it checks the model and changes nothing."""
 
     def __init__(self, decoder: PreTrainedModel, format: str | None) -> None:
-        Config(decoder.config.to_dict())
+        config_of(decoder.config)
         modules = attention_modules(decoder)
         self._argument_names = decoder_arguments(decoder)
         for module in modules.values():

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
-import math
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES = {
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-}
+from .weight_files import SafetensorsFile, TorchFile
+
+_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
+"""In the order in which transformers prefers them."""
 
 
 class MissingFile(FileNotFoundError, ValueError):
     """Bad input like any other, and what a caller who names a file expects."""
+
+
+class _Absent(MissingFile):
+    """Just this file, so that another is worth trying. A model that is gated or does not exist gives none."""
 
 
 class Checkpoint:
@@ -35,27 +35,32 @@ class Checkpoint:
         is_hub_id = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)
         if not self._folder and (folder.exists() or not is_hub_id):
             raise MissingFile(f"path_or_hub_id: expected a folder or a hub id, got {self.name!r}")
-        self._headers: dict[str, tuple[Path, int, dict[str, Any]]] = {}
-        self._files: dict[str, str] | None = None
+        self._opened: dict[str, SafetensorsFile | TorchFile] = {}
+
+    def _download(self, file: str) -> Path:
+        import huggingface_hub  # slow to import
+
+        errors = huggingface_hub.errors
+        try:
+            path = Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision))
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+            kind = _Absent if isinstance(error, errors.EntryNotFoundError) else MissingFile
+            reason = " ".join(str(error).split())
+            raise kind(f"{self.name} is no folder, and the hub gives no {file} for it: {reason}") from error
+        if path.parent.parent.name == "snapshots":  # then the commit, to which all later files are held
+            self._revision = path.parent.name
+        return path
 
     def _find(self, file: str) -> Path:
-        if self._folder:
-            if not (path := self._folder / file).is_file():
-                raise MissingFile(f"{self.name} has no {file}")
-        else:
-            import huggingface_hub  # slow to import
-
-            try:
-                path = Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision))
-            except (huggingface_hub.errors.EntryNotFoundError, huggingface_hub.errors.HfHubHTTPError) as error:
-                reason = str(error).strip().splitlines()[0]
-                raise MissingFile(f"{self.name} is no folder, and the hub gives no {file} for it: {reason}") from error
+        path = self._folder / file if self._folder else self._download(file)
+        if not path.is_file():
+            raise _Absent(f"{self.name} has no {file}")
         with path.open("rb") as stream:
             if stream.read(64).startswith(b"version https://git-lfs"):
                 raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
         return path
 
-    def json(self, file: str) -> dict[str, Any]:
+    def _json(self, file: str) -> dict[str, Any]:
         path = self._find(file)
         try:
             content = json.loads(path.read_bytes())  # which finds the encoding, and skips a byte-order mark
@@ -65,51 +70,52 @@ class Checkpoint:
             raise ValueError(f"{path}: expected a JSON object, got {type(content).__name__}")
         return content
 
-    def _header(self, file: str) -> tuple[Path, int, dict[str, Any]]:
-        """A safetensors file, where its data starts, and its tensors."""
-        import safetensors
+    def config(self) -> dict[str, Any]:
+        try:
+            return self._json("config.json")
+        except _Absent:
+            with contextlib.suppress(_Absent):
+                self._find("params.json")
+                raise MissingFile(
+                    f"{self.name} has no config.json but a params.json: it is in Mistral's own format, which is not "
+                    "read. Use the model's release in Hugging Face's format, or convert it with transformers"
+                ) from None
+            raise
 
-        if file not in self._headers:
-            path = self._find(file)
-            try:  # It checks the whole layout, but cannot give fp8 to NumPy, so the bytes are read here.
-                with safetensors.safe_open(path, "np"):
-                    pass
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
-            with path.open("rb") as stream:
-                size = int.from_bytes(stream.read(8), "little")
-                self._headers[file] = path, 8 + size, json.loads(stream.read(size))
-        return self._headers[file]
+    def _open(self, file: str) -> SafetensorsFile | TorchFile:
+        if file not in self._opened:
+            self._opened[file] = (TorchFile if file.endswith(".bin") else SafetensorsFile)(self._find(file))
+        return self._opened[file]
 
-    @property
+    @functools.cached_property
     def files(self) -> dict[str, str]:
         """The file that holds each tensor."""
-        if self._files is None:
+        reasons = []
+        for file in _WEIGHTS:
             try:
-                self._files = {name: _SINGLE for name in self._header(_SINGLE)[2] if name != "__metadata__"}
-            except MissingFile:
-                self._files = self._shards()
-        return self._files
+                return self._shards(file) if file.endswith(".json") else dict.fromkeys(self._open(file).names, file)
+            except _Absent as error:
+                reasons.append(error)
+        raise MissingFile(f"{reasons[1]}, nor a {_WEIGHTS[0]}, {_WEIGHTS[2]} or {_WEIGHTS[3]}") from reasons[1]
 
-    def _shards(self) -> dict[str, str]:
-        try:
-            shards = self.json(_INDEX).get("weight_map")
-        except MissingFile as error:
-            raise MissingFile(f"{error}, nor a {_SINGLE}; only safetensors are read") from error
+    def _shards(self, index: str) -> dict[str, str]:
+        shards = self._json(index).get("weight_map")
         if not isinstance(shards, dict):
-            raise ValueError(f"{_INDEX} of {self.name} has no weight_map")
+            raise ValueError(f"{index} of {self.name} has no weight_map")
         for file in shards.values():
             if not isinstance(file, str) or os.path.isabs(file) or ".." in file.replace("\\", "/").split("/"):
-                raise ValueError(f"{_INDEX} of {self.name}: expected shards inside the checkpoint, got {file!r}")
+                raise ValueError(f"{index} of {self.name}: expected shards inside the checkpoint, got {file!r}")
         return shards
 
+    def names_under(self, prefix: str) -> list[str]:
+        """Without the prefix. Like transformers, it counts what their shards hold and the index leaves out."""
+        for file in sorted({file for name, file in self.files.items() if name.startswith(prefix)}):
+            for name in self._open(file).names:
+                self.files.setdefault(name, file)
+        return [name.removeprefix(prefix) for name in self.files if name.startswith(prefix)]
+
     def tensor(self, name: str) -> np.ndarray:
-        if name not in self.files:
-            raise ValueError(f"{self.name} has no tensor {name}")
-        path, start, header = self._header(self.files[name])
-        if name not in header:
-            raise ValueError(f"{path} has no tensor {name}, though the index says so")
-        dtype, shape, (offset, _) = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
-        if dtype not in _DTYPES:
-            raise ValueError(f"{name}: expected one of {', '.join(_DTYPES)}, got {dtype}, an unknown quantisation")
-        return np.fromfile(path, _DTYPES[dtype], math.prod(shape), offset=start + offset).reshape(shape)
+        opened = self._open(self.files[name])
+        if name not in opened.names:
+            raise ValueError(f"{self.files[name]} of {self.name} has no tensor {name}, though the index says so")
+        return opened.tensor(name)

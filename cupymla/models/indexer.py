@@ -19,17 +19,17 @@ TENSORS = tuple(
 class Indexer:
     def __init__(self, config: Config, tensors: Mapping[str, Array], hidden: int, q_rank: int, rope: int) -> None:
         w_q, w_k, w_heads, gamma, beta = given = [tensors[name] for name in TENSORS]
-        self.heads = int(config.number("index_n_heads", w_heads.shape[0]))
-        self.width = width = int(config.number("index_head_dim", w_k.shape[0]))
+        self.heads = config.integer("index_n_heads", w_heads.shape[0])
+        self.width = width = config.integer("index_head_dim", w_k.shape[0])
         shapes = (self.heads * width, q_rank), (width, hidden), (self.heads, hidden), (width,), (width,)
         for name, array, shape in zip(TENSORS, given, shapes, strict=True):
             if array.shape != shape:
                 raise ValueError(f"{name}: expected shape {shape}, got {array.shape}")
         if width < rope:
             raise ValueError(f"index_head_dim: expected at least the {rope} columns that are rotated, got {width}")
-        self.top_k = int(config.number("index_topk", 2048))
+        self.top_k = config.integer("index_topk")
         self._matrices = [each.split(0, 1).transposed() for each in (w_q, w_k, w_heads)]
-        self._norm = KeyNorm(gamma, beta, NORM_EPS, config.family.indexer_pairs == "interleaved")
+        self._norm = KeyNorm(gamma, beta, NORM_EPS, config.get("indexer_rope_interleave", bool, False))
 
     def prepare(self, side: Side, tokens: Tokens, c: Array, keys: PagedCache, slots: Integers) -> tuple[Array, Array]:
         """Caches the tokens' keys, and returns their queries and the weights of their heads.

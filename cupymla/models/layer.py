@@ -16,7 +16,7 @@ from .. import arrays, checks
 from ..arrays import Array, Side
 from ..arrays.libraries import library_of
 from ..cache import PagedCache, pool_of
-from ..formats import FLOATS
+from ..formats import FLOATS, format_named
 from ..ops import internal
 from ..ops.internal import Recordings
 from ..ops.prefill import prefill
@@ -29,8 +29,10 @@ from . import indexer
 from . import tensors as layer_tensors
 from .checkpoint import Checkpoint
 from .config import NORM_EPS, Config
+from .geometry import geometry_of
 from .inputs import Inputs, Lengths, plainly_few, prompt_lengths
 from .rotary import rotation_of
+from .settings import is_positive
 
 _INT8 = {None: (), "w_uq": ("uq",), "all": ("dq", "uq", "dkv")}
 _switches = operator.attrgetter(*(field.name for field in dataclasses.fields(options)))
@@ -38,14 +40,14 @@ _switches = operator.attrgetter(*(field.name for field in dataclasses.fields(opt
 
 def read_layer(
     path_or_hub_id: str | os.PathLike[str], layer: int, dtype: Any, device: Any, int8: str | None, revision: str | None
-) -> tuple[int, Config, dict[str, np.ndarray]]:
-    """Checks the arguments of `from_pretrained`, and gives the device's number, the config and the tensors."""
+) -> tuple[int, Config, dict[str, np.ndarray], float]:
+    """Checks the arguments of `from_pretrained`. Gives the device's number, the config, the tensors and k_scale."""
     number, dtype = arrays.parse_device(device), None if dtype is None else checks.float_dtype(dtype, "dtype")
     if int8 not in tuple(_INT8):
         raise ValueError(f'int8: expected "w_uq", "all" or None, got {int8!r}')
     checkpoint = Checkpoint(path_or_hub_id, revision)
-    config = Config(checkpoint.json("config.json"))
-    return number, config, layer_tensors.read(checkpoint, config, checks.count(layer, "layer"), dtype)
+    config = Config(checkpoint.config())
+    return number, config, *layer_tensors.read(checkpoint, config, checks.count(layer, "layer"), dtype)
 
 
 class MLALayer:
@@ -72,25 +74,27 @@ class MLALayer:
         """Load one attention module of a Hugging Face checkpoint, and nothing else of it.
 
         Args:
-            path_or_hub_id: a folder with config.json and safetensors, or a model on the hub.
+            path_or_hub_id: a folder with config.json and weights, or a model on the hub.
             layer: counts attention modules, of which LongCat has two a block.
             dtype: to compute in; by default the checkpoint's, or bfloat16 for fp8.
             device: "cpu", "cuda" or "cuda:N"; None takes the GPU if there is one.
             int8: "w_uq" quantises the largest matrix of the prolog, and "all" also `w_dq` and `w_dkv`.
             revision: a branch, tag or commit on the hub.
         """
-        number, config, tensors = read_layer(path_or_hub_id, layer, dtype, device, int8, revision)
+        number, config, tensors, k_scale = read_layer(path_or_hub_id, layer, dtype, device, int8, revision)
         with Side.on(number) as side:
-            return cls(config, {name: side.adopt(values) for name, values in tensors.items()}, int8)
+            return cls(config, {name: side.adopt(values) for name, values in tensors.items()}, int8, k_scale)
 
-    def __init__(self, config: Config, tensors: Mapping[str, Array], int8: str | None = None) -> None:
+    def __init__(
+        self, config: Config, tensors: Mapping[str, Array], int8: str | None = None, k_scale: float = 1.0
+    ) -> None:
         """Not public. The tensors, by their names within the module, are used in place."""
-        self._geometry = layer_tensors.geometry_of(config, {name: each.shape for name, each in tensors.items()})
+        self._geometry = geometry_of(config, {name: each.shape for name, each in tensors.items()})
         self.hidden_size, heads, q_rank, latent, nope, rope, value = self._geometry
         both = tensors["kv_b_proj.weight"].split(0, heads)
         self._w_uk, self._w_uv = both.narrowed(1, 0, nope), both.narrowed(1, nope, value).transposed()
         self._w_out, self._out_bias = tensors["o_proj.weight"].split(0, 1).transposed(), tensors.get("o_proj.bias")
-        self.dtype = both.dtype
+        self.dtype, self._k_scale = both.dtype, k_scale
         self._recordings: weakref.WeakKeyDictionary[PagedCache, Recordings] = weakref.WeakKeyDictionary()
 
         given: dict[str, Any] = {"w_dq": None}
@@ -113,7 +117,7 @@ class MLALayer:
         self._indexer = None
         if indexer.TENSORS[0] in tensors:
             self._indexer = indexer.Indexer(config, tensors, self.hidden_size, q_rank or self.hidden_size, rope)
-        self.needs_selection = config.family.indexer_pairs is not None and not self._indexer
+        self.needs_selection = config.is_sparse and not self._indexer
 
         rotation = rotation_of(config, nope, rope)
         with Side({"weights": both}) as side:
@@ -121,8 +125,9 @@ class MLALayer:
                 side.adopt(rotation.frequencies), rotation.amplitude, rotation.original, rotation.growth
             )
         self.scale, self._query_factor = (nope + rope) ** -0.5 * rotation.score_factor, 1.0
-        if config.family.rescales_latents:
+        if config.rescales_query:
             self._query_factor = math.sqrt(self.hidden_size / (q_rank or self.hidden_size))
+        if config.rescales_latent:
             self._weights.latent_factor = math.sqrt(self.hidden_size / latent)
 
     @property
@@ -138,11 +143,18 @@ class MLALayer:
         num_pages: int,
         page_size: int = 64,
         format: str | None = None,
-        scale: float = 1.0,
+        scale: float | None = None,
         *,
         index_format: str | None = None,
     ) -> PagedCache:
-        """An empty cache for this layer, with its indexer's keys if it has one. Formats default to its dtype."""
+        """An empty cache for this layer, with its indexer's keys if it has one. Formats default to its dtype.
+
+        The `scale` of an fp8 cache defaults to the checkpoint's calibrated `k_scale`, or else to 1.
+        """
+        if scale is None:
+            scale = self._k_scale if format is not None and format_named(format).scaled else 1.0
+            if not is_positive(scale):
+                raise ValueError(f"k_scale in the checkpoint: expected a positive number, got {scale}. Pass a scale")
 
         def paged(latent: int, rope: int, format: str | None, scale: float) -> PagedCache:
             return PagedCache(

@@ -7,7 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .config import Config, Settings
+from .config import Config
+from .settings import Settings, is_positive
+from .unsupported import ROTARY_NEEDS, refuse
+
+_KINDS = {"default": "default", "yarn": "yarn", "deepseek_yarn": "yarn", "longrope": "longrope", "su": "longrope"}
+_ORIGINAL = "original_max_position_embeddings"
 
 
 class Rotation(NamedTuple):
@@ -26,6 +31,8 @@ def _magnitude(stretch: float, weight: float = 1.0) -> float:
 
 def _yarn(settings: Settings, periods: np.ndarray, theta: float, stretch: float, original: int) -> Rotation:
     """Pairs that turn often within the original context keep their frequency, and slow ones are stretched."""
+    if theta <= 1:
+        raise ValueError(f"rope_theta: expected more than 1 with YaRN, got {theta}")
 
     def pair_that_turns(times: float) -> float:
         return len(periods) * math.log(original / (2 * math.pi * times)) / math.log(theta)
@@ -44,49 +51,85 @@ def _yarn(settings: Settings, periods: np.ndarray, theta: float, stretch: float,
 
 
 def _longrope(settings: Settings, periods: np.ndarray, stretch: float, original: int) -> Rotation:
+    if original == 1:
+        raise ValueError(f"{_ORIGINAL}: expected more than 1 with LongRoPE, got 1")
     rows = []
     for key in ("short_factor", "long_factor"):
         factors = settings.get(key, list, [])
-        if len(factors) != len(periods) or not all(type(each) in (int, float) and each > 0 for each in factors):
+        if len(factors) != len(periods) or not all(map(is_positive, factors)):
             raise ValueError(f"{key} in {settings.name}: expected {len(periods)} positive numbers, got {factors}")
         rows.append(1 / (np.array(factors, np.float32) * periods))
     return Rotation(np.stack(rows), math.sqrt(1 + math.log(stretch) / math.log(original)) if stretch > 1 else 1.0)
 
 
-def rotation_of(config: Config, nope: int, rope: int) -> Rotation:
-    family = config.family
-    if not family.rotates:
-        return Rotation(np.zeros((1, rope // 2), np.float32))
-    name = "rope_scaling" if config.get("rope_scaling", dict) else "rope_parameters"
-    settings = Settings(config.get(name, dict) or family.default_rotary, name)
-    kind = settings.get("rope_type", str, settings.get("type", str, "default"))
-    if kind not in ("default", "yarn", "longrope"):
-        raise ValueError(f"rope_type in {name}: expected 'default', 'yarn' or 'longrope', got {kind!r}")
-    whole = rope / (nope + rope) if family.rotary_of_whole_head else 1
-    share = settings.number("partial_rotary_factor", config.number("partial_rotary_factor", whole))
+def _rotary_settings(config: Config, nope: int, rope: int) -> Settings:
+    """Under either name, and checked to be one set that rotates the whole rope part."""
+    settings = config.section("rope_scaling" if config.get("rope_scaling", dict) else "rope_parameters")
+    refuse(settings, ROTARY_NEEDS)
+    if nested := [key for key, value in settings.values.items() if isinstance(value, dict)]:
+        raise ValueError(f"{settings.name}: expected one set of settings for all layers, got one for each of {nested}")
+    if rope and (width := settings.integer("rope_dim", rope)) != rope:
+        raise ValueError(f"rope_dim in {settings.name}: expected {rope}, the whole rope part, got {width}")
+    whole = rope / (nope + rope) if config.family.rotary_of_whole_head else 1
+    key = config.spelling("partial_rotary_factor", "rotary_pct", "rotary_emb_fraction")
+    share = settings.number("partial_rotary_factor", config.number(key, whole))
     if not math.isclose(share, whole):
-        raise ValueError(f"partial_rotary_factor: expected {whole}, which rotates the whole rope part, got {share}")
+        raise ValueError(f"{key}: expected {whole}, which rotates the whole rope part, got {share}")
+    return settings
 
-    theta = settings.number("rope_theta", config.number("rope_theta", family.theta))
+
+def _original(*sources: tuple[Settings, str]) -> int:
+    """The context length before it was stretched, from the first of these settings that is there."""
+    source, key = next(((source, key) for source, key in sources if key in source), sources[-1])
+    if (length := source.integer(key)) >= 2**31:
+        raise ValueError(f"{key} in {source.name}: expected less than 2**31, got {length}")
+    return length
+
+
+def _stretched(config: Config, settings: Settings, rope: int) -> Rotation:
+    kind = settings.get(settings.spelling("rope_type", "type"), str, "default")
+    if kind not in _KINDS:
+        raise ValueError(f"rope_type in {settings.name}: expected 'default', 'yarn' or 'longrope', got {kind!r}")
+    theta = settings.number("rope_theta", config.number(config.spelling("rope_theta", "rotary_emb_base"), 1e4))
     # Rounded as the models round them: far into a sequence, a frequency's last bit shows.
     periods = (theta ** (np.arange(0, rope, 2, dtype=np.float32) / rope).astype(np.float64)).astype(np.float32)
-    growth = settings.number("llama_4_scaling_beta", 0, may_be_zero=True) if family.query_grows else 0
-    rotation, key = Rotation((1 / periods)[None]), "original_max_position_embeddings"
-    if kind == "default" and not growth:
+    if kind == "default":
+        return Rotation((1 / periods)[None])
+    original = _original((config, _ORIGINAL), (settings, _ORIGINAL), (config, "max_position_embeddings"))
+    stretch = settings.number("factor") if "factor" in settings else config.number("max_position_embeddings") / original
+    rotation = (
+        _yarn(settings, periods, theta, stretch, original)
+        if _KINDS[kind] == "yarn"
+        else _longrope(settings, periods, stretch, original)
+    )
+    return rotation._replace(
+        original=original,
+        amplitude=settings.number("attention_factor", rotation.amplitude),
+        score_factor=_magnitude(stretch, settings.number("mscale_all_dim", 0, may_be_zero=True)) ** 2,
+    )
+
+
+def _with_growth(rotation: Rotation, config: Config, settings: Settings) -> Rotation:
+    """Queries that grow with position, in transformers' spelling or in Mistral's own."""
+    if growth := settings.number("llama_4_scaling_beta", 0, may_be_zero=True):
+        original = _original((config, _ORIGINAL), (settings, _ORIGINAL), (config, "max_position_embeddings"))
+    elif (own := config.section("llama_4_scaling")).values:
+        growth, original = own.number("beta", may_be_zero=True), _original((own, _ORIGINAL))
+    else:
         return rotation
-    source = config if key in config else settings
-    original = math.ceil(source.number(key) if key in source else config.number("max_position_embeddings"))
-    if kind != "default":
-        stretch = (
-            settings.number("factor") if "factor" in settings else config.number("max_position_embeddings") / original
-        )
-        rotation = (
-            _yarn(settings, periods, theta, stretch, original)
-            if kind == "yarn"
-            else _longrope(settings, periods, stretch, original)
-        )
-        rotation = rotation._replace(
-            amplitude=settings.number("attention_factor", rotation.amplitude),
-            score_factor=_magnitude(stretch, settings.number("mscale_all_dim", 0, may_be_zero=True)) ** 2,
-        )
+    if len(rotation.frequencies) > 1 and original != rotation.original:
+        raise ValueError(f"{_ORIGINAL} in llama_4_scaling: expected LongRoPE's {rotation.original}, got {original}")
     return rotation._replace(original=original, growth=growth)
+
+
+def rotation_of(config: Config, nope: int, rope: int) -> Rotation:
+    if not config.rotates:
+        return _with_growth(Rotation(np.zeros((1, rope // 2), np.float32)), config, config.section("rope_parameters"))
+    settings = _rotary_settings(config, nope, rope)
+    with np.errstate(all="ignore"):
+        rotation = _stretched(config, settings, rope)
+    if not np.isfinite(rotation.frequencies).all():
+        raise ValueError(f"rope_theta and the factors in {settings.name} give frequencies that overflow float32")
+    if not is_positive(rotation.score_factor * rotation.amplitude**2):
+        raise ValueError(f"mscale, mscale_all_dim and attention_factor in {settings.name} scale scores out of float32")
+    return _with_growth(rotation, config, settings)

@@ -7,8 +7,8 @@ import numpy as np
 from .. import arrays
 from ..arrays import DTYPES, Side
 from .config import Config
+from .geometry import Geometry
 from .layer import MLALayer
-from .tensors import Geometry
 
 
 def random_layer(heads: int, dtype: str, device: str) -> MLALayer:

@@ -1,0 +1,72 @@
+"""Accounts for every tensor of an attention module: it is read, known to be harmless, or refused."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable
+
+import numpy as np
+
+from . import indexer
+from .config import Config
+from .geometry import Geometry
+from .unsupported import TENSOR_NEEDS
+
+_K_SCALE = re.compile(r"(\w+\.)*(k_scale|kv_scale)|k_cache\.scale|k_proj\.output_scale")
+_ZERO_POINT = re.compile(r"(\w+\.)*(weight|input|output|[qkv])_zero_point")
+_HARMLESS = re.compile(
+    r"(\w+\.)*("
+    r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)"  # they follow from the settings
+    r"|(input|activation|output|prob|prob_output|[qv])_scale|input_scale_ub"  # for rounding that we do not do
+    r"|_extra_state"  # Transformer Engine's, from training
+    r")|q\.scale|v_cache\.scale|indexer\.(\w+\.)*k_scale"
+)
+
+
+def weight_names(config: Config, layer: int, present: Collection[str]) -> list[str]:
+    """The tensors that the layer is made of, by their names within the module."""
+    compressed = "q_lora_rank" in config or "q_proj.weight" not in present
+    names = Geometry(1, 1, 1 if compressed else None, 1, 1, 1, 1).shapes(config.get("attention_bias", bool, False))
+    return [*names, *(indexer.TENSORS if config.has_indexer(layer) else ())]
+
+
+def check(config: Config, layer: int, prefix: str, present: Collection[str], read: Collection[str]) -> None:
+    """Refuses a module with a tensor that nothing reads, or without one of those to be `read`."""
+    shares = config.is_sparse and not config.has_indexer(layer)  # such a layer may keep the indexer it was trained with
+    unread = sorted(
+        name
+        for name in present
+        if not (name in read or (shares and name.startswith("indexer.")))
+        and not any(pattern.fullmatch(name) for pattern in (_HARMLESS, _K_SCALE, _ZERO_POINT))
+    )
+    if unread:
+        raise ValueError(
+            f"nothing reads {', '.join(prefix + name for name in unread)}, so the layer could be wrong"
+            + _explanation(config, unread)
+        )
+    for name in read:
+        if name not in present:
+            why = ", which index_topk calls for" if name in indexer.TENSORS else ""
+            raise ValueError(f"the model has no tensor {prefix}{name}{why}")
+
+
+def _explanation(config: Config, unread: Iterable[str]) -> str:
+    parts = {part for name in unread for part in name.split(".")}
+    if needs := sorted({TENSOR_NEEDS[part] for part in parts if part in TENSOR_NEEDS}):
+        return f". It needs {' and '.join(needs)}: that is not supported"
+    if "indexer" in parts and not config.is_sparse:
+        return f". {config.name} has no index_topk"
+    if method := config.section("quantization_config").values.get("quant_method"):
+        return f". Its quant_method is {method!r}, and attention's weights must be plain, or fp8 with one set of scales"
+    return ""
+
+
+def calibrated_scale(prefix: str, present: Iterable[str], tensor: Callable[[str], np.ndarray]) -> float:
+    """The scale of an fp8 cache, or 1. Heads share their rows, so of a scale for each the largest holds for all."""
+    scales = []
+    for name in present:
+        if _ZERO_POINT.fullmatch(name) and tensor(name).astype(np.float32).any():
+            raise ValueError(f"{prefix}{name}: expected zeros, since only symmetric quantisation is supported")
+        if _K_SCALE.fullmatch(name) and not name.startswith("indexer."):
+            scales += tensor(name).astype(np.float64).ravel().tolist()
+    return float(np.max(scales)) if scales else 1.0
