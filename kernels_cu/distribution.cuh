@@ -45,9 +45,9 @@ struct Distribution {
 #pragma unroll
     for (float& value : values) value = weight(value);
   }
-  // `mass` is that of all weights.
+  // `mass` is that of all weights. A row with +inf gives 0, and one that is all -inf gives -inf.
   DEVICE float log_probability(int token, u64 mass) const {
-    return isfinite(top) ? exponent(logits.at(token)) * LN_2 + logf(inverse_of(mass)) : 0.f;
+    return isfinite(top) ? exponent(logits.at(token)) * LN_2 + logf(inverse_of(mass)) : fminf(top, 0.f);
   }
 
   DEVICE void open(const char* row, const Filters& filters) {

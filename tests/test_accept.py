@@ -276,3 +276,20 @@ def test_no_requests(place):
 def test_bad_input(changes, message):
     with pytest.raises(ValueError, match=message):
         accept(**{"candidates": np.zeros((2, 3)), "logits": np.zeros((6, 4), np.float32), **changes})
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_lengths_never_wrap_around(place, dtype):
+    logits, most = place.put(np.eye(2, dtype="f")[[1, 0]]), np.iinfo(dtype).max
+    assert get(accept([[0, 1]], logits, temperature=0, prefix_lens=place.put([most - 2], dtype)).seq_lens) == [most]
+    with pytest.raises(ValueError, match=f"prefix_lens: expected .* 2 more tokens fit in {dtype}.*got {most}"):
+        accept([[0, 1]], logits, temperature=0, prefix_lens=place.put([most], dtype))
+
+
+def test_the_log_probability_shows_a_row_with_no_possible_token(place):
+    logits = place.put([[[0, 9, 0], [-np.inf] * 3], [[np.nan] * 3, [0, 0, 0]]], np.float32)
+    tokens, logprobs = sample(logits, temperature=0, return_logprobs=True)
+    assert get(tokens).tolist() == [[1, 0], [0, 0]]
+    assert np.isneginf(get(logprobs)).tolist() == [[False, True], [True, False]]
+    _, logprobs = accept([[0, 1], [0, 1]], logits, temperature=0, return_logprobs=True)
+    assert_close(logprobs, [[0, -np.inf], [-np.inf, 0]], 1e-3)

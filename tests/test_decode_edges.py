@@ -300,3 +300,25 @@ def test_lengths_that_an_overlapping_kernel_still_writes(gpu, rng):
         lengths = gpu.put(before, np.int32)
         late((1,), (3,), (lengths, right))
         batch.assert_right(decode(*arguments, lengths, scale=batch.scale))
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("operation", ["causal", "tree", "attention", "expanded", "absorbed"])
+def test_a_hidden_token_that_is_not_finite_spoils_no_query_of_the_reference(rng, operation, poison):
+    rows, q = rng.standard_normal((1, 8, 48), "f"), rng.standard_normal((4, 2, 48), "f")
+    weights, cache = rng.standard_normal((2, 2, 32, 32), "f"), cupymla.PagedCache.from_rows(rows, latent_dim=32)
+
+    def call():
+        if operation == "attention":
+            return cupymla.attention(q[:, :1], rows[0, :, None], rows[0, :, None], [0, 4], [0, 8], scale=0.1)[0]
+        if operation in ("expanded", "absorbed"):
+            arguments = q[..., :32], q[..., 32:], *weights, cache, [[0]], [8], [0, 4]
+            return cupymla.prefill(*arguments, scale=0.1, form=operation)[0]
+        masks = [1, 3, 5, 11] if operation == "tree" else None
+        return cupymla.decode(q[..., :32], q[..., 32:], cache, [[0]], [8], scale=0.1, tree_mask=masks)[0]
+
+    want, blind = call(), [0, 1, 3] if operation == "tree" else [0, 1]
+    rows[0, 6] = poison  # the third new token
+    got = call()
+    assert_close(got[blind], want[blind])
+    assert not np.isfinite(got[2]).any()

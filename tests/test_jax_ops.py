@@ -161,3 +161,8 @@ def test_bad_shapes_are_refused_while_tracing():
     ]:
         with pytest.raises(error, match=message):
             jax.eval_shape(function, q)
+
+
+def test_a_slot_of_64_bits_is_not_cut_to_another():
+    (slots,) = jax_ops.callbacks.operands(slots=np.array([2**32 + 1, 1 - 2**32, 7]))
+    assert get(slots).tolist() == [2**31 - 1, -(2**31), 7]

@@ -122,7 +122,7 @@ def test_a_broken_row_gives_its_first_largest_logit_and_spoils_no_other(place):
     for settings in ({}, {"top_k": 3, "top_p": 0.5, "min_p": 0.1}, {"temperature": 0}):
         tokens, logprobs = sample(place.put(logits), return_logprobs=True, **settings)
         assert get(tokens).tolist() == [0, 7, 0, 40, 12]
-        assert_close(logprobs, 0, 1e-6)
+        assert_close(logprobs, [-np.inf, 0, -np.inf, 0, 0], 1e-6)
         assert_close(softmax(place.put(logits), **settings), np.arange(9000) == get(tokens)[:, None])
 
 

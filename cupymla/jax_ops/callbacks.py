@@ -62,6 +62,10 @@ def _operand(value: Any, name: str) -> Any:
         return value
     if not isinstance(value, np.ndarray | list | tuple):
         raise TypeError(f"{name}: expected a JAX array, a NumPy array or a list, got {type(value).__name__}")
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        # JAX would keep the low 32 bits, and so turn a slot or a page that is out of range into another.
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        value = value.clip(limits.min, limits.max)
     return jax.numpy.asarray(value)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import arrays, checks
-from ..arrays import Integers, Side
+from ..arrays import ITEM_BYTES, Integers, Side
 from ..cuda import sampling as cuda
 from ..reference import sampling as reference
 from ..requests import Drafts, Verdict
@@ -130,9 +130,11 @@ def accept(
         if tree is not None:
             _check_tree(side, tree, tokens.shape)
         drafts = Drafts(tokens, drafted, tree, batch.settings["verify_lens"], batch.settings["prefix_lens"])
+        length_dtype = _integer_dtype(prefix_lens)
+        _check_room(side, drafts.prefix_lens, length_dtype, width)
         verdict = Verdict(
             *(side.empty((count,), dtype) for dtype in ("int32", "int64", "int32", "int32")),  # type: ignore[arg-type]
-            seq_lens=None if prefix_lens is None else side.empty((count,), _integer_dtype(prefix_lens)),
+            seq_lens=None if prefix_lens is None else side.empty((count,), length_dtype),
             path=None if tree is None else side.empty(tokens.shape, "int32"),
             logprobs=side.empty(tokens.shape, "float32") if return_logprobs else None,
         )  # type: ignore[misc]
@@ -147,6 +149,15 @@ def accept(
 def _integer_dtype(source: object) -> str:
     dtype = arrays.view(source, "prefix_lens").dtype if hasattr(source, "__dlpack__") else "int64"
     return dtype if "int" in dtype else "int64"
+
+
+def _check_room(side: Side, prefix_lens: Integers, dtype: str, width: int) -> None:
+    """`seq_lens` must not wrap around. In 32 bits no sequence is long enough, so the device need not be asked."""
+    fetches = ITEM_BYTES[dtype] < 4 and not side.capturing
+    values = side.download(prefix_lens, "prefix_lens") if fetches else checks.known(side, prefix_lens, "prefix_lens")
+    if values is not None:
+        why = f"so that {width} more tokens fit in {dtype}"
+        checks.within(values.ravel(), "prefix_lens", 0, min(np.iinfo(dtype).max, 2**63 - 1) - width, why)
 
 
 def _check_tree(side: Side, parents: Integers, shape: tuple[int, ...]) -> None:

@@ -59,7 +59,7 @@ def target(requests: Requests, owners: np.ndarray, rows: np.ndarray) -> Target:
     exponents[dropped & ~greedy] = -np.inf
     logs = exponents - np.log(np.exp(exponents).sum(axis=1, keepdims=True))
     best = np.arange(logits.shape[1]) == logits.argmax(axis=1)[:, None]
-    return Target(np.where(greedy, best, np.exp(logs)), np.where(broken, 0, logs), greedy[:, 0])
+    return Target(np.where(greedy, best, np.exp(logs)), np.where(broken, np.minimum(top, 0), logs), greedy[:, 0])
 
 
 def draw(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:

@@ -5,6 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 
+def _weighted_sum(weights: np.ndarray, visible: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """weights @ values, in which a hidden value counts for nothing even if it is not finite. 0 * NaN would be NaN."""
+    if visible.all() or (finite := np.isfinite(values)).all():
+        return np.asarray(weights @ values)
+    sees_one = visible.astype(np.float32) @ (~finite).astype(np.float32) > 0
+    return np.asarray(np.where(sees_one, weights @ values, weights @ np.where(finite, values, 0)))
+
+
 class RunningAttention:
     """For rows of queries of any leading shape. Call it with NumPy's floating-point warnings off."""
 
@@ -18,7 +26,7 @@ class RunningAttention:
         peak = np.maximum(self.top, scores.max(axis=-1, keepdims=True))
         weights, rescale = np.exp(np.subtract(scores, peak, out=scores), out=scores), np.exp(self.top - peak)
         self.total = self.total * rescale + weights.sum(axis=-1, keepdims=True)
-        self.weighted = self.weighted * rescale + weights @ values
+        self.weighted = self.weighted * rescale + _weighted_sum(weights, visible, values)
         self.top = peak
 
     def out(self) -> np.ndarray:
