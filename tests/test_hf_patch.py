@@ -304,3 +304,17 @@ def test_a_renamed_argument_is_refused(monkeypatch, part, place):
     monkeypatch.setattr(forward, "__signature__", inspect.Signature(parameters), raising=False)
     with pytest.raises(TypeError, match=r"model: expected DeepseekV3\w+.forward to take .* got .*'renamed'"):
         patch(model)
+
+
+def test_a_patched_models_cache_is_never_taken_for_keys_and_values():
+    ours, theirs = pair("DeepSeek-V3", "cpu")
+    given, more = prompts("cpu", 7), prompts("cpu", 2, seed=1)["input_ids"]
+    cache = ours(**given).past_key_values
+    for call in (lambda: transformers.DynamicCache(cache), lambda: list(cache), lambda: cache.layers[0].values):
+        with pytest.raises(TypeError, match=r"a patched model's cache holds pages of latents.*copy\.deepcopy"):
+            call()
+    with pytest.raises(TypeError, match="a patched model's cache cannot be offloaded"):
+        cache.offload(0)
+    want = theirs(more, past_key_values=theirs(**given).past_key_values).logits
+    for each in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache)), cache):
+        assert_close(ours(more, past_key_values=each).logits, want, ATOL)

@@ -121,6 +121,26 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc, no-untyped-call]
 
     lazy_initialization = update_indexer = update
 
+    @property
+    def keys(self) -> NoReturn:
+        raise TypeError(
+            "a patched model's cache holds pages of latents, and has no keys or values to read or replace: "
+            "use copy.deepcopy(cache) for a copy"
+        )
+
+    @keys.setter
+    def keys(self, tensor: object) -> None:
+        if tensor is not None:  # None comes from the base class's constructor
+            self.keys  # noqa: B018
+
+    values = indexer_keys = keys
+
+    def offload(self) -> NoReturn:
+        raise TypeError("a patched model's cache cannot be offloaded: its pages stay on the model's device")
+
+    def prefetch(self) -> None:
+        """The pages never left their device."""
+
     def get_seq_length(self) -> int:
         return self.store.columns
 
