@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from . import arrays, checks, mirror, trees
 from .arrays import Side
 from .cache import PagedCache, pool_of
 from .mirror import PageList
-from .steps import FixedStep, Growth, NewSteps, Step
+from .steps import FixedStep, Growth, ManagerIdentity, NewSteps, Stamp, Step
 from .trees import Tree
 
 
@@ -54,11 +54,32 @@ class BlockManager:
             for part in pool.parts:
                 checks.writable(part, "caches")
         self._pools, self._page_size = pools, pools[0].page_size
-        self._steps = NewSteps()
-        self._fixed: WeakKeyDictionary[Step, FixedStep] = WeakKeyDictionary()
+        self._identity = ManagerIdentity(pools[0].num_pages, frozenset())
+        self._latest: Stamp | None = None
+        """Of the step that holds until the next change."""
         self._sequences: dict[Hashable, _Sequence] = {}
         self._users = [0] * pools[0].num_pages
         self._free = list(reversed(range(pools[0].num_pages)))
+        self._attach()
+
+    def _attach(self) -> None:
+        """Sets up all that depends on where the caches lie."""
+        self._steps = NewSteps()
+        self._fixed: WeakKeyDictionary[Step, FixedStep] = WeakKeyDictionary()
+        self._identity.addresses = frozenset(pool.latent.ptr for pool in self._pools)
+        for pool in self._pools:
+            pool.manager = self._identity
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the sequences, and copies of the caches. Fixed steps stay with the original."""
+        return {name: value for name, value in vars(self).items() if name not in ("_steps", "_fixed")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()
+
+    def __copy__(self) -> NoReturn:
+        raise TypeError("two managers cannot hand out the same pages: use copy.deepcopy((manager, caches))")
 
     @property
     def free_pages(self) -> int:
@@ -84,7 +105,7 @@ class BlockManager:
         sizes = {"batch": batch, "tokens": tokens, "max_length": max_length}
         batch, tokens, max_length = (checks.count(size, name, 1, checks.LONGEST) for name, size in sizes.items())
         with self._side("fixed_step") as side:
-            fixed = FixedStep(side, batch, tokens, max_length, self._page_size, bool(trees))
+            fixed = FixedStep(side, batch, tokens, max_length, Stamp(self._identity, self._page_size), bool(trees))
             step = fixed.new_step(side)
             side.synchronize()  # the graph may be captured and replayed on any stream
         self._fixed[step] = fixed
@@ -105,18 +126,22 @@ class BlockManager:
         needed, shared, growing = self._needs(sequences, counts, lengths)
         self._require(needed)
         growth = Growth(sequences, lengths, counts, shapes, self._page_size)
+        stamp = fixed.stamp if fixed else Stamp(self._identity, self._page_size)
         with self._side("advance") as side:
+            self._changed()
+            self._wait_for_caches(side)
             self._unshare(side, shared)
             try:
                 for sequence, pages in growing:
                     sequence.pages.extend(self._take(pages))
                 if fixed:
                     fixed.refill(side, growth)
-                step = into or self._steps.make(side, growth)
+                step = into or self._steps.make(side, growth, stamp)
             except BaseException:  # such as a device that is out of memory
                 for sequence, _ in reversed(growing):
                     self._release(sequence, sequence.length)
                 raise
+        stamp.stale, self._latest = False, stamp if sequences else None  # a step of no sequence never goes stale
         self._sequences.update(zip(new_tokens, sequences, strict=True))
         for sequence, length, count, tree in zip(sequences, lengths, counts, shapes or repeat(None), strict=False):
             sequence.length, sequence.new, sequence.tree = length, count, tree
@@ -127,6 +152,7 @@ class BlockManager:
         source = self._find(parent, "parent")
         if child in self._sequences:
             raise ValueError(f"child: expected an id that is not in use, got {child!r}")
+        self._changed()
         self._sequences[child] = _Sequence(source.pages[:], length=source.length, new=source.new, tree=source.tree)
         for page in source.pages:
             self._users[page] += 1
@@ -136,6 +162,8 @@ class BlockManager:
         sequence, length = self._find(seq_id, "seq_id"), checks.count(length, "length")
         if length > sequence.length:
             raise ValueError(f"length: expected at most {sequence.length}, the length of {seq_id!r}, got {length}")
+        if length < sequence.length:
+            self._changed()
         self._release(sequence, length)
         sequence.new = max(sequence.new - (sequence.length - length), 0)
         sequence.length = length
@@ -156,11 +184,25 @@ class BlockManager:
             shared = self._shared((sequence, index) for index in sorted({target // size for _, target in moves}))
             self._require(len(shared))
             with self._side("keep") as side:
+                self._changed()
+                self._wait_for_caches(side)
+                self._identity.moved_rows = True
                 self._unshare(side, shared)
                 slots = [[sequence.pages[token // size] * size + token % size for token in move] for move in moves]
                 mirror.move_rows(side, self._pools, slots)
         self.truncate(seq_id, base + len(kept))
         sequence.new = 0
+
+    def _changed(self) -> None:
+        if self._latest:
+            self._latest.stale, self._latest = True, None
+
+    def _wait_for_caches(self, side: Side) -> None:
+        """Pages, the table and the last step's arrays are about to be reused, and any stream may be reading them."""
+        for pool in self._pools:
+            pool.manager = self._identity
+            if pool.latent.lease:
+                pool.latent.lease.wait(side.stream)
 
     def _side(self, call: str) -> Side:
         side = Side({"cache": self._pools[0].latent}, shared=True)
@@ -238,6 +280,7 @@ class BlockManager:
     def _unshare(self, side: Side, shared: _Places) -> None:
         """Give the sequences pages of their own there. The copies come first, in case they fail."""
         if shared:
+            self._identity.moved_rows = True
             sources = [sequence.pages[index] for sequence, index in shared]
             mirror.copy_pages(side, self._pools, list(zip(sources, reversed(self._free), strict=False)))
             for (sequence, index), source, page in zip(shared, sources, self._take(len(shared)), strict=True):

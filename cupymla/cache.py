@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -119,6 +120,10 @@ class PagedCache:
         """The group scales, [pages, page_size, groups], as a view; None if the format has none."""
         return _wrap(self._pool.scales) if self._pool.format.group else None
 
+    def __copy__(self) -> PagedCache:
+        """As for an array, a copy has memory of its own."""
+        return copy.deepcopy(self)
+
     def __repr__(self) -> str:
         names = ("latent_dim", "rope_dim", "format", "dtype", "scale", "device")
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
@@ -170,6 +175,8 @@ class PagedCache:
         given = {} if out is None else self._output_rows(out, dtype)
         dtype = self._read_dtype(dtype)
         arguments = {**given, "cache": pool.latent, "block_table": table, "cu_lens": cu_lens, "offsets": offsets}
+        for name, each in given.items():
+            checks.apart(name, each, {**arguments, **pool.named, name: None})
         with Side(arguments, shared=out is None) as side:
             if out is None:
                 totals = side.download(cu_lens, "cu_lens")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from . import arrays
-from .arrays import Array, Integers, Side
+from .arrays import ITEM_BYTES, Array, Integers, Side
 from .formats import FLOATS
 from .settings import options
 
@@ -94,9 +96,31 @@ def in_place(array: Array, name: str) -> Array:
 def mutable(array: Array, name: str) -> Array:
     if not array.writable:
         raise TypeError(f"{name}: expected a writable array, got a read-only one (JAX arrays are immutable)")
-    if 0 in array.strides and 0 not in array.shape and any(n > 1 and not s for n, s in zip(array.shape, array.strides)):  # noqa: B905
-        raise ValueError(f"{name}: expected distinct elements, got a broadcast array with byte strides {array.strides}")
+    if 0 not in array.shape and _layout_repeats(array.shape, array.strides, ITEM_BYTES[array.dtype]):
+        got = "a broadcast array" if 0 in array.strides else "an array that overlaps itself"
+        raise ValueError(f"{name}: expected distinct elements, got {got} with byte strides {array.strides}")
     return array
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout_repeats(shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int) -> bool:
+    """Whether some axes, from the narrowest on, have more elements than fit in the bytes that they span."""
+    needed = spanned = item_bytes
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        needed, spanned = needed * size, spanned + (size - 1) * stride
+        if needed > spanned:
+            return True
+    return False
+
+
+def apart(name: str, out: Array | None, others: Mapping[str, object], may_be: Collection[str] = ()) -> None:
+    """`out` shares no memory with the arrays among `others`, unless it is one of `may_be`, element for element."""
+    if out is None:
+        return
+    for other_name, other in others.items():
+        if type(other) is Array and not (other_name in may_be and out.is_same_as(other)) and out.overlaps(other):
+            allowed = f"{other_name} itself or " if other_name in may_be else ""
+            raise ValueError(f"{name}: expected {allowed}memory of its own, got memory that overlaps {other_name}")
 
 
 def writable(array: Array, name: str) -> Array:

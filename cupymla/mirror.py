@@ -64,7 +64,13 @@ class PageList:
 
     pages: array[int] = field(default_factory=lambda: array("i"))
     shown: dict[int, int] = field(default_factory=dict)
-    """By the number of a Table: how many of the pages are as it last saw them."""
+    """By the number of each Table in which it has a row: how many of the pages are as it last saw them."""
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A copy has no row in any table."""
+        for name, value in state[1].items():
+            setattr(self, name, value)
+        self.shown = {}
 
     def replace(self, index: int, page: int) -> None:
         self.pages[index] = page
@@ -78,20 +84,45 @@ class PageList:
         return dropped
 
     def _changed_from(self, index: int) -> None:
-        self.shown = {table: min(count, index) for table, count in self.shown.items()}
+        # A copy, since the garbage collector may drop a table at any moment.
+        self.shown = {table: min(count, index) for table, count in self.shown.copy().items()}
+
+
+@dataclass(slots=True)
+class _Changes:
+    """What a table's copy has yet to do. Places are indices into the flattened table."""
+
+    moves: array[int] = field(default_factory=lambda: array("q"))
+    """For each row that shifted: its old place, its new place, and the number of entries that still hold."""
+    edits: array[int] = field(default_factory=lambda: array("q"))
+    """For each run of new entries: where it starts in `pages`, its place, and its length."""
+    pages: array[int] = field(default_factory=lambda: array("i"))
+
+
+def _columns(triples: array[int]) -> np.ndarray:
+    return np.frombuffer(triples, np.int64).reshape(-1, 3).T
+
+
+def _rows_of(matrix: Array) -> list[Array]:
+    return [matrix[row : row + 1] for row in range(matrix.shape[0])]
 
 
 class Table:
-    """A block table, whose copy is sent only the entries that changed."""
+    """A block table. Its copy is sent only new entries, and moves rows itself when sequences change places."""
 
     def __init__(self, rows: int, width: int) -> None:
         self.shape = rows, width
         self._number = next(_table_numbers)
         self._entries = np.zeros(self.shape, np.int32)
-        self._occupants: Sequence[PageList] = ()
-        self._edited: list[np.ndarray] = []  # indices into the flattened table
+        self._flat = self._entries.ravel().data  # to whose slices a list's pages are assigned quicker than in NumPy
+        self._rows: dict[PageList, int] = {}
+        self._unsent: _Changes | None = None
         self._copy: Array | None = None
         self._wrapped: tuple[tuple[int, int], Any] = (-1, -1), None
+
+    def __del__(self) -> None:
+        for each in getattr(self, "_rows", ()):
+            each.shown.pop(self._number, None)
 
     def with_room(self, rows: int, width: int) -> Table:
         """This table, or an empty one that is large enough."""
@@ -103,21 +134,27 @@ class Table:
 
     def lay_out(self, lists: Sequence[PageList]) -> None:
         """Give each list a row, in order."""
-        number, width = self._number, self.shape[1]
-        pages, shifts, counts = array("i"), [], []
-        for row, (each, occupant) in enumerate(zip(lists, itertools.chain(self._occupants, itertools.repeat(None)))):  # noqa: B905
-            first, end = each.shown[number] if each is occupant else 0, len(each.pages)
-            if first < end or not end:
-                shifts.append(row * width + first - len(pages))
-                counts.append(end - first)
-                pages += each.pages[first:]
-                each.shown[number] = end
-        self._occupants = lists
-        if pages:
-            indices, values = np.array(shifts).repeat(counts) + np.arange(len(pages)), np.frombuffer(pages, np.int32)
-            entries = self._entries.ravel()
-            self._edited.append(indices[entries[indices] != values])
-            entries[indices] = values
+        number, width, flat, before, changes = self._number, self.shape[1], self._flat, self._rows, _Changes()
+        for row, each in enumerate(lists):
+            pages, old_row = each.pages, before.get(each)
+            first, end = 0 if old_row is None else each.shown[number], len(pages)
+            if first == end and old_row == row:
+                continue
+            place, each.shown[number] = row * width, end
+            if first and old_row != row:
+                flat[place : place + end] = pages
+                changes.moves.extend((before[each] * width, place, first))
+            if first < end:
+                flat[place + first : place + end] = new = pages[first:]
+                changes.edits.extend((len(changes.pages), place + first, end - first))
+                changes.pages += new
+        if list(before) != lists:
+            self._rows = dict(zip(lists, itertools.count()))
+            for each in before.keys() - self._rows.keys():
+                del each.shown[number]
+        if self._unsent:  # an earlier step failed before its changes were sent, so the copy gets everything
+            changes = _Changes(edits=array("q", (0, 0, len(flat))), pages=array("i", flat.tobytes()))
+        self._unsent = changes
 
     def on_host(self, shape: tuple[int, int]) -> np.ndarray:
         return _read_only(self._entries[: shape[0], : shape[1]])
@@ -126,18 +163,28 @@ class Table:
         """Brings the copy up to date, and returns copies of `vectors`, which travel with the edits."""
         sent: list[Array] = []
         if _needs_copies(side):
-            self._copy = copy = self._copy or side.zeros(self.shape, "int32")
-            if self._edited:
-                edited = np.concatenate(self._edited)
-                indices, pages, *sent = side.upload([edited, self._entries.ravel()[edited], *vectors])
-                if side.on_host:
-                    reference_blocks.edit_table(copy.numpy(), indices.numpy(), pages.numpy())
-                else:
-                    cuda_blocks.edit_table(side, copy, indices, pages)
-            elif vectors:
-                sent = side.upload(vectors)
-        self._edited = []
+            self._copy = self._copy or side.zeros(self.shape, "int32")
+            sent = self._send(side, self._copy, self._unsent or _Changes(), vectors)
+        self._unsent = None
         return sent
+
+    def _send(self, side: Side, copy: Array, changes: _Changes, vectors: Sequence[np.ndarray]) -> list[Array]:
+        edits, moves = _columns(changes.edits), _columns(changes.moves)
+        if side.on_host:
+            for _, places, sizes in (moves, edits):
+                reference_blocks.copy_runs(self._entries.ravel(), copy.numpy().ravel(), places, places, sizes)
+        elif changes.edits or changes.moves:
+            # Rows may swap places, so they go through a spare array.
+            ends = moves[2].cumsum()
+            shifts = [np.vstack([moves, ends - moves[2]])] if changes.moves else []
+            pages, runs, *sent = side.upload([np.frombuffer(changes.pages, np.int32), edits, *shifts, *vectors])
+            if shifts:
+                spare, (old, new, counts, between) = side.empty((int(ends[-1]),), "int32"), _rows_of(sent.pop(0))
+                cuda_blocks.copy_runs(side, copy, spare, old, between, counts)
+                cuda_blocks.copy_runs(side, spare, copy, between, new, counts)
+            cuda_blocks.copy_runs(side, pages, copy, *_rows_of(runs))
+            return sent
+        return side.upload(vectors) if vectors else []
 
     def publish(self, side: Side, shape: tuple[int, int], vectors: Sequence[np.ndarray]) -> list[Any]:
         """That corner of the table, and `vectors`, in the caches' kind of array; nothing if that is NumPy."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import arrays, checks
-from .arrays import ITEM_BYTES, Array, Side
+from .arrays import ITEM_BYTES, Array, Side, leases
 from .formats import E4M3, FLOATS, FORMATS, Format, format_named
 
 _BYTES = ("uint8", "int8")
@@ -28,15 +28,24 @@ class Pool:
     """Whatever the launchers work out once for this memory."""
     decodes: dict[Any, Any] = field(default_factory=dict)
     """Earlier calls, by the layouts of their arrays."""
+    manager: object = None
+    """The identity of the BlockManager that last took these pages over, if any has."""
 
     def __post_init__(self) -> None:
         self.num_pages, self.page_size, self.latent_dim = self.latent.shape
         self.rope_dim = self.rope.shape[2]
+        self.latent = arrays.leased(self.latent, self.rope, self.scales)
         self.parts = (self.latent, self.rope, self.scales)
+        self.named = dict(zip(("cache", "the cache's rope", "the cache's scales"), self.parts, strict=True))
+        """The parts, as errors call them."""
         if not self.format.scaled:
             self.scale = 1.0
         if max(self.num_pages, self.page_size) > checks.LONGEST:
             raise ValueError(f"cache: expected at most 2**30 pages of at most 2**30 rows, got {self.latent.shape[:2]}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the rows, and nothing that was worked out for their addresses."""
+        return Pool, (self.format, *self.parts, self.dtype, self.scale)
 
 
 def _read_dtype(format: Format, dtype: object) -> str:
@@ -69,6 +78,7 @@ def allocate(
     """Fused rows of zeros."""
     read_dtype = _read_dtype(format, dtype)
     row_bytes = _rope_start(format, latent_dim) + rope_dim * ITEM_BYTES[format.rope or read_dtype]
+    leases.end_leases()
     with Side.on(device) as side:
         rows = side.zeros((*shape, row_bytes), "uint8")
         side.synchronize()  # the first write may come on any stream

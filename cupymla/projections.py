@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from .arrays import Array
+from .arrays import Array, leased
 
 
 @dataclass(eq=False)
@@ -42,6 +42,13 @@ class Weights:
         self.rope, self.hidden = self.dkv.matrix.shape[0] - self.latent, self.dkv.matrix.shape[1]
         self.q_rank = self.uq.matrix.shape[1]
         """The width of c, which is `hidden` where queries are not compressed."""
+        projections = [each for each in (self.dq, self.uq, self.dkv) if each]
+        others = [array for each in projections for array in (each.matrix, each.scale, each.bias)]
+        self.w_uk = leased(self.w_uk, self.gamma_q, self.gamma_kv, self.smooth, *others)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the weights, and nothing that was worked out for their addresses."""
+        return Weights, tuple(getattr(self, each.name) for each in fields(self) if each.name != "prepared")
 
 
 class Rotary(NamedTuple):

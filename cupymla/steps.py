@@ -4,14 +4,55 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from .arrays import Side
 from .mirror import PageList, Table, Vectors
+from .pool import Pool
 from .trees import LARGEST_TREE, Tree
+
+
+@dataclass(eq=False)
+class ManagerIdentity:
+    """What a manager's steps and caches know of it. It keeps neither the manager nor any memory alive."""
+
+    num_pages: int
+    addresses: frozenset[int]
+    """Of its caches."""
+    moved_rows: bool = False
+    """Whether it has ever copied rows, which it does in its own caches only."""
+
+
+@dataclass(eq=False)
+class Stamp:
+    """Where a step comes from, and whether it still holds. The manager marks it stale when it next changes."""
+
+    manager: ManagerIdentity
+    page_size: int
+    stale: bool = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Stamp:
+        """A copy of a step ages with the original, unless the manager was copied too."""
+        return replace(self, manager=memo[id(self.manager)]) if id(self.manager) in memo else self
+
+    def check(self, pool: Pool) -> None:
+        """Refuses a cache for which the step's slots and table would be wrong."""
+        if self.stale:
+            raise ValueError(
+                "step: expected the manager's latest, got one from before an advance, fork, truncate, free or keep"
+            )
+        if pool.page_size != self.page_size:
+            raise ValueError(f"step: expected one for pages of {pool.page_size} rows, got one for {self.page_size}")
+        if pool.manager is self.manager:
+            return
+        # A cache that no manager was given can follow this one's steps, until it misses a copy of rows.
+        if pool.manager is not None or pool.num_pages < self.manager.num_pages:
+            raise ValueError("step: expected one from this cache's BlockManager, got one from another")
+        if self.manager.moved_rows and pool.latent.ptr not in self.manager.addresses:
+            raise ValueError("cache: expected one that the step's BlockManager was given, since that has copied rows")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +75,8 @@ class Step:
     shared_prefix: int = 0
     """For `decode`: the leading tokens, in whole pages and older than every new one, that all sequences hold on
     the same pages. It is 0 for fewer than two sequences, and in a fixed step, since a graph would freeze it."""
+    _stamp: Stamp | None = field(default=None, repr=False)
+    """None in a step that was made by hand."""
 
     @property
     def host(self) -> Step:
@@ -78,9 +121,18 @@ class Growth:
         return pages * self.page_size
 
 
-def _step(table: Any, vectors: Sequence[Any], host: Step | None = None, shared_prefix: int = 0) -> Step:
+def _step(table: Any, vectors: Sequence[Any], stamp: Stamp, host: Step | None = None, shared_prefix: int = 0) -> Step:
     seq_lens, cu_q_lens, slots, positions, *masks = vectors
-    return Step(table, seq_lens, cu_q_lens, slots, positions, masks[0] if masks else None, host, shared_prefix)
+    return Step(table, seq_lens, cu_q_lens, slots, positions, masks[0] if masks else None, host, shared_prefix, stamp)
+
+
+def check_step(step: object, pool: Pool) -> Step:
+    """The argument `step` of a call on this cache."""
+    if not isinstance(step, Step):
+        raise TypeError(f"step: expected the Step from BlockManager.advance, got {type(step).__name__}")
+    if step._stamp is not None:
+        step._stamp.check(pool)
+    return step
 
 
 class NewSteps:
@@ -90,15 +142,15 @@ class NewSteps:
         self._table = Table(0, 0)
         self._last: Step | None = None
 
-    def make(self, side: Side, growth: Growth) -> Step:
+    def make(self, side: Side, growth: Growth, stamp: Stamp) -> Step:
         shape = len(growth.lists), max(-(-max(growth.lengths, default=0) // growth.page_size), 1)
         table = self._table.with_room(*shape)
         table.lay_out(growth.lists)
         entries = table.on_host(shape)
         vectors, shared_prefix = growth.vectors(entries), growth.shared_prefix(entries)
-        step = _step(entries, vectors, None, shared_prefix)
+        step = _step(entries, vectors, stamp, None, shared_prefix)
         if mirrored := table.publish(side, shape, vectors):
-            step = _step(mirrored[0], mirrored[1:], step, shared_prefix)
+            step = _step(mirrored[0], mirrored[1:], stamp, step, shared_prefix)
         # Work on another library's stream may read a step until the next one orders the streams.
         self._table, self._last = table, step
         return step
@@ -107,7 +159,8 @@ class NewSteps:
 class FixedStep:
     """Fills the same padded arrays at every step."""
 
-    def __init__(self, side: Side, batch: int, tokens: int, max_length: int, page_size: int, trees: bool) -> None:
+    def __init__(self, side: Side, batch: int, tokens: int, max_length: int, stamp: Stamp, trees: bool) -> None:
+        self.stamp, page_size = stamp, stamp.page_size
         self._limits, self.has_trees = (batch, tokens, LARGEST_TREE, max_length), trees
         shape = batch, -(-max_length // page_size)
         layout = [(batch, "int32"), (batch + 1, "int32"), (tokens, "int64"), (tokens, "int64"), (tokens, "uint64")]
@@ -117,9 +170,9 @@ class FixedStep:
     def new_step(self, side: Side) -> Step:
         """A Step over these arrays."""
         shape = self._table.shape
-        host = _step(self._table.on_host(shape), self._vectors.on_host())
+        host = _step(self._table.on_host(shape), self._vectors.on_host(), self.stamp)
         mirrored = self._table.publish(side, shape, [])
-        return _step(mirrored[0], self._vectors.mirrored(side), host) if mirrored else host
+        return _step(mirrored[0], self._vectors.mirrored(side), self.stamp, host) if mirrored else host
 
     def check(self, lengths: list[int], counts: list[int], has_trees: bool) -> None:
         if has_trees and not self.has_trees:

@@ -177,7 +177,7 @@ JOBS = [
     _job(decode, "decode_float32", dtype="float32", heads=(5,)),
     _job(attention, "attention_float32", dtype="float32"),
     _job(pieces, "merge count_tiles list_tiles copy_strided quantise_rows"),
-    _job(pages, "cache_write cache_read cache_move edit_table"),
+    _job(pages, "cache_write cache_read cache_move copy_runs"),
     _job(pages, "cache_write cache_read cache_move", format="int8_grouped"),
 ]
 

@@ -167,3 +167,34 @@ def test_past_the_limits_comes_a_quick_refusal(place):
         with pytest.raises(ValueError, match=message):
             call()
     assert time.process_time() - start < 5
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_step_costs_little_more_when_its_rows_shift(place, fixed):
+    """As they do when the first of 256 sequences of 128K tokens leaves."""
+    manager = BlockManager(place.cache(270 * 2050, 64, latent_dim=1, rope_dim=0, format="fp8"))
+    into = manager.fixed_step(270, 270, 2**17 + 128) if fixed else None
+    manager.advance(dict.fromkeys(range(270), 2**17))
+
+    def seconds(first):
+        counts, start = dict.fromkeys(range(first, 270), 1), time.perf_counter()
+        step = manager.advance(counts, into=into)
+        return time.perf_counter() - start, step
+
+    steady, shifting = (min(seconds(first)[0] for first in firsts) for firsts in ([0] * 30, [1, 2, 3, 0] * 15))
+    print(f"{steady * 1e6:.0f} us in a steady order, {shifting * 1e6:.0f} us when the rows shift")
+    assert shifting < 3 * steady
+    step = seconds(14)[1]
+    assert_close(step.block_table, step.host.block_table)
+    assert_close(step.host.block_table[:256, 0], np.arange(14, 270) * 2048)
+
+
+def test_a_sequence_forgets_the_tables_that_it_has_left():
+    manager = BlockManager(PagedCache(400, 1, latent_dim=1, rope_dim=0, device="cpu"))
+    kept = manager.fixed_step(1, 1, 400)
+    for size in range(1, 100):
+        manager.advance({"a": 1}, into=manager.fixed_step(1, 1, 400))
+        manager.advance({"a": 1} | dict.fromkeys(range(size), 0))
+    for seq_id in "ab":
+        manager.advance({seq_id: 1}, into=kept)
+    assert len(manager._sequences["a"].shown) == 1

@@ -12,6 +12,7 @@ from test_attention import Problem
 
 from cupymla import BlockManager, attention, decode, merge_states, plan_tiles
 from cupymla.arrays import Side, streams
+from cupymla.arrays.libraries import library_of
 from cupymla.cuda.blocks import DEFAULT
 from cupymla.cuda.loader import Module
 from cupymla.toolkit import cupy
@@ -242,3 +243,31 @@ def test_repeated_calls_follow_their_arrays(gpu, rng, library, request, monkeypa
     monkeypatch.setattr(Side, "__enter__", None)
     for keywords in ({}, {"into": True}, {"causal": False}, {"scale": 0.05}, {"shift": 8}):
         call(**keywords)
+
+
+def test_a_repeated_call_refuses_what_a_first_call_does(gpu, torch):
+    cache, metadata = gpu.cache(1), [torch.tensor(each, device="cuda") for each in ([[0]], [1])]
+    q, q_rope = (torch.ones(1, 16, width, dtype=torch.bfloat16, device="cuda") for width in (512, 64))
+    emptied = q.clone()
+    emptied.untyped_storage().resize_(0)
+    for _ in range(3):
+        for bad, message in ((torch._neg_view(q), "got a negated view"), (emptied, "with memory of its own")):
+            with pytest.raises(TypeError, match=f"q_latent: .*{message}"):
+                decode(bad, q_rope, cache, *metadata, scale=1)
+        decode(q, q_rope, cache, *metadata, scale=1)
+
+
+def test_a_repeated_call_allocates_on_its_datas_gpu(gpu, torch, monkeypatch):
+    """The quick way to make a tensor takes torch's current GPU. One GPU can show that it is left alone."""
+    cache, metadata = gpu.cache(1), [torch.tensor(each, device="cuda") for each in ([[0]], [1])]
+    q, q_rope = (torch.ones(1, 16, width, dtype=torch.bfloat16, device="cuda") for width in (512, 64))
+    library, quick = library_of(q), []
+    make = library.empty_strided
+    monkeypatch.setattr(library, "empty_strided", lambda *given: quick.append(given) or make(*given))
+    for _ in range(2):
+        decode(q, q_rope, cache, *metadata, scale=1)
+    assert len(quick) == 2
+    with monkeypatch.context() as patched:
+        patched.setattr(torch._C, "_cuda_getDevice", lambda: 1)
+        out, _ = decode(q, q_rope, cache, *metadata, scale=1)
+    assert len(quick) == 2 and out.device == q.device

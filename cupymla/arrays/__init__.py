@@ -3,7 +3,9 @@
 `view` describes any library's array as an `Array`; a `Side` is where one call runs.
 """
 
+from . import copies  # noqa: F401 (it tells pickle how to treat an Array)
 from .array import DTYPES, HOST, ITEM_BYTES, Array, dtype_name, parse_device, place_name
+from .leases import leased
 from .libraries import view
 from .metadata import Integers, bit_masks, integers, reals, whole_numbers
 from .repeats import Repeat, glance
@@ -21,6 +23,7 @@ __all__ = [
     "dtype_name",
     "glance",
     "integers",
+    "leased",
     "parse_device",
     "place_name",
     "reals",

@@ -14,6 +14,7 @@ import numpy as np
 from .. import toolkit
 
 if TYPE_CHECKING:
+    from .leases import Lease
     from .libraries import Library
 
 HOST = -1
@@ -42,6 +43,8 @@ class Array:
     library: Library
     owner: Any
     writable: bool = True
+    lease: Lease | None = None
+    """Of memory that outlives the calls that use it: a cache, or weights."""
 
     def numpy(self) -> np.ndarray:
         """A host array as a NumPy view."""
@@ -97,6 +100,20 @@ class Array:
         reach = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return self.ptr + sum(min(each, 0) for each in reach), sum(map(abs, reach)) + ITEM_BYTES[self.dtype]
 
+    def overlaps(self, other: Array) -> bool:
+        """Whether the two have a byte in common. Arrays that interleave, such as the halves of rows, have none."""
+        (low, size), (other_low, other_size) = self.extent(), other.extent()
+        if self.device != other.device or max(low, other_low) >= min(low + size, other_low + other_size):
+            return False
+        # NumPy looks at addresses alone, so it can be asked about device memory too.
+        return np.shares_memory(replace(self, device=HOST).numpy(), replace(other, device=HOST).numpy())
+
+    def is_same_as(self, other: Array) -> bool:
+        """Whether both name the same elements in the same order."""
+        return (self.ptr, self.shape, self.dtype) == (other.ptr, other.shape, other.dtype) and all(
+            size < 2 or mine == its for size, mine, its in zip(self.shape, self.strides, other.strides, strict=True)
+        )
+
     @property
     def last_axis_contiguous(self) -> bool:
         return self.strides[-1] == ITEM_BYTES[self.dtype] or self.shape[-1] == 1 or 0 in self.shape
@@ -139,7 +156,7 @@ def place_name(device: int) -> str:
 
 def parse_device(device: object) -> int:
     """A device number from "cpu", "cuda" or "cuda:N". None takes the GPU if there is one."""
-    name = ("cpu" if toolkit.why_no_gpu() else "cuda") if device is None else str(device)
+    name = toolkit.default_device() if device is None else str(device)
     if name == "cpu":
         return HOST
     match = re.fullmatch(r"cuda(?::(\d+))?", name)

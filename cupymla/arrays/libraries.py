@@ -1,10 +1,11 @@
 """What differs between array libraries: how to look at an array, make one, and find the stream.
 
-torch and JAX are never imported here. An array of theirs can only come from a caller who has.
+An array of torch or JAX can only come from a caller who has imported them, so this module does not, except to unpickle.
 """
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -33,6 +34,8 @@ class Library:
     foreign = True
     """Its arrays are not ordered on a stream that we can ask for, and it does not allocate for us."""
     immutable = False
+    name = "native"
+    """Of the library that allocates for it: "torch", or "native" for NumPy and CuPy."""
 
     def view(self, source: Any, name: str) -> Array:
         try:
@@ -56,6 +59,10 @@ class Library:
         """The quickest way to make many such arrays on the current device, each with its address."""
         raise NotImplementedError
 
+    def is_current(self, device: int) -> bool:
+        """Whether launches, and the arrays of a `maker`, go to this device."""
+        return bool(cupy.cuda.runtime.getDevice() == device)
+
     def result(self, made: Array) -> Any:
         """What the caller gets for an array from `empty`, once the work on it is queued."""
         return made.owner
@@ -66,6 +73,10 @@ class Library:
 
     def stream(self, device: int) -> int:
         return CUPY.stream(device)
+
+    def stream_owner(self, device: int) -> Any:
+        """What keeps the current stream from being destroyed. torch never destroys its own."""
+        return cupy.cuda.get_current_stream(device)
 
     def allocate(self, size: int, device: int) -> tuple[int, Any]:
         """Device bytes, ordered on `stream`: their address and their owner."""
@@ -121,7 +132,7 @@ class _CuPy(Library):
 
 
 class _Torch(Library):
-    foreign = False
+    foreign, name = False, "torch"
 
     def __init__(self) -> None:
         torch = self.torch = sys.modules["torch"]
@@ -171,6 +182,10 @@ class _Torch(Library):
         like = self.torch.empty(shape, dtype=self.dtypes[dtype], device="meta")
         new, strides, torch_dtype = self.empty_strided, like.stride(), like.dtype
         return lambda: (made := new(shape, strides, torch_dtype), made.data_ptr())
+
+    def is_current(self, device: int) -> bool:
+        """torch may note a change of device without telling CUDA, until it next needs to."""
+        return bool(self.torch._C._cuda_getDevice() == device == cupy.cuda.runtime.getDevice())
 
     def wrap(self, array: Array) -> Any:
         dtype, device, size = self.dtypes[array.dtype], self._device(array.device), ITEM_BYTES[array.dtype]
@@ -231,6 +246,14 @@ def _of_module(name: str) -> Library:
     if name not in _imported:
         _imported[name] = _Torch() if name == "torch" else _Jax()
     return _imported[name]
+
+
+def library_named(name: str, device: int) -> Library:
+    """The library with that `name`, which is imported if need be."""
+    if name != "torch":
+        return native_library(device)
+    importlib.import_module(name)
+    return _of_module(name)
 
 
 def library_of(source: object) -> Library | None:

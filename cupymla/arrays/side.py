@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -81,6 +81,13 @@ class Side:
             captured = [stream for stream in everyone if streams.capturing(stream)]
             self.stream = captured[0] if captured else self.stream
             self._others = () if captured else tuple(everyone - {self.stream})
+        for array in arguments.values():
+            if type(array) is not Array:
+                continue
+            if array.lease:
+                array.lease.lend(self.stream, self.library)
+            elif array.library is not self.library and array.library.stream(device) != self.stream and not shared:
+                self._held.append(array)  # its own allocator would reuse it without waiting for this stream
 
     @classmethod
     def on(cls, device: int, library: Library | None = None) -> Side:
@@ -92,6 +99,14 @@ class Side:
         """For a call that has only metadata: where any of it is on a device, or else on the host."""
         on_device: dict[str, Integers | None] = {name: each for name, each in arguments.items() if type(each) is Array}
         return cls(on_device) if on_device else cls.on(HOST, library_of(first_source))
+
+    def takes(self, leased: Iterable[Array], sources: Sequence[Any]) -> None:
+        """Protects the memory of a call that skips describing its arguments."""
+        if self.device != HOST:
+            for lease in filter(None, [each.lease for each in leased if each.device == self.device]):
+                lease.lend(self.stream, self.library)
+            if any(library.stream(self.device) != self.stream for library in libraries_with_streams()):
+                self._held.append(sources)
 
     @property
     def on_host(self) -> bool:
@@ -234,14 +249,19 @@ class Side:
             return values
         if self.capturing:
             raise ValueError(f"{name}: expected values on the host while a graph is captured, got a device array")
-        low, size = values.extent()
+        return self.fetch(values).astype(np.float64 if "float" in values.dtype else np.int64)
+
+    def fetch(self, array: Array) -> np.ndarray:
+        """An array's values on the host, at its own strides. For a device array this waits for the stream."""
+        if self.on_host:
+            return array.numpy()
+        low, size = array.extent()
         copy = np.empty(size, np.uint8)
         if size:
             runtime = cupy.cuda.runtime
             runtime.memcpyAsync(copy.ctypes.data, low, size, runtime.memcpyDeviceToHost, self.stream)
             self.synchronize()
-        moved = replace(values, ptr=copy.ctypes.data + values.ptr - low, device=HOST, library=NUMPY, owner=copy)
-        return moved.numpy().astype(np.float64 if "float" in values.dtype else np.int64)
+        return replace(array, ptr=copy.ctypes.data + array.ptr - low, device=HOST, library=NUMPY, owner=copy).numpy()
 
     def synchronize(self) -> None:
         if not self.on_host and not self.capturing:

@@ -22,6 +22,17 @@ def capturing(stream: int) -> bool:
     return bool(stream and cupy.cuda.runtime.streamIsCapturing(stream))
 
 
+def can_order(stream: int) -> bool:
+    """Whether `order` would disturb no capture. The default stream would, while any blocking stream is captured."""
+    error, status = driver.cuStreamIsCapturing(stream)
+    return not error and not status
+
+
+def is_idle(stream: int) -> bool:
+    with outside_capture_rules():
+        return can_order(stream) and not driver.cuStreamQuery(stream)[0]
+
+
 class outside_capture_rules:
     """Lets this thread allocate and free, load modules and query events while some stream is being captured."""
 

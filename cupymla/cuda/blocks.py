@@ -7,7 +7,7 @@ from . import loader
 from .loader import Module, Target
 
 THREADS = 256
-_ARGUMENTS = loader.Arguments("4q")
+_ARGUMENTS = loader.Arguments("5q")
 
 
 def module(target: Target) -> Module:
@@ -17,7 +17,10 @@ def module(target: Target) -> Module:
 DEFAULT = module(Target())
 
 
-def edit_table(side: Side, table: Array, indices: Array, pages: Array) -> None:
-    kernel = module(loader.target_of(side.device)).kernel("edit_table", side.device)
-    if count := indices.shape[0]:
-        kernel.launch(side.stream, -(-count // THREADS), _ARGUMENTS.pack(table.ptr, indices.ptr, pages.ptr, count))
+def copy_runs(
+    side: Side, source: Array, target: Array, source_starts: Array, target_starts: Array, counts: Array
+) -> None:
+    kernel = module(loader.target_of(side.device)).kernel("copy_runs", side.device)
+    if runs := counts.shape[-1]:
+        arguments = _ARGUMENTS.pack(source.ptr, target.ptr, source_starts.ptr, target_starts.ptr, counts.ptr)
+        kernel.launch(side.stream, runs, arguments)

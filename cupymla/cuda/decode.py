@@ -107,9 +107,9 @@ class Call:
         launch.attend.launch(stream, launch.blocks, arguments)
         launch.combine.launch(stream, launch.blocks, arguments)
 
-    def again(self, addresses: list[int], scale: float, out: Any) -> tuple[Any, Any] | None:
+    def again(self, sources: tuple[Any, ...], addresses: list[int], scale: float) -> tuple[Any, Any] | None:
         """(out, lse) for arrays of the same layouts, or None if the short cut cannot be taken now."""
-        prepared = self.repeat.prepare(self.workspace_bytes)
+        prepared, out = self.repeat.prepare(addresses, self.workspace_bytes), sources[-1]
         if prepared is None:
             return None
         new_out, new_lse = self.repeat.makers
@@ -117,6 +117,7 @@ class Call:
             out, addresses[6] = new_out()
         lse, lse_address = new_lse()
         self.launch(prepared[0], addresses, lse_address, prepared[1], scale)
+        self.repeat.finish(sources, prepared[0])
         return out, lse
 
 

@@ -6,6 +6,7 @@ wide pages, so they are the same on every rank, and the ranks' managers agree wi
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable
 from typing import Any
 
@@ -25,6 +26,10 @@ class SpreadCache:
         self.local, self.group = local, group
         self.page_size = pool_of(local).page_size * self.ranks
         """Of a wide page."""
+
+    def __copy__(self) -> SpreadCache:
+        """As for a `PagedCache`, a copy has memory of its own. Only the default group can be copied."""
+        return copy.deepcopy(self)
 
     def __repr__(self) -> str:
         return f"<SpreadCache, rank {self.rank} of {self.ranks}, in {self.local!r}>"

@@ -27,10 +27,8 @@ class Inputs(NamedTuple):
     sin: Array | None
 
     @staticmethod
-    def sources(x: object, step: object, selection: object, angles: Sequence[object]) -> tuple[Any, ...]:
+    def sources(x: object, step: Step, selection: object, angles: Sequence[object]) -> tuple[Any, ...]:
         """The caller's arrays, in the order of the fields."""
-        if not isinstance(step, Step):
-            raise TypeError(f"step: expected the Step from BlockManager.advance, got {type(step).__name__}")
         paging = step.block_table, step.seq_lens, step.cu_q_lens, step.tree_mask
         return x, step.slots, step.positions, *paging, selection, *angles
 

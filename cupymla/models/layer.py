@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import operator
@@ -24,7 +25,7 @@ from ..ops.prolog import PrologWeights, project, quantise_channels, weights_of
 from ..ops.sparse import sparse_decode
 from ..projections import Results, Rotary, Tokens
 from ..settings import options
-from ..steps import Step
+from ..steps import Step, check_step
 from . import indexer
 from . import tensors as layer_tensors
 from .checkpoint import Checkpoint
@@ -95,7 +96,6 @@ class MLALayer:
         self._w_uk, self._w_uv = both.narrowed(1, 0, nope), both.narrowed(1, nope, value).transposed()
         self._w_out, self._out_bias = tensors["o_proj.weight"].split(0, 1).transposed(), tensors.get("o_proj.bias")
         self.dtype, self._k_scale = both.dtype, k_scale
-        self._recordings: weakref.WeakKeyDictionary[PagedCache, Recordings] = weakref.WeakKeyDictionary()
 
         given: dict[str, Any] = {"w_dq": None}
         for name, source in (
@@ -129,6 +129,24 @@ class MLALayer:
             self._query_factor = math.sqrt(self.hidden_size / (q_rank or self.hidden_size))
         if config.rescales_latent:
             self._weights.latent_factor = math.sqrt(self.hidden_size / latent)
+        self._attach(*tensors.values())
+
+    def _attach(self, *tensors: Array) -> None:
+        """Sets up all that depends on where the weights lie."""
+        self._recordings: weakref.WeakKeyDictionary[PagedCache, Recordings] = weakref.WeakKeyDictionary()
+        others = self._w_uv, self._w_out, self._out_bias, self._rotary.frequencies
+        self._w_uk = arrays.leased(self._w_uk, *others, *tensors)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_recordings"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()
+
+    def __copy__(self) -> MLALayer:
+        """As for an array, a copy has memory of its own."""
+        return copy.deepcopy(self)
 
     @property
     def device(self) -> str:
@@ -191,18 +209,24 @@ class MLALayer:
         self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool, angles: Sequence[Any] = (None, None)
     ) -> tuple[Any, Any]:
         """The output, and if it `selects` the selection. `angles`, cos and sin [T, rope], replace the layer's own."""
-        pool, sources = pool_of(cache), Inputs.sources(x, step, selection, angles)
+        pool = pool_of(cache)
+        sources = Inputs.sources(x, check_step(step, pool), selection, angles)
+        kept = {"the layer": self._w_uk, "its prolog": self._weights.w_uk, "cache": pool.latent}
+        if self._indexer and cache.index_keys:
+            kept["cache.index_keys"] = pool_of(cache.index_keys).latent
         layouts, addresses = arrays.glance(*sources)
         key = None
         if layouts and x is not None and x.ndim and not options.debug and plainly_few(x.shape[0], step):
             key = layouts, selects, self.scale, cache.index_keys, _switches(options)
             recordings = self._recordings.get(cache) or self._recordings.setdefault(cache, Recordings())
-            if results := recordings.replay(Side.on(self._w_uk.device, library_of(x)), key, addresses):
+            side = Side.on(self._w_uk.device, library_of(x))
+            side.takes(kept.values(), sources)
+            if results := recordings.replay(side, key, addresses):
                 return results[0], results[1] if selection is None else selection
 
         given = Inputs.checked(sources, self.hidden_size, self._weights.rope, self.dtype)
         self._check_sparse(cache, selection)
-        with Side({"x": given.x, "the layer": self._w_uk, "cache": pool.latent, **given._asdict()}) as side:
+        with Side({"x": given.x, **kept, **given._asdict()}) as side:
             self._check_limits(side, cache, given)
             lengths = prompt_lengths(side, given.x.shape[0], step)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import arrays, checks
-from ..arrays import Side
+from ..arrays import Integers, Side
 from ..cuda import attention as cuda
 from ..reference import attention as reference
 
@@ -37,7 +37,9 @@ def attention(
     checks.shape(kv_totals, "cu_kv_lens", q_totals.shape)
     scale, causal = checks.real(scale, "scale"), bool(causal)
 
-    with Side({"q": q, "k": k, "v": v, "out": given, "cu_q_lens": q_totals, "cu_kv_lens": kv_totals}) as side:
+    inputs: dict[str, Integers] = {"q": q, "k": k, "v": v, "cu_q_lens": q_totals, "cu_kv_lens": kv_totals}
+    checks.apart("out", given, inputs)
+    with Side({**inputs, "out": given}) as side:
         for totals, name, array in ((q_totals, "cu_q_lens", q), (kv_totals, "cu_kv_lens", k)):
             if (values := checks.known(side, totals, name)) is not None:
                 checks.totals(values, name, array.shape[0])

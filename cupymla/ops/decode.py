@@ -45,7 +45,7 @@ def decode(
         causal: of n queries on L keys, query j sees keys 0 to L - n + j.
         tree_mask: [T] masks of 64 bits that replace `causal`: a query sees every older key, and
             its sequence's new token i if bit i is set.
-        out: [T, H, latent], written in place.
+        out: [T, H, latent], written in place. It may be `q_latent`, and must not overlap the inputs otherwise.
         shared_prefix: so many leading tokens lie on the same pages in every sequence, before its new ones, and
             are then read once for all. `step.shared_prefix` has it.
         batch_invariant: makes a sequence's results the same to the bit, whatever else is in the batch.
@@ -61,10 +61,11 @@ def decode(
         raise ValueError(f"shared_prefix: expected 0 if batch_invariant, as it depends on the batch, got {prefix}")
     if rounds and pool.format.name != "fp8":
         raise ValueError(f"fp8_queries: expected False, since the cache's format is {pool.format.name}, got True")
-    layouts, addresses = arrays.glance(q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, out)
+    sources = q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, out
+    layouts, addresses = arrays.glance(*sources)
     repeats = layouts and not (prefix or options.debug)
     key = (layouts, causal, invariant, rounds, options.portable) if repeats else None
-    if (earlier := pool.decodes.get(key)) and (results := earlier.again(addresses, scale, out)):
+    if (earlier := pool.decodes.get(key)) and (results := earlier.again(sources, addresses, scale)):
         return results  # type: ignore[no-any-return]
 
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", pool.latent_dim))
@@ -72,7 +73,9 @@ def decode(
     given = checks.output(out, "out", q.dtype, q.shape)
     paging = Paging.read(block_table, seq_lens, cu_q_lens, tree_mask)
 
-    with Side({"q_latent": q, "q_rope": rope, "cache": pool.latent, "out": given, **paging._asdict()}) as side:
+    inputs = {"q_latent": q, "q_rope": rope, **paging._asdict()}
+    checks.apart("out", given, inputs | pool.named, ["q_latent"])
+    with Side({**inputs, "cache": pool.latent, "out": given}) as side:
         paging.check(side, pool, q.shape[0], "q_latent")
         if prefix:
             paging.check_prefix(side, pool, q.shape[0], prefix)
@@ -85,5 +88,5 @@ def decode(
         elif (call := cuda.decode(*arguments, invariant=invariant, fp8_queries=rounds)) and key and not earlier:
             if len(pool.decodes) >= _MOST_LAYOUTS:
                 pool.decodes.clear()
-            call.repeat, pool.decodes[key] = Repeat(side, result, lse), call
+            call.repeat, pool.decodes[key] = Repeat(side, [q, rope, *paging, given], pool.parts, result, lse), call
         return out if given else side.result(result), side.result(lse)

@@ -54,7 +54,10 @@ def merge_states(
         checks.shape(choices, "ops", (totals.shape[0] - 1,))
 
     data = {"out_a": a, "lse_a": of_a, "out_b": b, "lse_b": of_b}
-    with Side({**data, "out": given, "lse_out": given_lse, "cu_q_lens": totals, "ops": choices}) as side:
+    inputs = {**data, "cu_q_lens": totals, "ops": choices}
+    checks.apart("out", given, inputs, ["out_a", "out_b"])
+    checks.apart("lse_out", given_lse, {**inputs, "out": given}, ["lse_a", "lse_b"])
+    with Side({**inputs, "out": given, "lse_out": given_lse}) as side:
         if (values := checks.known(side, totals, "cu_q_lens")) is not None:
             checks.totals(values, "cu_q_lens", a.shape[0])
         if (values := checks.known(side, choices, "ops")) is not None:

@@ -73,8 +73,10 @@ def prefill(
     if form is not None and form not in FORMS:
         raise ValueError(f'form: expected "expanded", "absorbed" or None, got {form!r}')
 
-    data = {"q_nope": q, "q_rope": rope, "w_uk": w_uk, "w_uv": w_uv, "cache": pool.latent, "out": given}
-    with Side({**data, "block_table": table, "seq_lens": lens, "cu_q_lens": totals}) as side:
+    data = {"q_nope": q, "q_rope": rope, "w_uk": w_uk, "w_uv": w_uv}
+    inputs = {**data, "block_table": table, "seq_lens": lens, "cu_q_lens": totals}
+    checks.apart("out", given, inputs | pool.named)
+    with Side({**inputs, "cache": pool.latent, "out": given}) as side:
         lengths, new = side.download(lens, "seq_lens"), side.download(totals, "cu_q_lens")
         new = checks.totals(new, "cu_q_lens", tokens)
         checks.sequences(side, table, lengths, pool.page_size, pool.num_pages)
@@ -86,8 +88,8 @@ def prefill(
         runs = chunks.runs(lengths - new, new, geometry, budget, rates, form) if heads else []
         result, lse = given or side.empty(shape, q.dtype), side.empty(shape[:2], "float32")
         if side.on_host:
-            inputs = q.numpy(), rope.numpy(), w_uk.numpy(), w_uv.numpy()
-            reference.prefill(*inputs, pool, table, runs, scale, budget, result.numpy(), lse.numpy())
+            values = q.numpy(), rope.numpy(), w_uk.numpy(), w_uv.numpy()
+            reference.prefill(*values, pool, table, runs, scale, budget, result.numpy(), lse.numpy())
         else:
             cuda.prefill(side, q, rope, w_uk, w_uv, pool, table, runs, scale, budget, result, lse)
         return out if given else side.result(result), side.result(lse)

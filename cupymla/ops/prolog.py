@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -94,6 +95,10 @@ class PrologWeights:
         with Side(read.seen) as side:
             if not side.on_host:
                 self._weights = cuda.lay_out(side, self._weights)
+
+    def __copy__(self) -> PrologWeights:
+        """As for an array, a copy has memory of its own."""
+        return copy.deepcopy(self)
 
     def __repr__(self) -> str:
         names = ("hidden", "q_rank", "heads", "nope", "rope", "latent", "dtype")

@@ -80,7 +80,9 @@ def sparse_decode(
     rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
     given, chosen = checks.output(out, "out", q.dtype, q.shape), arrays.integers(slots, "slots", 2)
     checks.shape(chosen, "slots", (q.shape[0], chosen.shape[1]))
-    with Side({"q_latent": q, "q_rope": rope, "cache": pool.latent, "out": given, "slots": chosen}) as side:
+    inputs = {"q_latent": q, "q_rope": rope, "slots": chosen}
+    checks.apart("out", given, inputs | pool.named, ["q_latent"])
+    with Side({**inputs, "cache": pool.latent, "out": given}) as side:
         checks.slots(side, chosen, pool.num_pages * pool.page_size)
         result, lse = given or side.empty(q.shape, q.dtype), side.empty(q.shape[:2], "float32")
         if side.on_host:

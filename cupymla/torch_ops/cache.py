@@ -45,6 +45,13 @@ class PagedCache(plain.PagedCache):
         require_tensors(latent=latent, rope=rope)
         _write(latent, rope, *shown(self), *metadata(slots=slots))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name not in ("_memory", "_layout", "_ticket")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._show()
+
     def _show(self) -> PagedCache:
         memory: dict[Tensor, int] = {}
 
@@ -89,7 +96,10 @@ def shown(cache: object) -> tuple[list[Tensor], Tensor]:
 def joined(memory: list[Tensor], cache: Tensor) -> plain.PagedCache:
     """The cache in `memory`, which may be the compiler's copy."""
     first, addresses = arrays.view(memory[0], "cache"), tuple([each.data_ptr() for each in memory])
-    return borrowed.cache_at(tickets.holder(cache)._layout, addresses, first.device, first.library)
+    original = tickets.holder(cache)
+    if lease := original._pool.latent.lease:
+        lease.lend(first.library.stream(first.device), first.library)
+    return borrowed.cache_at(original._layout, addresses, first.device, first.library)
 
 
 @operator(lambda *_: None, mutates=("memory",))

@@ -13,13 +13,14 @@ import cupymla
 
 from .. import arrays
 from ..ops.prolog import weights_of
+from ..steps import check_step
 from ..trees import LARGEST_TREE
 from . import tickets
 from .cache import PagedCache, joined, shown
 from .operators import metadata, operator, require_tensors
 
 
-class PrologWeights(cupymla.PrologWeights):
+class PrologWeights(tickets.Ticketed, cupymla.PrologWeights):
     """`cupymla.PrologWeights` for this module's `prolog`. Compiled code must neither make nor change them."""
 
     def __init__(self, *matrices: Any, **settings: Any) -> None:
@@ -83,7 +84,7 @@ def _layer(
     return results if picks else (results, x.new_empty(x.shape[0], 0, dtype=torch.int32))
 
 
-class MLALayer(cupymla.MLALayer):
+class MLALayer(tickets.Ticketed, cupymla.MLALayer):
     """A `cupymla.MLALayer` whose call is one operator, and whose caches are this module's."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -104,9 +105,8 @@ class MLALayer(cupymla.MLALayer):
         self, x: Any, cache: Any, step: cupymla.Step, *, selection: Any = None, return_selection: bool = False
     ) -> Any:
         require_tensors(x=x)
-        if not isinstance(step, cupymla.Step):
-            raise TypeError(f"step: expected the Step from BlockManager.advance, got {type(step).__name__}")
         rows, keys = shown(cache), ([], None) if cache.index_keys is None else shown(cache.index_keys)
+        check_step(step, cache._pool)
         may_prefill = x.is_cuda and step.tree_mask is None and x.shape[0] > LARGEST_TREE
         may_prefill = may_prefill and isinstance(step.host.cu_q_lens, np.ndarray)  # a Step made by hand has no host
         given = metadata(

@@ -24,6 +24,17 @@ def issue(holder: object, device: str) -> Tensor:
     return ticket
 
 
+class Ticketed:
+    """A base for objects with a `_ticket`, which names one object in one process. A copy gets its own."""
+
+    _ticket: Tensor
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        restore = getattr(super(), "__setstate__", vars(self).update)
+        restore(state)
+        self._ticket = issue(self, str(self._ticket.device))
+
+
 def holder(ticket: Tensor) -> Any:
     if (found := _holders.get(ticket.shape[0])) is None:
         raise ValueError("ticket: expected that of a live cache, layer or PrologWeights, got that of none")
