@@ -49,7 +49,7 @@ template <int WIDTH> struct Row {
     using Sum = Either<same<Weight, int8>, int, float>;
     Row channels, bias;
     channels.load(product.channel_scales, 1.f), bias.load(product.bias, 0.f);
-    await_earlier_kernels();
+    pdl_wait();
     const float of_token = same<Weight, int8> ? product.token_scales[token] : 1.f;
     Sum sums[OCTETS][8] = {};
 #pragma unroll 1

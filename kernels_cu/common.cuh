@@ -93,6 +93,7 @@ DEVICE int recomputed(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+DEVICE float recomputed_float(float value) { return __int_as_float(recomputed(__float_as_int(value))); }
 
 // Sum and maximum over each run of LANES neighbouring lanes; every lane gets the result.
 template <int LANES, class Number> DEVICE Number lanes_sum(Number value) {
@@ -174,10 +175,22 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
-// Comes before a thread touches any global memory that an earlier kernel may still be using.
-DEVICE void await_earlier_kernels() {
+// The same, for a next kernel that reads before its own wait: the fence makes every write that this thread can see
+// visible there. One thread of each block is enough, and no other may let that kernel start without a fence.
+DEVICE void release_to_next_kernel() {
+#if ARCH >= 900
+  asm volatile("fence.acq_rel.gpu; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE void pdl_wait() {
 #if ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Comes before a thread touches any global memory that an earlier kernel may still be using.
+DEVICE void await_earlier_kernels() {
+  pdl_wait();
   let_next_kernel_start();
 }

@@ -68,7 +68,7 @@ template <int KEYS> class Plan {
     u64 passes = 0, line = 0;
     u32 fewest_tiles = ~0u, most_tiles = 0, fewest_groups = ~0u, group_bits = 0;
 #pragma unroll 1
-    for (int index = lane_id(); index <= args.batch; index += 32) {
+    for (int index = recomputed(lane_id()); index <= args.batch; index += 32) {
       const Sequence s = from.at(args, index);
       const u32 groups = groups_of(args, s), tiles = tiles_of(s);
       passes += groups;

@@ -17,7 +17,7 @@
 #include "operands_sm90.cuh"
 
 constexpr int SCORER_BARRIER = 1;
-constexpr int LOADER_REGISTERS = 40, MIXER_REGISTERS = ROWS == 64 ? 176 : STARTS_EARLY ? 128 : 160;
+constexpr int LOADER_REGISTERS = 40, MIXER_REGISTERS = ROWS == 64 ? 176 : STARTS_EARLY ? 128 : 144;
 constexpr int SCORER_REGISTERS = 4 * REGISTERS - 2 * MIXER_REGISTERS - LOADER_REGISTERS;
 static_assert((ROWS == 32 || ROWS == 64) && THREADS == 512 && CLUSTER == 1 && sizeof(T) == 2);
 
@@ -81,7 +81,8 @@ DEVICE void store_weights(Tile& tile, const Scores& weights) {
 DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool) {
   Ring<STAGES> stage;
   shared.supply.agenda.for_each([&](const Segment& segment) {
-    start_segment(shared, args, segment, fabsf(args.scale) * pool.scale * LOG2_E);  // the queries carry its sign
+    const float scale = fabsf(recomputed_float(args.scale)) * pool.scale * LOG2_E;  // the queries carry its sign
+    start_segment(shared, args, segment, scale);
     const int begin = uniform(segment.begin), end = uniform(segment.end), length = uniform(segment.length);
     const int doubtful_key = uniform(args.first_doubtful_key(segment));
     TransposedSoftmax<SCORER_BARRIER> softmax = {shared.rows};

@@ -21,7 +21,7 @@ struct RowsArgs {
   Matrix plain_c;  // beside an int8 one, if it has data
   Integers slots;
   float q_eps, kv_eps, latent_factor;
-  int settled;  // only the sums are still being written: the kernel before is ours, and awaited all others
+  int settled;  // only the sums are still being written: the kernel before is ours, and released all other writes to us
 };
 
 struct HeadsArgs {
@@ -40,7 +40,7 @@ DEVICE void make_c(const RowsArgs& args, i64 token) {
     c.normalise<C_WIDTH>(gamma, args.q_eps);
   } else {
     c.load(args.x.at(token));
-    await_earlier_kernels();
+    pdl_wait();
   }
   if constexpr (same<UQ_T, int8>) {
     if (args.plain_c.data) c.store<T>({args.plain_c}, token);
@@ -78,8 +78,8 @@ DEVICE void write_cache(const RowsArgs& args, const Pool& pool, i64 token) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 prolog_rows(const __grid_constant__ RowsArgs args, const __grid_constant__ Pool pool) {
-  if (args.settled) let_next_kernel_start();
-  else await_earlier_kernels();
+  if (!args.settled) await_earlier_kernels();
+  else if (threadIdx.x == THREADS - 1) release_to_next_kernel();  // which reads its weights early
   if (blockIdx.x % 2) write_cache(args, pool, blockIdx.x / 2);
   else make_c(args, blockIdx.x / 2);
 }

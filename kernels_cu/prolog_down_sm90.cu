@@ -7,6 +7,7 @@
 #include "products_sm90.cuh"
 
 constexpr int EARLY_STEPS = 8;  // whose weights come into L2 while the kernel before still runs
+constexpr int RELEASER = TOKEN_LOADER + 1;  // an idle warp, so that its fence holds up no other
 
 struct DownArgs {
   Tensor sums;  // [splits, tokens, column tiles * COLUMNS]
@@ -27,7 +28,7 @@ DEVICE void load_weights(Position position, const DownArgs& args, const DownMaps
       if (lane_id() < min(EARLY_STEPS, work.end - work.begin))
         prefetch_box(maps.weights[second], {64 * (work.begin + lane_id()), row, 0, 0, 0});
       __syncwarp();
-      await_earlier_kernels();
+      pdl_wait();
     }
     first = false;
     position.load_weights(maps.weights[second], row, work, eviction_policy(args.tiling.streams_weights()));
@@ -64,9 +65,11 @@ CLUSTERED_KERNEL prolog_down_sm90(const __grid_constant__ DownArgs args, const _
   position.pipeline.start();
 
   if (warp == WEIGHT_LOADER) return load_weights(position, args, maps);
-  await_earlier_kernels();
+  pdl_wait();
   if (warp == TOKEN_LOADER) {
     args.tiling.for_each([&](const Work& work) { position.load_tokens(maps.tokens, args.tiling, work); });
+  } else if (warp == RELEASER) {
+    release_to_next_kernel();  // prolog_rows reads all but the sums before its wait
   } else if (warp < MULTIPLIERS) {
     args.tiling.for_each([&](const Work& work) {
       Sums sums;

@@ -6,7 +6,7 @@
 // tray of its own, so no warp waits for another.
 //
 // The weights are read before the earlier kernel has ended. That is safe only behind the prolog's own kernels,
-// which let this one start once everything before them has ended.
+// which let this one start once everything before them has ended, and after a release fence.
 //
 // Shared memory: the stages, and 4 KB a warp. Limits: NOPE and ROPE multiples of 16, ROPE up to 64, and their sum
 // a width of sm90.cuh; rows of a multiple of 16 bytes. Parameters: also T, NOPE, and those of rotation.cuh.

@@ -60,7 +60,7 @@ struct Snapshot {
   DEVICE bool take(const DecodeArgs& args) {
     bool changed = false;
 #pragma unroll 1
-    for (int index = lane_id(); index <= (args.batch | 31); index += 32) {
+    for (int index = recomputed(lane_id()); index <= (args.batch | 31); index += 32) {
       const Sequence now = Sequence::read<UNSETTLED>(args, index), before = sequences[index];
       changed |= now.first_token != before.first_token | now.queries != before.queries | now.length != before.length;
       sequences[index] = now;
