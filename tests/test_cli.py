@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from support import FORMATS
 
-from cupymla import MLALayer, toolkit
+from cupymla import MLALayer, PagedCache, options, toolkit
 from cupymla.__main__ import main
 
 ROOT = Path(__file__).parents[1]
@@ -46,10 +48,108 @@ def test_demo_fails_on_a_wrong_result(monkeypatch):
     assert main(["demo", "--device", "cpu", "--heads", "1"]) == 1
 
 
-def test_demo_explains_a_bad_device(capsys):
+@pytest.mark.parametrize("factor", [1.1, np.nan])
+def test_demo_fails_on_wrong_rows_though_the_output_fits_them(monkeypatch, factor):
+    read = PagedCache.read
+
+    def wrong(self, *arguments, **keywords):
+        is_reference = self.dtype == "float32"
+        return [part * (factor if is_reference else 1) for part in read(self, *arguments, **keywords)]
+
+    monkeypatch.setattr(PagedCache, "read", wrong)
+    assert main(["demo", "--device", "cpu", "--heads", "1", "--format", "fp8"]) == 1
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_demo_of_one_head(place, format):
+    assert main(["demo", "--device", place.device, "--heads", "1", "--format", format]) == 0
+
+
+def test_demo_of_a_sparse_layer(saved):
+    assert main(["demo", "--device", "cpu", "--model", str(saved("DeepSeek-V3.2")), "--format", "float32"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("", "required: command"),
+        ("dmeo", "invalid choice: 'dmeo'"),
+        ("demo --device cuda:99", "got 'cuda:99'"),
+        ("demo --format fp4", "invalid choice: 'fp4'"),
+        ("demo --heads many", "invalid int value: 'many'"),
+        ("demo --heads 0", "--heads: expected"),
+        ("demo --heads 100000", "--heads: expected at most"),
+        (f"demo --heads {10**30}", "--heads: expected"),
+        ("demo --heads 2 --model .", "--heads: expected none beside --model"),
+        ("demo --model /no/such/folder", "/no/such/folder"),
+        (f"demo --model /{'x' * 5000}", "xxx"),
+        ("generate --prompt Hello", "required: --model"),
+        ("generate --model . --prompt=", "--prompt: expected some text"),
+        ("generate --model . --prompt Hello --max-new-tokens 0", "--max-new-tokens: expected"),
+    ],
+    ids=lambda text: text[:60],
+)
+def test_bad_input_gives_one_line(capsys, arguments, reason):
+    with pytest.raises(SystemExit) as stopped:
+        main(arguments.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stopped.value.code == 2 and reason in line
+
+
+def test_a_failure_gives_one_line_unless_debugging(monkeypatch, capsys):
+    def fail(*arguments):
+        raise MemoryError("no room\nat all")
+
+    monkeypatch.setattr(MLALayer, "__call__", fail)
+    monkeypatch.setattr(options, "debug", False)
+    with pytest.raises(SystemExit) as stopped:
+        main(["demo", "--device", "cpu", "--heads", "1"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stopped.value.code == 1 and "MemoryError: no room at all" in line
+    monkeypatch.setattr(options, "debug", True)
+    with pytest.raises(MemoryError):
+        main(["demo", "--device", "cpu", "--heads", "1"])
+
+
+def start(arguments, stdout):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    command = [sys.executable, "-m", "cupymla", *arguments.split()]
+    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=stdout, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("arguments", ["doctor", "demo --device cpu --heads 1", "--help"])
+def test_a_reader_that_leaves_early(arguments):
+    """As in `doctor | head -1`, but without the race."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = start(arguments, writer)
+    os.close(writer)
+    assert (process.communicate()[1], process.returncode) == ("", 141)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_output_to_a_full_disk():
+    with open("/dev/full", "w") as full:
+        (line,) = start("doctor", full).communicate()[1].splitlines()
+    assert "No space left" in line
+
+
+def test_ctrl_c(monkeypatch, capsys):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(MLALayer, "__call__", interrupt)
+    with pytest.raises(SystemExit) as stopped:
+        main(["demo", "--device", "cpu", "--heads", "1"])
+    assert (capsys.readouterr().err, stopped.value.code) == ("", 130)
+
+
+def test_generate_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(SystemExit):
-        main(["demo", "--device", "cuda:99"])
-    assert "got 'cuda:99'" in capsys.readouterr().err
+        main(["generate", "--model", ".", "--prompt", "Hello"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert 'pip install ".[hf]"' in line
 
 
 def test_doctor(capsys):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import statistics
+import sys
 import time
 from typing import Any
 
@@ -18,6 +21,8 @@ from ..models.synthetic import random_layer
 
 PAGE_SIZE, STEPS, CHECKED_PROMPT = 64, 8, 80
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 5e-2}
+_BYTES_A_HEAD = 8 * (192 * 1536 + 256 * 512 + 128 * 7168)
+"""At the least, while a wide random layer and its copy in float32 are made."""
 _KERNELS = {
     cuda_decode.HOPPER: "Hopper tensor cores (wgmma, TMA)",
     cuda_decode.PORTABLE: "portable tensor cores (mma.sync)",
@@ -30,6 +35,10 @@ def main(device_name: str | None, format: str | None, heads: int | None, model: 
     if model is not None and heads is not None:
         raise ValueError("--heads: expected none beside --model, which has its own")
     heads = (16 if device == arrays.HOST else 128) if heads is None else checks.count(heads, "--heads", 1)
+    if sys.platform != "win32":  # which refuses memory that it lacks, where others kill the process without a word
+        most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_A_HEAD
+        if heads > most:
+            raise ValueError(f"--heads: expected at most {most:,}, which would fill the host's memory, got {heads:,}")
 
     def load(place: str, dtype: str | None) -> MLALayer:
         if model is None:
@@ -72,30 +81,47 @@ def _run(device: int, layer: MLALayer, exact: MLALayer, format: str | None, batc
         x = stock[turn : turn + sum(new_tokens.values())]
         wait()
         start = time.perf_counter()
-        out = layer(x, cache, manager.advance(new_tokens))
+        step = manager.advance(new_tokens)
+        out = layer(x, cache, step)
         wait()
         seconds.append(time.perf_counter() - start)
         if count := new_tokens.get(0):
-            first_sequence.append([get(each[:count]).astype(np.float32) for each in (x, out)])
+            rows = cache.read(step.slots[:count], dtype="float32")
+            first_sequence.append([get(each[:count]).astype(np.float32) for each in (x, out, *rows)])
 
     error, tolerance = (
         _error(exact, format, first_sequence),
         TOLERANCE[layer.dtype if format in (None, *FLOATS) else "bfloat16"],
     )
-    print(f"error    {error:.1e} of the output, against NumPy in float32 (at most {tolerance:.0e})")
+    print(f"error    {error:.1e} of the output or the rows, against NumPy in float32 (at most {tolerance:.0e})")
     prompt_rate = statistics.median(length / each for length, each in zip(lengths, seconds, strict=False))
-    step = statistics.median(seconds[batch:])
+    pace = statistics.median(seconds[batch:])
     print(
-        f"rate     prompts {prompt_rate:,.0f} tokens/s; steps {batch / step:,.0f} tokens/s, {step * 1e6:,.0f} us each"
+        f"rate     prompts {prompt_rate:,.0f} tokens/s; steps {batch / pace:,.0f} tokens/s, {pace * 1e6:,.0f} us each"
     )
     return 0 if error <= tolerance else 1
 
 
 def _error(exact: MLALayer, format: str | None, turns: list[list[np.ndarray]]) -> float:
-    """The worst root-mean-square error of one sequence's turns, each an input and its output."""
-    cache = exact.new_cache(1, sum(len(x) for x, _ in turns), format)
-    manager, errors = BlockManager(cache), []
-    for x, got in turns:
-        want = exact(x, cache, manager.advance({0: len(x)}))
-        errors.append(np.linalg.norm(got - want) / np.linalg.norm(want))
+    """The worst root-mean-square error of one sequence's turns, each an input, its output, and the two parts cached.
+
+    Two right layers round some values to different 8-bit neighbours, and a sharp softmax magnifies that. So the rows
+    are checked by themselves, and the output against attention over those very rows.
+    """
+    length = sum(len(x) for x, *_ in turns)
+    own, given = exact.new_cache(1, length, format), exact.new_cache(1, length)
+    own_manager, given_manager, errors = BlockManager(own), BlockManager(given), []
+    for x, out, *rows in turns:
+        step = own_manager.advance({0: len(x)})
+        exact(x, own, step)
+        errors.append(_relative(np.hstack(rows), np.hstack(own.read(step.slots, dtype="float32"))))
+
+        step = given_manager.advance({0: len(x)})
+        given.write(rows[0], rows[1], step.slots)
+        given.index_keys = own.index_keys
+        errors.append(_relative(out, exact(x, given, dataclasses.replace(step, slots=np.full(len(x), -1)))))
     return float(np.max(errors))
+
+
+def _relative(got: np.ndarray, want: np.ndarray) -> float:
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
