@@ -17,8 +17,8 @@ import cupymla
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LONG = {"scripts/benchmark", "scripts/differential", "scripts/endurance", "scripts/sanitize"}
-"""They need a GPU for a minute or more. Other tests run slices of their work."""
+LONG = {f"scripts/{name}" for name in ("benchmark", "chat", "differential", "endurance", "perplexity", "sanitize")}
+"""They need a GPU for a minute or more, or a download. Other tests run slices of their work."""
 
 
 def blocks(page, language=r"\w*"):
@@ -77,10 +77,9 @@ def test_commands(words):
         assert any(fnmatch.filter(names, each) for each in arguments)
     elif program == "scripts/test":  # which would run this test
         assert "test_commands" in run([*words, "--collect-only", "-q", __file__])
-    elif program in LONG:
-        if program == "scripts/benchmark":
-            pytest.importorskip("rich")
-        known = run([program, "--help"])
+    elif program in LONG or "generate" in arguments or "examples/convert_to_mla.py" in arguments:
+        pytest.importorskip("rich" if program == "scripts/benchmark" else "transformers")
+        known = run([*(words if program == "python" else [program]), "--help"])
         assert [
             each for each in arguments if each.startswith("--") and each not in re.findall(r"--[\w-]+", known)
         ] == []
