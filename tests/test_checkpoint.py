@@ -16,8 +16,8 @@ from cupymla import BlockManager, MLALayer
 PREFIX = "model.layers.1.self_attn."
 
 
-def output(source, **settings):
-    layer = MLALayer.from_pretrained(source, 1, device="cpu", **settings)
+def output(source, index=1, **settings):
+    layer = MLALayer.from_pretrained(source, index, device="cpu", **settings)
     cache, x = layer.new_cache(2), np.random.default_rng(0).standard_normal((60, 160)).astype(layer.dtype)
     return layer(x, cache, BlockManager(cache).advance({0: 60}))
 

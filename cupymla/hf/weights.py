@@ -53,11 +53,16 @@ def _descendants(children: Children, prefix: str = "") -> Iterator[tuple[str, to
                 yield from _descendants(child._modules, f"{prefix}{name}.")
 
 
+def _epsilon(module: torch.nn.Module) -> object:
+    return vars(module).get("variance_epsilon", vars(module).get("eps", NORM_EPS))
+
+
 def _fingerprint(contents: Contents) -> list[object]:
     """All that a layer depends on, but for the values that it reads where they lie."""
     found: list[object] = [*map(id, contents.parameters.values()), *map(id, contents.buffers.values())]
     for _, module in _descendants(contents.children):
         found += type(module), len(module._forward_hooks) + len(module._forward_pre_hooks), len(module._buffers)
+        found.append(_epsilon(module))
         for each in module._parameters.values():
             if each is not None:
                 found += id(each), each.data_ptr(), each.dtype, each.shape, each.stride()
@@ -75,7 +80,7 @@ def _check_modules(children: Children, prefix: str) -> None:
             )
         if module._forward_hooks or module._forward_pre_hooks:
             raise ValueError(f"{prefix}{name}: expected no forward hook, since a patched model never calls it, got one")
-        if (eps := getattr(module, "variance_epsilon", getattr(module, "eps", NORM_EPS))) != NORM_EPS:
+        if (eps := _epsilon(module)) != NORM_EPS:
             raise ValueError(f"{prefix}{name}: expected the epsilon that transformers gives it, {NORM_EPS}, got {eps}")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .families import FAMILIES, model_type_of
-from .settings import Settings
+from .settings import Settings, is_positive
 from .unsupported import SETTING_NEEDS, WINDOW_NEEDS, refuse
 
 NORM_EPS = 1e-6
@@ -26,8 +26,7 @@ class Config(Settings):
         self.values = {**self.family.defaults, **self.values}
 
         refuse(self, SETTING_NEEDS)
-        if not self.get("layer_types", list) and self.get("use_sliding_window", bool, True):
-            refuse(self, WINDOW_NEEDS)
+        self._refuse_windows()
         self.rotates = not self.get("mla_use_nope", bool, False)
         if self.rotates and self.family.defaults.get("mla_use_nope"):
             raise ValueError(f"mla_use_nope in {self.name}: expected true, since {self.model_type} defines no RoPE")
@@ -37,6 +36,14 @@ class Config(Settings):
         self.rescales_query: bool = self.get("mla_scale_q_lora", bool, both)
         """By sqrt(hidden / its rank), like `rescales_latent`."""
         self.rescales_latent: bool = self.get("mla_scale_kv_lora", bool, both)
+
+    def _refuse_windows(self) -> None:
+        """But for those that are switched off, are left to `layer_types`, or span the whole context."""
+        if self.get("layer_types", list) or not self.get("use_sliding_window", bool, True):
+            return
+        for key, needs in WINDOW_NEEDS.items():
+            if not is_positive(size := self.values.get(key, 0)) or size < self.number("max_position_embeddings", 2**31):
+                refuse(self, {key: needs})
 
     def _draft_index(self, layer: int) -> int | None:
         """Which of the multi-token prediction layers it is, if it lies past the model's own."""

@@ -62,9 +62,8 @@ def _longrope(settings: Settings, periods: np.ndarray, stretch: float, original:
     return Rotation(np.stack(rows), math.sqrt(1 + math.log(stretch) / math.log(original)) if stretch > 1 else 1.0)
 
 
-def _rotary_settings(config: Config, nope: int, rope: int) -> Settings:
-    """Under either name, and checked to be one set that rotates the whole rope part."""
-    settings = config.section("rope_scaling" if config.get("rope_scaling", dict) else "rope_parameters")
+def _check(config: Config, settings: Settings, nope: int, rope: int) -> None:
+    """That they are one set of settings, which rotates the whole rope part."""
     refuse(settings, ROTARY_NEEDS)
     if nested := [key for key, value in settings.values.items() if isinstance(value, dict)]:
         raise ValueError(f"{settings.name}: expected one set of settings for all layers, got one for each of {nested}")
@@ -75,7 +74,6 @@ def _rotary_settings(config: Config, nope: int, rope: int) -> Settings:
     share = settings.number("partial_rotary_factor", config.number(key, whole))
     if not math.isclose(share, whole):
         raise ValueError(f"{key}: expected {whole}, which rotates the whole rope part, got {share}")
-    return settings
 
 
 def _original(*sources: tuple[Settings, str]) -> int:
@@ -90,7 +88,9 @@ def _stretched(config: Config, settings: Settings, rope: int) -> Rotation:
     kind = settings.get(settings.spelling("rope_type", "type"), str, "default")
     if kind not in _KINDS:
         raise ValueError(f"rope_type in {settings.name}: expected 'default', 'yarn' or 'longrope', got {kind!r}")
-    theta = settings.number("rope_theta", config.number(config.spelling("rope_theta", "rotary_emb_base"), 1e4))
+    theta = settings.number("rope_theta", config.number("rope_theta", 1e4))
+    if (other := config.number("rotary_emb_base", theta)) != theta:
+        raise ValueError(f"rotary_emb_base in {config.name}: expected {theta}, as rope_theta is, got {other}")
     # Rounded as the models round them: far into a sequence, a frequency's last bit shows.
     periods = (theta ** (np.arange(0, rope, 2, dtype=np.float32) / rope).astype(np.float64)).astype(np.float32)
     if kind == "default":
@@ -123,13 +123,14 @@ def _with_growth(rotation: Rotation, config: Config, settings: Settings) -> Rota
 
 
 def rotation_of(config: Config, nope: int, rope: int) -> Rotation:
+    settings = config.section("rope_scaling" if config.get("rope_scaling", dict) else "rope_parameters")
     if not config.rotates:
-        return _with_growth(Rotation(np.zeros((1, rope // 2), np.float32)), config, config.section("rope_parameters"))
-    settings = _rotary_settings(config, nope, rope)
+        return _with_growth(Rotation(np.zeros((1, rope // 2), np.float32)), config, settings)
+    _check(config, settings, nope, rope)
     with np.errstate(all="ignore"):
         rotation = _stretched(config, settings, rope)
     if not np.isfinite(rotation.frequencies).all():
         raise ValueError(f"rope_theta and the factors in {settings.name} give frequencies that overflow float32")
-    if not is_positive(rotation.score_factor * rotation.amplitude**2):
+    if not (is_positive(rotation.score_factor) and is_positive(rotation.amplitude**2)):
         raise ValueError(f"mscale, mscale_all_dim and attention_factor in {settings.name} scale scores out of float32")
     return _with_growth(rotation, config, settings)

@@ -22,19 +22,23 @@ _STACKS = (
     "language_model.layers.",
     "language_model.model.blocks.",  # Kimi K2.5, from save_pretrained
 )
+_DRAFTS = "model.mtp.layers."
+"""LongCat's, which we count on from its last block. The other families' are further blocks of the same stack."""
+
+
+def _blocks(checkpoint: Checkpoint, *stacks: str) -> int:
+    pattern = re.compile(rf"(?:{'|'.join(map(re.escape, stacks))})(\d+)\.self_attn\.")
+    return max((int(found[1]) + 1 for found in map(pattern.match, checkpoint.files) if found), default=0)
 
 
 def _prefix(checkpoint: Checkpoint, config: Config, layer: int) -> str:
     modules = config.family.modules
-    block, index = divmod(layer, len(modules))
-    for stack in _STACKS:
-        prefix = f"{stack}{block}.{modules[index]}."
+    (block, index), own = divmod(layer, len(modules)), _blocks(checkpoint, *_STACKS) * len(modules)
+    prefixes = [f"{stack}{block}.{modules[index]}." for stack in _STACKS]
+    for prefix in [f"{_DRAFTS}{layer - own}.self_attn."] if 0 < own <= layer else prefixes:
         if any(name.startswith(prefix) for name in checkpoint.files):
             return prefix
-    pattern = re.compile(rf"(?:{'|'.join(map(re.escape, _STACKS))})(\d+)\.self_attn\.")
-    blocks = {int(found[1]) for found in map(pattern.match, checkpoint.files) if found}
-    count = (max(blocks, default=-1) + 1) * len(modules)
-    if blocks and layer >= count:
+    if 0 < (count := own + _blocks(checkpoint, _DRAFTS)) <= layer:
         raise ValueError(f"layer: expected 0 to {count - 1}, the attention modules of {checkpoint.name}, got {layer}")
     raise ValueError(f"{checkpoint.name} has no tensor of layers.{block}.{modules[index]}")
 

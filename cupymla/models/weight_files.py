@@ -6,6 +6,7 @@ import importlib.util
 import json
 import math
 import pickle
+import struct
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,7 +61,7 @@ class TorchFile:
 
         try:
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, struct.error) as error:
             raise ValueError(f"{path} is truncated, or holds more than weights, which is unsafe to load") from error
         if not isinstance(content, Mapping):
             raise ValueError(f"{path}: expected tensors by name, got a {type(content).__name__}")
@@ -72,4 +73,5 @@ class TorchFile:
 
         stored = self._tensors[name].detach()
         dtype = _dtype(name, str(stored.dtype), _TORCH_DTYPES)
-        return np.array(stored.contiguous().view(-1).view(torch.uint8).numpy()).view(dtype).reshape(stored.shape)
+        copied: np.ndarray = stored.contiguous().view(-1).view(torch.uint8).numpy().view(dtype).copy()
+        return copied.reshape(stored.shape)
