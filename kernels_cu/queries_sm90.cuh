@@ -51,7 +51,7 @@ struct Queries {
     const int shift = same<Wide, T> ? 0 : min(127 + 14 - (__float_as_int(largest_size(runs)) >> 23), 100);
     const float factor = copysignf(power_of_two(shift), sign);
 #pragma unroll
-    for (int atom = 0; atom <= ATOMS; ++atom) {
+    for (int atom = 0; atom < ATOMS + (ROPE > 0); ++atom) {
       const bool narrow = atom < ATOMS ? NARROW_LATENT : NARROW_ROPE;
       u32(&run)[8] = runs[atom];
 #pragma unroll
