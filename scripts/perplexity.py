@@ -44,7 +44,7 @@ def decode(model: transformers.PreTrainedModel, tokens: torch.Tensor) -> tuple[f
         losses.append(torch.nn.functional.cross_entropy(logits.float(), wanted))
     launched = set()
     if tokens.is_cuda:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
             model(tokens[:, -1:], past_key_values=cache, use_cache=True)
             torch.cuda.synchronize()
         launched = {event.name for event in profile.events()}
