@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 import cupymla
 from cupymla.cuda.loader import Kernel
-from cupymla.models.tensors import Geometry
+from cupymla.models.geometry import Geometry
 from cupymla.toolkit import cupy
 
 BF16, E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)

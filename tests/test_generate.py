@@ -76,6 +76,16 @@ def test_it_streams_from_a_cache_of_the_format(tmp_path, capsys, monkeypatch):
     assert len("".join(text for _, text in seen).split()) >= 3
 
 
+def test_an_fp8_cache_takes_the_checkpoints_calibrated_scale(tmp_path, monkeypatch):
+    save(tmp_path)
+    file, scales, call = tmp_path / "model.safetensors", set(), MLALayer._call
+    calibrated = {"model.layers.1.self_attn.k_scale": torch.tensor(0.25)}
+    safetensors.save_file(safetensors.load_file(file) | calibrated, file, {"format": "pt"})
+    monkeypatch.setattr(MLALayer, "_call", lambda *given: scales.add(given[2].scale) or call(*given))
+    assert generate(tmp_path, "--format", "fp8") == 0
+    assert scales == {1, 0.25}
+
+
 def test_one_token(tmp_path, capsys):
     save(tmp_path)
     assert generate(tmp_path, "--max-new-tokens", "1") == 0

@@ -122,7 +122,7 @@ def test_only_paged_latents_are_kept(device):
     )
 
     cache = model(**prompts(device, 600, 100)).past_key_values
-    assert all(layer.keys is None and layer.values is None for layer in cache.layers)
+    assert not [each for layer in cache.layers for each in vars(layer).values() if isinstance(each, torch.Tensor)]
     (pages,) = cache.layers[0].store.pages.values()
     assert len(pages.caches) == 2 and pages.caches[0].num_pages - pages.manager.free_pages == 10 + 2
     assert pages.caches[0].latent.untyped_storage().nbytes() <= 16 * 64 * 576 * 4

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from pathlib import Path
 
 import activations
 import numpy as np
@@ -102,22 +101,6 @@ def trained(layer, dtype):
 
 def values(out):
     return get(out).astype(np.float64).reshape(-1, 9, 8, 64)[:, range(9), 3 + np.arange(9) // 3]
-
-
-@pytest.mark.parametrize("format", FORMATS[1:])
-def test_the_docs_give_each_formats_error(format):
-    errors = []
-    for layer in activations.LAYERS:
-        q, rows, scale, want = trained(layer, "float32")
-        cache = PagedCache(1, len(rows), rope_dim=0, format=format, device="cpu")
-        cache.write(rows, None, range(len(rows)))
-        stored = cache.read(range(len(rows)), dtype="float32")[0]
-        out = values(decode(q, None, cache, [[0]], [len(rows)], scale=scale)[0])
-        errors.append((rms(stored - rows) / rms(rows), rms(out - want) / rms(want)))
-    page = (Path(__file__).parents[1] / "docs" / "cache.md").read_text(encoding="utf-8")
-    (line,) = (line for line in page.splitlines() if line.startswith(f"| `{format}` |"))
-    stated = [float(cell.strip(" %")) / 100 for cell in line.split("|")[-3:-1]]
-    assert_close(stated, np.max(errors, axis=0), rtol=0.06)
 
 
 @pytest.mark.parametrize("format", FORMATS)

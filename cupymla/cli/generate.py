@@ -45,7 +45,7 @@ def main(source: str, prompt: str, device_name: str | None, format: str | None, 
 
     place = "the CPU, in NumPy" if device == arrays.HOST else toolkit.device_name(device)
     print(f"Loading {source}, to run on {place}", file=sys.stderr)
-    model = _load(source, settings.get("architectures") or ())
+    model = _load(source, settings.get("architectures") or (), format)
     hf.patch(model.to(arrays.place_name(device)), format=format)
     inputs, streamer = torch.tensor([tokens], device=model.device), _Streamer(tokenizer)
     model.generate(
@@ -65,7 +65,7 @@ def _encode(tokenizer: Any, prompt: str, source: str) -> list[int]:
     return list(tokenizer.encode(prompt, add_special_tokens=not tokenizer.chat_template, verbose=False))
 
 
-def _load(source: str, architectures: Sequence[str]) -> Any:
+def _load(source: str, architectures: Sequence[str], format: str | None) -> Any:
     """transformers only warns of weights that it makes up or leaves out. Here either is an error."""
     # Published configs name their class, though some have a model_type that the Auto classes lack, or none.
     known = [getattr(transformers, name) for name in architectures if hasattr(transformers, name)]
@@ -79,7 +79,9 @@ def _load(source: str, architectures: Sequence[str]) -> Any:
         raise ValueError(f"{name}: expected shape {tuple(wanted)}, as config.json says, got {tuple(got)}")
     for name, module in model.named_modules():
         if hasattr(module, "kv_b_proj") and any(key.startswith(f"{name}.") for key in report["unexpected_keys"]):
-            MLALayer.from_pretrained(source, module.layer_idx, device="cpu")  # which refuses all but harmless ones
+            layer = MLALayer.from_pretrained(source, module.layer_idx, device="cpu")  # refuses all but harmless ones
+            if format == "fp8":  # transformers has dropped any calibrated scale, and `patch` looks for it here
+                module.register_buffer("k_scale", torch.tensor(layer.new_cache(1, 1, format).scale))
     return model
 
 

@@ -11,7 +11,6 @@ from ..formats import E4M3, FLOATS
 from . import inventory
 from .checkpoint import Checkpoint
 from .config import Config
-from .geometry import Geometry as Geometry
 from .quantisation import SCALE_NAMES, dequantised
 
 _STACKS = (
