@@ -118,10 +118,11 @@ struct Agenda {
 struct Supply {
   Agenda agenda;
   Barrier landed[STAGES], freed[STAGES];
+  struct Cursor {
+    int post, tile;
+  };
   union {
-    struct {
-      int post, tile;
-    } cursor;                // of the pages' source
+    Cursor cursor;           // of the pages' source
     u64 present[2][STAGES];  // of the rows' source: which rows of a tile exist, by the parity of its lap
   };
 
