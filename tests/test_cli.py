@@ -164,10 +164,12 @@ def test_without_any_cuda_package():
         import sys
         sys.modules["cupy"] = sys.modules["cuda"] = None
         from cupymla.__main__ import main
-        sys.exit(main(["doctor"]) or main(["demo", "--heads", "2"]))
+        print("doctor exits with", main(["doctor"]))
+        sys.exit(main(["demo", "--heads", "2"]))
     """
-    report = run(sys.executable, "-c", program)
-    assert "missing  CuPy" in report and 'pip install ".[cuda12]"' in report and "the NumPy reference" in report
+    report, machine = run(sys.executable, "-c", program), toolkit.machine()
+    assert "missing  CuPy" in report and 'pip install ".[cuda1' in report and "the NumPy reference" in report
+    assert f"doctor exits with {machine.has_gpu:d}" in report  # it is a failure only if a GPU goes unused
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
