@@ -92,19 +92,20 @@ class PageList:
 class _Changes:
     """What a table's copy has yet to do. Places are indices into the flattened table."""
 
-    moves: array[int] = field(default_factory=lambda: array("q"))
-    """For each row that shifted: its old place, its new place, and the number of entries that still hold."""
-    edits: array[int] = field(default_factory=lambda: array("q"))
-    """For each run of new entries: where it starts in `pages`, its place, and its length."""
+    places: list[int] = field(default_factory=list)
+    """Of each run of new entries."""
+    offsets: list[int] = field(default_factory=lambda: [0])
+    """Of those runs in `pages`."""
     pages: array[int] = field(default_factory=lambda: array("i"))
+    moves: list[int] = field(default_factory=list)
+    """Three numbers for each row that shifted: its old place, its new place, and the entries that still hold."""
 
 
-def _columns(triples: array[int]) -> np.ndarray:
-    return np.frombuffer(triples, np.int64).reshape(-1, 3).T
-
-
-def _rows_of(matrix: Array) -> list[Array]:
-    return [matrix[row : row + 1] for row in range(matrix.shape[0])]
+def _copy_runs(side: Side, table: Array, packed: Array, places: Array, offsets: Array, to_table: bool) -> None:
+    if side.on_host:
+        reference_blocks.copy_runs(table.numpy(), packed.numpy(), places.numpy(), offsets.numpy(), to_table)
+    else:
+        cuda_blocks.copy_runs(side, table, packed, places, offsets, to_table)
 
 
 class Table:
@@ -136,24 +137,27 @@ class Table:
         """Give each list a row, in order."""
         number, width, flat, before, changes = self._number, self.shape[1], self._flat, self._rows, _Changes()
         for row, each in enumerate(lists):
-            pages, old_row = each.pages, before.get(each)
-            first, end = 0 if old_row is None else each.shown[number], len(pages)
-            if first == end and old_row == row:
-                continue
-            place, each.shown[number] = row * width, end
+            old_row, end = before.get(each, -1), len(each.pages)
+            first = each.shown[number] if old_row >= 0 else 0
             if first and old_row != row:
-                flat[place : place + end] = pages
-                changes.moves.extend((before[each] * width, place, first))
+                place, old = row * width, old_row * width
+                # A later row is still as it was, and is in the processor's cache when its own turn comes.
+                flat[place : place + first] = flat[old : old + first] if old > place else each.pages[:first]
+                changes.moves += old, place, first
             if first < end:
-                flat[place + first : place + end] = new = pages[first:]
-                changes.edits.extend((len(changes.pages), place + first, end - first))
+                place, new = row * width + first, each.pages[first:]
+                flat[place : place + len(new)] = new
                 changes.pages += new
+                changes.places.append(place)
+                changes.offsets.append(len(changes.pages))
+            if first < end or old_row < 0:
+                each.shown[number] = end
         if list(before) != lists:
             self._rows = dict(zip(lists, itertools.count()))
             for each in before.keys() - self._rows.keys():
                 del each.shown[number]
         if self._unsent:  # an earlier step failed before its changes were sent, so the copy gets everything
-            changes = _Changes(edits=array("q", (0, 0, len(flat))), pages=array("i", flat.tobytes()))
+            changes = _Changes([0], [0, len(flat)], array("i", flat.tobytes()))
         self._unsent = changes
 
     def on_host(self, shape: tuple[int, int]) -> np.ndarray:
@@ -169,22 +173,22 @@ class Table:
         return sent
 
     def _send(self, side: Side, copy: Array, changes: _Changes, vectors: Sequence[np.ndarray]) -> list[Array]:
-        edits, moves = _columns(changes.edits), _columns(changes.moves)
-        if side.on_host:
-            for _, places, sizes in (moves, edits):
-                reference_blocks.copy_runs(self._entries.ravel(), copy.numpy().ravel(), places, places, sizes)
-        elif changes.edits or changes.moves:
-            # Rows may swap places, so they go through a spare array.
-            ends = moves[2].cumsum()
-            shifts = [np.vstack([moves, ends - moves[2]])] if changes.moves else []
-            pages, runs, *sent = side.upload([np.frombuffer(changes.pages, np.int32), edits, *shifts, *vectors])
-            if shifts:
-                spare, (old, new, counts, between) = side.empty((int(ends[-1]),), "int32"), _rows_of(sent.pop(0))
-                cuda_blocks.copy_runs(side, copy, spare, old, between, counts)
-                cuda_blocks.copy_runs(side, spare, copy, between, new, counts)
-            cuda_blocks.copy_runs(side, pages, copy, *_rows_of(runs))
-            return sent
-        return side.upload(vectors) if vectors else []
+        arrays = list(vectors)
+        if changes.places:
+            arrays += np.frombuffer(changes.pages, np.int32), np.array(changes.places), np.array(changes.offsets)
+        if changes.moves:
+            old, new, counts = np.array(changes.moves).reshape(-1, 3).T
+            offsets = np.concatenate([[0], counts.cumsum()])
+            arrays += old, new, offsets
+        sent = side.upload(arrays) if arrays else []
+        if changes.moves:  # rows may swap places, so they go through a spare array
+            spare = side.empty((int(offsets[-1]),), "int32")
+            _copy_runs(side, copy, spare, sent[-3], sent[-1], to_table=False)
+            _copy_runs(side, copy, spare, sent[-2], sent[-1], to_table=True)
+        if changes.places:
+            pages, places, starts = sent[len(vectors) :][:3]
+            _copy_runs(side, copy, pages, places, starts, to_table=True)
+        return sent[: len(vectors)]
 
     def publish(self, side: Side, shape: tuple[int, int], vectors: Sequence[np.ndarray]) -> list[Any]:
         """That corner of the table, and `vectors`, in the caches' kind of array; nothing if that is NumPy."""

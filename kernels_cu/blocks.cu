@@ -1,19 +1,18 @@
-// Copies runs of block table entries, with which the block manager updates the device's table: one block a run.
-// No shared memory. The runs come from the manager, so they are in range, and no target is also a source.
+// Copies runs of entries between the device's block table and an array in which they lie end to end: one block a run.
+// No shared memory. The runs come from the block manager, so they are in range, and distinct.
 #include "common.cuh"
 
 struct CopyRunsArgs {
-  const int* source;
-  int* target;
-  const i64* source_starts;
-  const i64* target_starts;
-  const i64* counts;
+  int *table, *packed;
+  const i64* places;   // [runs], where each starts in the flattened table
+  const i64* offsets;  // [runs + 1], where each starts in `packed`
+  int to_table;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) copy_runs(const __grid_constant__ CopyRunsArgs args) {
   await_earlier_kernels();
-  const int* source = args.source + args.source_starts[blockIdx.x];
-  int* target = args.target + args.target_starts[blockIdx.x];
-  const i64 count = args.counts[blockIdx.x];
+  const i64 offset = args.offsets[blockIdx.x], count = args.offsets[blockIdx.x + 1] - offset;
+  int *in_table = args.table + args.places[blockIdx.x], *packed = args.packed + offset;
+  int *source = args.to_table ? packed : in_table, *target = args.to_table ? in_table : packed;
   for (i64 entry = threadIdx.x; entry < count; entry += THREADS) target[entry] = source[entry];
 }

@@ -252,3 +252,16 @@ def test_bad_requests_change_nothing():
         with pytest.raises(error, match=message):
             call()
     assert (manager.free_pages, manager.length("a"), "b" in manager) == (39, 3, False)
+
+
+def test_a_mirrored_table_follows_rows_that_change_places(rng):
+    """A cache in torch's memory has a copy of the table on the host too, which takes the same edits as a GPU's."""
+    torch = pytest.importorskip("torch")
+    manager = BlockManager(PagedCache.from_rows(torch.zeros(4000, 2, 1), latent_dim=1))
+    for _ in range(100):
+        counts = {seq_id: int(rng.integers(4)) for seq_id in rng.permutation(9)[: rng.integers(1, 9)].tolist()}
+        step = manager.advance(counts)
+        for row, seq_id in enumerate(counts):
+            pages = list(manager._sequences[seq_id].pages)
+            assert step.block_table[row, : len(pages)].tolist() == pages
+        manager.truncate(seq_id, manager.length(seq_id) // 2)

@@ -7,7 +7,7 @@ from . import loader
 from .loader import Module, Target
 
 THREADS = 256
-_ARGUMENTS = loader.Arguments("5q")
+_ARGUMENTS = loader.Arguments("4qi")
 
 
 def module(target: Target) -> Module:
@@ -17,10 +17,7 @@ def module(target: Target) -> Module:
 DEFAULT = module(Target())
 
 
-def copy_runs(
-    side: Side, source: Array, target: Array, source_starts: Array, target_starts: Array, counts: Array
-) -> None:
+def copy_runs(side: Side, table: Array, packed: Array, places: Array, offsets: Array, to_table: bool) -> None:
     kernel = module(loader.target_of(side.device)).kernel("copy_runs", side.device)
-    if runs := counts.shape[-1]:
-        arguments = _ARGUMENTS.pack(source.ptr, target.ptr, source_starts.ptr, target_starts.ptr, counts.ptr)
-        kernel.launch(side.stream, runs, arguments)
+    if runs := places.shape[0]:
+        kernel.launch(side.stream, runs, _ARGUMENTS.pack(table.ptr, packed.ptr, places.ptr, offsets.ptr, to_table))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 
-def copy_runs(
-    source: np.ndarray, target: np.ndarray, source_starts: np.ndarray, target_starts: np.ndarray, counts: np.ndarray
-) -> None:
-    """Between flat arrays."""
-    for first, to, count in zip(source_starts.tolist(), target_starts.tolist(), counts.tolist(), strict=True):
-        target[to : to + count] = source[first : first + count]
+def copy_runs(table: np.ndarray, packed: np.ndarray, places: np.ndarray, offsets: np.ndarray, to_table: bool) -> None:
+    """Run i starts at `places[i]` in the flattened table, and is `packed[offsets[i] : offsets[i + 1]]`."""
+    entries = table.reshape(-1)
+    for place, (first, end) in zip(places.tolist(), itertools.pairwise(offsets.tolist()), strict=True):
+        runs = entries[place : place + end - first], packed[first:end]
+        np.copyto(*(runs if to_table else reversed(runs)))
