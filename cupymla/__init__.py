@@ -1,7 +1,8 @@
 """The attention runtime for Multi-head Latent Attention models: CUDA kernels through CuPy, and NumPy without a GPU."""
 
-from .blocks import BlockManager, OutOfPages
-from .cache import PagedCache
+from .kvcache.cache import PagedCache
+from .kvcache.manager import BlockManager, OutOfPages
+from .kvcache.steps import Step
 from .models.layer import MLALayer
 from .ops.attention import attention
 from .ops.decode import decode
@@ -11,8 +12,7 @@ from .ops.prefill import prefill
 from .ops.prolog import PrologWeights, Queries, prolog, quantise_channels
 from .ops.sampling import Accepted, accept, sample, softmax
 from .ops.sparse import select_slots, select_top_k, sparse_decode
-from .settings import options
-from .steps import Step
+from .runtime.switches import options
 
 __version__ = "0.1.0.dev0"
 __all__ = [

@@ -7,9 +7,10 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 
-from . import __version__, checks
+from . import __version__
 from .cli import demo, doctor, errors
-from .formats import FORMATS
+from .specs import checks
+from .specs.formats import FORMATS
 
 _DEVICE = '"cpu", "cuda" or "cuda:N" (default: the GPU if there is one)'
 

@@ -20,8 +20,8 @@ import torch
 import transformers
 
 import cupymla.hf
-from cupymla.formats import FORMATS
-from cupymla.toolkit import default_device
+from cupymla.runtime.toolkit import default_device
+from cupymla.specs.formats import FORMATS
 
 TEXT = topics["compound"]
 """The chapter "Compound statements" of Python's manual. The conversion calibrates on another."""

@@ -11,7 +11,7 @@ import pytest
 from support import Place
 
 import cupymla
-from cupymla import toolkit
+from cupymla.runtime import toolkit
 
 
 def pytest_addoption(parser):
@@ -30,7 +30,7 @@ def gpu_or_skip(request):
 @pytest.fixture
 def nvrtc(request):
     try:
-        return cupymla.cuda.compiler.version()
+        return cupymla.cuda.jit.compiler.version()
     except RuntimeError as error:
         (pytest.fail if request.config.getoption("--require-nvrtc") else pytest.skip)(f"needs NVRTC: {error}")
 

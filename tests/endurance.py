@@ -12,9 +12,9 @@ import numpy as np
 from support import BF16, Place, assert_close, get
 
 import cupymla
-from cupymla.arrays import streams
-from cupymla.arrays.side import this_thread
-from cupymla.toolkit import cupy
+from cupymla.runtime import streams
+from cupymla.runtime.context import this_thread
+from cupymla.runtime.toolkit import cupy
 
 PAGES, PAGE_SIZE, BATCH, TOKENS, LONGEST = 32, 16, 4, 20, 400
 VALUES = 251

@@ -17,8 +17,8 @@ from prologs import Model
 from support import Batch, Place, every_prefix_shared, get, launched_kernels, random_layer
 
 import cupymla
-from cupymla import toolkit
-from cupymla.cuda import compiler
+from cupymla.cuda.jit import compiler
+from cupymla.runtime import toolkit
 
 
 def kernels_of_the_sources():

@@ -9,9 +9,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import cupymla
-from cupymla.cuda.loader import Kernel
+from cupymla.cuda.jit.loader import Kernel
 from cupymla.models.geometry import Geometry
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 BF16, E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 FLOATS = ("float32", "float16", "bfloat16")

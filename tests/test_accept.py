@@ -9,7 +9,7 @@ from test_sampling import SETTINGS, by_name
 from cupymla import BlockManager, MLALayer, accept, sample, softmax
 from cupymla.reference import philox
 from cupymla.reference import sampling as reference
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 CHAIN, TREE = np.arange(-1, 4), np.array([-1, 0, 0, 0, 1, 1, 2, 4, 4, 7])
 

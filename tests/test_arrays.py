@@ -20,7 +20,7 @@ from cupymla import (
     prefill,
     softmax,
 )
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 
 class Unknown:

@@ -3,7 +3,7 @@ import pytest
 from support import BF16, FLOATS, TOLERANCE, assert_close, attend_heads, get, rms, rounding_to
 
 from cupymla import attention
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 QUERIES, KEYS = [1, 64, 0, 65, 300, 5, 129, 513], [1, 64, 9, 200, 300, 0, 700, 257]
 

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from support import FORMATS, assert_close, get
 
 from cupymla import BlockManager, OutOfPages, PagedCache, decode
-from cupymla.arrays import Side
+from cupymla.runtime import Side
 
 FIELDS = ("block_table", "seq_lens", "cu_q_lens", "slots", "positions", "tree_mask")
 

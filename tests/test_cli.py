@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from support import FORMATS
 
-from cupymla import MLALayer, PagedCache, options, toolkit
+from cupymla import MLALayer, PagedCache, options
 from cupymla.__main__ import main
+from cupymla.runtime import toolkit
 
 ROOT = Path(__file__).parents[1]
 

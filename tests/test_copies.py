@@ -13,6 +13,7 @@ from support import BF16, FORMATS, Batch, assert_close, get, random_layer
 
 import cupymla
 from cupymla import BlockManager, PagedCache
+from cupymla.runtime.toolkit import cupy
 
 
 def pickled(value):
@@ -86,7 +87,7 @@ def test_prolog_weights(place, clone, settings):
 
 
 def serve(layer, cache, manager, counts, x):
-    return get(layer(cupymla.toolkit.cupy.asarray(x) if layer.device != "cpu" else x, cache, manager.advance(counts)))
+    return get(layer(cupy.asarray(x) if layer.device != "cpu" else x, cache, manager.advance(counts)))
 
 
 def in_use(place, rng, folder, top_k):

@@ -9,8 +9,8 @@ from support import BF16, FLOATS, Batch, Place, assert_close, get
 
 import cupymla
 from cupymla import PagedCache, decode
-from cupymla.cuda import loader
-from cupymla.toolkit import cupy
+from cupymla.cuda.jit import loader
+from cupymla.runtime.toolkit import cupy
 
 
 def zero_queries(place, tokens, heads=16, dtype=BF16):

@@ -13,11 +13,13 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from cupymla import PagedCache, diagnosis, libcuda, toolkit
+from cupymla import PagedCache
 from cupymla.cli import doctor
-from cupymla.cuda import compiler, cublas, loader
-from cupymla.diagnosis import Machine
-from cupymla.libcuda import Driver, Gpu
+from cupymla.cuda import cublas
+from cupymla.cuda.jit import compiler, loader
+from cupymla.runtime import diagnosis, libcuda, toolkit
+from cupymla.runtime.diagnosis import Machine
+from cupymla.runtime.libcuda import Driver, Gpu
 
 H100, T4, B300 = Gpu("H100", 90), Gpu("Tesla T4", 75), Gpu("B300", 103)
 HEALTHY = Machine(Driver((12, 8), (H100,)), True, None, 12, ("cupy-cuda12x",), 12, (12, 8), (75, 80, 90, 100, 120))
@@ -169,7 +171,8 @@ def test_a_home_that_cannot_be_written(tmp_path):
     (home := tmp_path / "home").write_text("nothing can be made under a file, not even by root")
     program = """if True:
         import sys
-        from cupymla import PagedCache, libcuda
+        from cupymla import PagedCache
+        from cupymla.runtime import libcuda
         from cupymla.cli import doctor
         libcuda.driver = lambda: libcuda.Driver((13, 0), (libcuda.Gpu("H100", 90),))
         assert PagedCache(1, 8).device == "cpu"

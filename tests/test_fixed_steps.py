@@ -5,8 +5,8 @@ import pytest
 from support import BF16, assert_close, get, random_layer, rms
 
 from cupymla import BlockManager, OutOfPages, PagedCache
-from cupymla.arrays import Side
-from cupymla.toolkit import cupy
+from cupymla.runtime import Side
+from cupymla.runtime.toolkit import cupy
 
 FIELDS = ("block_table", "seq_lens", "cu_q_lens", "slots", "positions", "tree_mask")
 

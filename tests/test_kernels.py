@@ -6,12 +6,10 @@ import pytest
 from support import FLOATS, FORMATS
 
 from cupymla import PagedCache
-from cupymla.cache import pool_of
 from cupymla.cuda import (
     attention,
     blocks,
     cache,
-    compiler,
     decode,
     indexer,
     inputs,
@@ -21,14 +19,16 @@ from cupymla.cuda import (
     prolog_sm90,
     quantise,
     replay,
-    rotary,
+    rope,
     sampling,
     sparse,
 )
 from cupymla.cuda.decode_kernels import Kind
-from cupymla.cuda.loader import Target
+from cupymla.cuda.jit import compiler
+from cupymla.cuda.jit.loader import Target
 from cupymla.cuda.pool import RowType, describe
 from cupymla.cuda.prolog_sm90 import Shape
+from cupymla.kvcache.cache import pool_of
 
 SHARED_LIMIT = {False: 99 * 1024, True: 227 * 1024}  # sm_86, sm_89 and sm_120; Hopper
 
@@ -38,7 +38,7 @@ def row_of(format, latent_dim=512, rope_dim=64):
 
 
 def prolog_modules(target):
-    yield from (rotary.module(target), quantise.module(target), quantise.module(target, "float32", 100))
+    yield from (rope.module(target), quantise.module(target), quantise.module(target, "float32", 100))
     int8 = {"dq": "int8", "dkv": "int8", "uq": "int8"}
     yield prolog.module(target, row_of("bfloat16"), Shape(), few_tokens=target.hopper)
     yield prolog.module(target, row_of("int8_grouped"), Shape(**int8))

@@ -7,7 +7,7 @@ from checkpoints import MODELS, ORIGINAL, Sequence
 from support import assert_close, get, rms
 
 from cupymla import BlockManager, MLALayer
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 TURNS = [
     {"a": 40, "b": 5},

@@ -8,8 +8,8 @@ from support import BF16, assert_close, get, random_layer
 from test_streams import replay, torch  # noqa: F401
 
 from cupymla import BlockManager, decode
-from cupymla.arrays import leases
-from cupymla.toolkit import cupy
+from cupymla.runtime import leases
+from cupymla.runtime.toolkit import cupy
 
 # ruff: noqa: F811
 

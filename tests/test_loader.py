@@ -12,9 +12,10 @@ import pytest
 from support import Batch
 from test_prefill import Turn
 
-from cupymla import libcuda, toolkit
-from cupymla.cuda import compiler, disk_cache, tensor_maps
-from cupymla.cuda.loader import Kernel, Module, Target
+from cupymla.cuda import tensor_maps
+from cupymla.cuda.jit import compiler, disk_cache
+from cupymla.cuda.jit.loader import Kernel, Module, Target
+from cupymla.runtime import libcuda, toolkit
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ def test_a_spare_folder_that_others_can_write_is_not_trusted(folder):
 def test_concurrent_processes(folder):
     program = """if True:
         import os
-        from cupymla.cuda import disk_cache
+        from cupymla.cuda.jit import disk_cache
         for index in range(100):
             entry = disk_cache.entry(str(index), lambda: os.urandom(1) * 200_000).read_bytes()
             assert entry[:-32] == entry[:1] * 200_000
@@ -111,7 +112,7 @@ def test_import_makes_a_raw_module_of_every_source_and_compiles_none(folder):
     pytest.importorskip("cupy")
     program = """if True:
         import gc, cupy, cupymla
-        from cupymla.cuda import compiler, loader
+        from cupymla.cuda.jit import compiler, loader
         loaded = {m.file for m in gc.get_objects() if type(m) is loader.Module and type(m.raw) is cupy.RawModule}
         assert loaded == {path.name for path in compiler.SOURCES.glob("*.cu")}, loaded
     """

@@ -7,7 +7,7 @@ import pytest
 from support import BF16, Batch, assert_close, get
 
 from cupymla import PagedCache, attention, decode, merge_states, prefill, sparse_decode
-from cupymla.arrays import view
+from cupymla.runtime import view
 
 
 def test_overlap_is_found_exactly(rng):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from support import get
 
-from cupymla import chunks, plan_chunks, plan_tiles
+from cupymla import plan_chunks, plan_tiles
+from cupymla.specs import chunks
 
 
 def lists(plan):

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from support import BF16, FLOATS, FORMATS, TOLERANCE, Batch, assert_close, attend_heads, get, rms, rounding_to
 
-from cupymla import PagedCache, chunks, prefill
+from cupymla import PagedCache, prefill
 from cupymla.cuda import prefill as cuda_prefill
 from cupymla.reference import prefill as reference_prefill
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
+from cupymla.specs import chunks
 
 FORMS = ["expanded", "absorbed"]
 

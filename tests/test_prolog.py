@@ -7,7 +7,7 @@ from support import FLOATS, FORMATS, assert_close, get, rms
 
 import cupymla
 from cupymla import PagedCache, prolog, quantise_channels
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 ALL = ("dq", "uq", "dkv")
 

@@ -10,7 +10,7 @@ from support import assert_close, get
 import cupymla
 from cupymla import BlockManager, MLALayer
 from cupymla.cuda import replay
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 
 class Twins:

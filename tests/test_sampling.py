@@ -7,7 +7,7 @@ from support import FLOATS, assert_close, get
 
 from cupymla import sample, softmax
 from cupymla.reference import philox
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 SETTINGS = [
     (1, 0, 1, 0),

@@ -8,8 +8,8 @@ import pytest
 from support import BF16, assert_close
 
 from cupymla import BlockManager, PagedCache, attention, decode, prefill
-from cupymla.arrays.side import this_thread
-from cupymla.toolkit import cupy
+from cupymla.runtime.context import this_thread
+from cupymla.runtime.toolkit import cupy
 
 SIZES = {"a million tokens": ((1, 2**17), (1, 2**20)), "4,096 sequences": ((512, 256), (4096, 256))}
 POOL = 16

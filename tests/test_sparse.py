@@ -6,7 +6,7 @@ from support import FLOATS, FORMATS, TOLERANCE, Batch, assert_close, attend, get
 
 import cupymla
 from cupymla import select_slots, select_top_k, sparse_decode
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 
 def assert_top_k(got, scores, k, lens=None):

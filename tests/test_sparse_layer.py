@@ -9,7 +9,7 @@ from checkpoints import SPARSE_MODELS, TOP_K, Sequence
 from support import assert_close, get, rms
 
 from cupymla import BlockManager, MLALayer
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 TURNS = [
     {"a": TOP_K - 3, "b": 5},

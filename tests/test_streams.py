@@ -11,11 +11,11 @@ from support import BF16, TOLERANCE, Batch, assert_close, get
 from test_attention import Problem
 
 from cupymla import BlockManager, attention, decode, merge_states, plan_tiles
-from cupymla.arrays import Side, streams
-from cupymla.arrays.libraries import library_of
 from cupymla.cuda.blocks import DEFAULT
-from cupymla.cuda.loader import Module
-from cupymla.toolkit import cupy
+from cupymla.cuda.jit.loader import Module
+from cupymla.runtime import Side, streams
+from cupymla.runtime.libraries import library_of
+from cupymla.runtime.toolkit import cupy
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from support import get
 from test_streams import capture, replay
 
 from cupymla import PagedCache, prefill
-from cupymla.toolkit import cupy
+from cupymla.runtime.toolkit import cupy
 
 
 def test_a_capture_survives_the_end_of_a_thread_that_used_cublas(gpu):

@@ -29,8 +29,8 @@ def fresh_compiler():
 @pytest.fixture
 def addresses(monkeypatch):
     """Of the caches' memory, as the operators that ran were given it."""
-    seen, cache_at = set(), cupymla.borrowed.cache_at
-    monkeypatch.setattr(cupymla.borrowed, "cache_at", lambda *given: seen.update(given[1]) or cache_at(*given))
+    seen, cache_at = set(), cupymla.kvcache.borrowed.cache_at
+    monkeypatch.setattr(cupymla.kvcache.borrowed, "cache_at", lambda *given: seen.update(given[1]) or cache_at(*given))
     return seen
 
 

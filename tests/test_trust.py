@@ -15,9 +15,10 @@ from support import BF16, Batch, Place, assert_close, get, random_layer
 from test_blocks import contents, write
 
 import cupymla
-from cupymla import BlockManager, toolkit
-from cupymla.cuda import compiler
-from cupymla.toolkit import cupy
+from cupymla import BlockManager
+from cupymla.cuda.jit import compiler
+from cupymla.runtime import toolkit
+from cupymla.runtime.toolkit import cupy
 
 USUAL = [each for each in dict.fromkeys(PROFILES) if each.format == "bfloat16" and each.alignment == 16]
 USUAL = [each for each in USUAL if each.dtype == ("bfloat16" if each.widths else "float32") and each.widths != (512, 0)]

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import BlockManager, MLALayer, arrays, checks, toolkit
-from ..arrays import DTYPES
-from ..cache import pool_of
+from .. import BlockManager, MLALayer, runtime
 from ..cuda import decode as cuda_decode
-from ..cuda import loader
-from ..formats import FLOATS
+from ..cuda.jit import loader
+from ..kvcache.cache import pool_of
 from ..models.synthetic import random_layer
+from ..runtime import DTYPES, toolkit
+from ..specs import checks
+from ..specs.formats import FLOATS
 
 PAGE_SIZE, STEPS, CHECKED_PROMPT = 64, 8, 80
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 5e-2}
@@ -31,10 +32,10 @@ _KERNELS = {
 
 
 def main(device_name: str | None, format: str | None, heads: int | None, model: str | None, index: int) -> int:
-    device = arrays.parse_device(device_name)
+    device = runtime.parse_device(device_name)
     if model is not None and heads is not None:
         raise ValueError("--heads: expected none beside --model, which has its own")
-    heads = (16 if device == arrays.HOST else 128) if heads is None else checks.count(heads, "--heads", 1)
+    heads = (16 if device == runtime.HOST else 128) if heads is None else checks.count(heads, "--heads", 1)
     if sys.platform != "win32":  # which refuses memory that it lacks, where others kill the process without a word
         most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_A_HEAD
         if heads > most:
@@ -45,21 +46,21 @@ def main(device_name: str | None, format: str | None, heads: int | None, model: 
             return random_layer(heads, dtype or "bfloat16", place)
         return MLALayer.from_pretrained(model, index, dtype=dtype, device=place)
 
-    layer, exact = load(arrays.place_name(device), format if format in FLOATS else None), load("cpu", "float32")
-    if device == arrays.HOST:
+    layer, exact = load(runtime.place_name(device), format if format in FLOATS else None), load("cpu", "float32")
+    if device == runtime.HOST:
         reason = toolkit.why_no_gpu()
         print(f"device   CPU{f', since {reason}' if reason else ''}")
     else:
         print(f"device   {toolkit.device_name(device)} (sm_{toolkit.capability(device)})")
     print(f"layer    {'random weights' if model is None else f'{index} of {model}'}: {repr(layer)[10:-1]}")
-    if device == arrays.HOST:
+    if device == runtime.HOST:
         return _run(device, layer, exact, format, batch=4, typical_length=192)
     with toolkit.cupy.cuda.Device(device):
         return _run(device, layer, exact, format, batch=64, typical_length=2048)
 
 
 def _run(device: int, layer: MLALayer, exact: MLALayer, format: str | None, batch: int, typical_length: int) -> int:
-    on_host, random = device == arrays.HOST, np.random.default_rng(0)
+    on_host, random = device == runtime.HOST, np.random.default_rng(0)
     put: Any = np.asarray if on_host else toolkit.cupy.asarray
     get: Any = np.asarray if on_host else toolkit.cupy.asnumpy
     wait = (lambda: None) if on_host else toolkit.cupy.cuda.get_current_stream().synchronize

@@ -9,10 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import PagedCache, __version__, decode, options, toolkit
-from ..cuda import compiler, cublas, disk_cache
-from ..diagnosis import Machine, Problem, dotted, first_line
-from ..toolkit import cupy
+from .. import PagedCache, __version__, decode, options
+from ..cuda import cublas
+from ..cuda.jit import compiler, disk_cache
+from ..runtime import toolkit
+from ..runtime.diagnosis import Machine, Problem, dotted, first_line
+from ..runtime.toolkit import cupy
 
 
 def _driver(machine: Machine) -> str | Problem:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import NoReturn
 
-from ..settings import options
+from ..runtime.switches import options
 
 PROGRAM = "python -m cupymla"
 _INTERRUPTED, _READER_LEFT = 130, 141

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import transformers
 
-from .. import MLALayer, arrays, hf, toolkit
+from .. import MLALayer, hf, runtime
 from ..models.checkpoint import Checkpoint
 from ..models.config import Config
+from ..runtime import toolkit
 
 
 class _Streamer(transformers.TextStreamer):
@@ -30,8 +31,8 @@ class _Streamer(transformers.TextStreamer):
 
 def main(source: str, prompt: str, device_name: str | None, format: str | None, max_new_tokens: int) -> int:
     """The answer goes to standard output, and all else to standard error."""
-    device, source = arrays.parse_device(device_name), os.path.expanduser(source)
-    if device != arrays.HOST and not torch.cuda.is_available():
+    device, source = runtime.parse_device(device_name), os.path.expanduser(source)
+    if device != runtime.HOST and not torch.cuda.is_available():
         raise ValueError(f"torch {torch.__version__} cannot use the GPU: install one that can, or pass --device cpu")
     settings = Checkpoint(source).config()
     config = Config(settings)  # refuses other models before their weights are fetched
@@ -43,10 +44,10 @@ def main(source: str, prompt: str, device_name: str | None, format: str | None, 
             f"exceed the model's context of {context:,}"
         )
 
-    place = "the CPU, in NumPy" if device == arrays.HOST else toolkit.device_name(device)
+    place = "the CPU, in NumPy" if device == runtime.HOST else toolkit.device_name(device)
     print(f"Loading {source}, to run on {place}", file=sys.stderr)
     model = _load(source, settings.get("architectures") or (), format)
-    hf.patch(model.to(arrays.place_name(device)), format=format)
+    hf.patch(model.to(runtime.place_name(device)), format=format)
     inputs, streamer = torch.tensor([tokens], device=model.device), _Streamer(tokenizer)
     model.generate(
         inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=max_new_tokens, num_beams=1, streamer=streamer

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .. import toolkit
-from ..arrays import Array, Integers, Side
-from . import inputs, loader, tensor_maps
+from ..runtime import Array, Integers, Side, toolkit
+from . import inputs, tensor_maps
 from .inputs import INTEGERS
-from .loader import HOPPER_SHARED_BYTES, PORTABLE_SHARED_BYTES, Module, Target
+from .jit import loader
+from .jit.loader import HOPPER_SHARED_BYTES, PORTABLE_SHARED_BYTES, Module, Target
 
 _ARGUMENTS = loader.Arguments(f"18q2q{INTEGERS}{INTEGERS}6if", blocks=1)
 _CLUSTER, _STAGES = 2, 2

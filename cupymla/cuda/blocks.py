@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..arrays import Array, Side
-from . import loader
-from .loader import Module, Target
+from ..runtime import Array, Side
+from .jit import loader
+from .jit.loader import Module, Target
 
 THREADS = 256
 _ARGUMENTS = loader.Arguments("4qi")

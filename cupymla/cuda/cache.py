@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .. import checks
-from ..arrays import Array, Integers, Side
-from ..pool import Pool
-from . import inputs, loader
+from ..runtime import Array, Integers, Side
+from ..specs import checks
+from ..specs.pool import Pool
+from . import inputs
 from .inputs import INTEGERS
-from .loader import Kernel, Module, Target
+from .jit import loader
+from .jit.loader import Kernel, Module, Target
 from .pool import TABLE, RowType, describe
 
 THREADS, READ_ROWS = 128, 8

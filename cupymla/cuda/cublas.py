@@ -11,11 +11,11 @@ from ctypes import c_float, c_int, c_longlong, c_size_t, c_void_p
 from dataclasses import replace
 from typing import Any
 
-from .. import toolkit
-from ..arrays import ITEM_BYTES, Array, Side
-from ..arrays.streams import outside_capture_rules
-from ..diagnosis import Problem, dotted, first_line
-from . import inputs, loader
+from ..runtime import ITEM_BYTES, Array, Side, toolkit
+from ..runtime.diagnosis import Problem, dotted, first_line
+from ..runtime.streams import outside_capture_rules
+from . import inputs
+from .jit import loader
 
 _TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "int8": 3, "int32": 10}
 _NO_REDUCED_PRECISION_REDUCTION, _DEFAULT_ALGORITHM = 16, -1

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, toolkit
-from ..arrays import ITEM_BYTES, Array, Integers, Repeat, Side
-from ..pool import Pool
-from ..settings import options
-from . import inputs, loader, merge, tensor_maps
+from ..runtime import ITEM_BYTES, Array, Integers, Repeat, Side, toolkit
+from ..runtime.switches import options
+from ..specs import checks
+from ..specs.pool import Pool
+from . import inputs, merge, tensor_maps
 from .decode_kernels import FLOAT32, HOPPER, MOST_PIECES, PORTABLE, Variant, check_widths, choose, takes
-from .loader import Block, Kernel
+from .jit import loader
+from .jit.loader import Block, Kernel
 from .pool import describe
 
 __all__ = ["FLOAT32", "HOPPER", "PORTABLE", "check_widths", "choose", "decode", "decode_on_prefix", "takes"]

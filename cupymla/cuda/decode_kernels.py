@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..arrays import ITEM_BYTES
-from ..pool import Pool
-from . import loader, tensor_maps
-from .loader import HOPPER_SHARED_BYTES, Module, Target
+from ..runtime import ITEM_BYTES
+from ..specs.pool import Pool
+from . import tensor_maps
+from .jit import loader
+from .jit.loader import HOPPER_SHARED_BYTES, Module, Target
 from .pool import RowType, describe
 
 HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from ..arrays import Array, Integers, Side
-from ..pool import Pool
-from ..projections import KeyNorm, Tokens
-from . import inputs, loader
+from ..runtime import Array, Integers, Side
+from ..specs.pool import Pool
+from ..specs.projections import KeyNorm, Tokens
+from . import inputs
 from .inputs import INTEGERS
-from .loader import Module, Target
+from .jit import loader
+from .jit.loader import Module, Target
 from .pool import RowType, describe
 
 _ARGUMENTS = loader.Arguments(f"3q6q4q{INTEGERS}f", blocks=1)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import ITEM_BYTES, Array, Integers, Side
-from ..formats import FLOATS
-from . import loader
-from .loader import Module, Target
+from ..runtime import ITEM_BYTES, Array, Integers, Side
+from ..specs.formats import FLOATS
+from .jit import loader
+from .jit.loader import Module, Target
 
 THREADS = 256
 _C_TYPES = {

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ..arrays import Array, Integers, Side
-from . import inputs, loader
+from ..runtime import Array, Integers, Side
+from . import inputs
 from .inputs import INTEGERS
-from .loader import Module, Target
+from .jit import loader
+from .jit.loader import Module, Target
 
 THREADS = 1024
 _ARGUMENTS = loader.Arguments(f"9q12q{INTEGERS}{INTEGERS}3q")

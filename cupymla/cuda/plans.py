@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..arrays import Array, Integers, Side
-from . import inputs, loader
+from ..runtime import Array, Integers, Side
+from . import inputs
 from .inputs import INTEGERS
-from .loader import Module, Target
+from .jit import loader
+from .jit.loader import Module, Target
 
 THREADS = 512
 _ARGUMENTS = loader.Arguments(f"{INTEGERS}{INTEGERS}6q4q")

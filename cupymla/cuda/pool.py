@@ -5,9 +5,9 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-from ..arrays import ITEM_BYTES
-from ..pool import Pool
-from .loader import Block
+from ..runtime import ITEM_BYTES
+from ..specs.pool import Pool
+from .jit.loader import Block
 
 TABLE = "5q"
 """The layout of `BlockTable`."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import toolkit
-from ..arrays import Array, Integers, Side
-from ..chunks import Geometry, Rates, Round, Run, totals_of
-from ..pool import Pool
-from . import attention, cache, cublas, decode, inputs, loader, merge
+from ..runtime import Array, Integers, Side, toolkit
+from ..specs.chunks import Geometry, Rates, Round, Run, totals_of
+from ..specs.pool import Pool
+from . import attention, cache, cublas, decode, inputs, merge
+from .jit import loader
 from .pool import describe
 
 # FLOP a microsecond, as measured on Hopper. The ratios are assumed to hold on other GPUs.

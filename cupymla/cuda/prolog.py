@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..arrays import Array, Integers, Side
-from ..pool import Pool
-from ..projections import Projection, Results, Tokens, Weights
-from . import cublas, inputs, loader, prolog_sm90, quantise
+from ..runtime import Array, Integers, Side
+from ..specs.pool import Pool
+from ..specs.projections import Projection, Results, Tokens, Weights
+from . import cublas, inputs, prolog_sm90, quantise
 from .inputs import INTEGERS
-from .loader import Kernel, Module, Target
+from .jit import loader
+from .jit.loader import Kernel, Module, Target
 from .pool import RowType, describe
 from .prolog_sm90 import Shape
 

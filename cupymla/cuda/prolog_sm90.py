@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import toolkit
-from ..arrays import ITEM_BYTES, Array, Side
-from ..projections import Projection, Results, Tokens, Weights
-from . import inputs, loader
-from .loader import Block, Module, Target
+from ..runtime import ITEM_BYTES, Array, Side, toolkit
+from ..specs.projections import Projection, Results, Tokens, Weights
+from . import inputs
+from .jit import loader
+from .jit.loader import Block, Module, Target
 from .tensor_maps import box_map
 
 _TILING = "6i"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ..arrays import Array, Side
-from . import inputs, loader
-from .loader import Module, Target
+from ..runtime import Array, Side
+from . import inputs
+from .jit import loader
+from .jit.loader import Module, Target
 
 _ARGUMENTS = loader.Arguments("5q")
 

@@ -17,12 +17,12 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ..arrays import HOST, ITEM_BYTES, Array, Side
-from ..arrays.array import dense_strides
-from ..arrays.libraries import Library
-from ..arrays.side import this_thread
-from . import loader
-from .loader import Module, Target
+from ..runtime import HOST, ITEM_BYTES, Array, Side
+from ..runtime.array import dense_strides
+from ..runtime.context import this_thread
+from ..runtime.libraries import Library
+from .jit import loader
+from .jit.loader import Module, Target
 
 THREADS, ARRAYS = 256, 10
 MOST_BYTES = 256 << 20

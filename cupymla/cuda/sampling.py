@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..arrays import ITEM_BYTES, Array, Side
-from ..formats import FLOATS
-from ..requests import Drafts, Requests, Setting, Verdict
-from . import inputs, loader, teams
+from ..runtime import ITEM_BYTES, Array, Side
+from ..specs.formats import FLOATS
+from ..specs.requests import Drafts, Requests, Setting, Verdict
+from . import clusters, inputs
 from .inputs import INTEGERS
-from .loader import Module, Target
+from .jit import loader
+from .jit.loader import Module, Target
 from .pool import TABLE
 
 LARGEST_VOCABULARY = 2**23
@@ -21,11 +22,11 @@ _REAL_TYPES = (*FLOATS, "float64", "int64")
 
 
 def module(target: Target, dtype: str = "float32") -> Module:
-    return teams.module("sampling.cu", target, dtype)
+    return clusters.module("sampling.cu", target, dtype)
 
 
 def accept_module(target: Target, dtype: str = "float32", draft_dtype: str = "float32") -> Module:
-    return teams.module("accept.cu", target, dtype, DRAFT_T=draft_dtype)
+    return clusters.module("accept.cu", target, dtype, DRAFT_T=draft_dtype)
 
 
 DEFAULT = module(Target()), accept_module(Target())
@@ -51,7 +52,7 @@ def _fields(side: Side, requests: Requests) -> list[float]:
     placed = inputs.placed(side, *reals, requests.top_k, requests.greedy, requests.seeds, requests.offsets)
     settings = [*(_reals(side, each) for each in placed[:4]), *(_whole(side, each) for each in placed[4:])]
     fields = [field for each in settings for field in each]
-    return [*inputs.tensor(teams.rows(side, requests.logits)), *fields, rows_each, vocabulary, requests.fresh]
+    return [*inputs.tensor(clusters.rows(side, requests.logits)), *fields, rows_each, vocabulary, requests.fresh]
 
 
 def _each_row(side: Side, name: str, requests: Requests, *outputs: Array | None) -> None:
@@ -59,7 +60,7 @@ def _each_row(side: Side, name: str, requests: Requests, *outputs: Array | None)
     if count := logits.shape[0] * logits.shape[1]:
         arguments = _SAMPLING.pack(*_fields(side, requests), *map(inputs.address, outputs))
         kernels = module(loader.target_of(side.device), logits.dtype)
-        teams.launch(side, kernels, name, count, logits.shape[2] * ITEM_BYTES[logits.dtype], arguments)
+        clusters.launch(side, kernels, name, count, logits.shape[2] * ITEM_BYTES[logits.dtype], arguments)
 
 
 def softmax(side: Side, requests: Requests, out: Array) -> None:
@@ -74,7 +75,7 @@ def accept(side: Side, requests: Requests, drafts: Drafts, verdict: Verdict) -> 
     logits, drafted = requests.logits, drafts.probabilities
     if not logits.shape[0]:
         return
-    fields = [*_fields(side, requests), *(inputs.tensor(teams.rows(side, drafted)) if drafted else (0, 0, 0))]
+    fields = [*_fields(side, requests), *(inputs.tensor(clusters.rows(side, drafted)) if drafted else (0, 0, 0))]
     for table in inputs.integers(side, drafts.candidates, drafts.parents):
         fields += (*table, 0, 0)[:5]
     for lengths in inputs.placed(side, drafts.verify_lens, drafts.prefix_lens):
@@ -87,4 +88,4 @@ def accept(side: Side, requests: Requests, drafts: Drafts, verdict: Verdict) -> 
         ITEM_BYTES[verdict.seq_lens.dtype] if verdict.seq_lens else 0, reads_ahead,
     )  # fmt: skip
     kernels = accept_module(loader.target_of(side.device), logits.dtype, drafted.dtype if drafted else "float32")
-    teams.launch(side, kernels, "accept", logits.shape[0], row_bytes, arguments)
+    clusters.launch(side, kernels, "accept", logits.shape[0], row_bytes, arguments)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .. import checks, toolkit
-from ..arrays import ITEM_BYTES, Array, Integers, Side
-from ..pool import Pool
-from . import inputs, loader, teams
+from ..runtime import ITEM_BYTES, Array, Integers, Side, toolkit
+from ..specs import checks
+from ..specs.pool import Pool
+from . import clusters, inputs
 from .inputs import INTEGERS
-from .loader import Module, Target
+from .jit import loader
+from .jit.loader import Module, Target
 from .pool import TABLE, RowType, describe
 
 SCORE_BYTES = 256 << 20
@@ -20,7 +21,7 @@ _SCORES = loader.Arguments(f"3q2q{TABLE}{INTEGERS * 3}3q7i", blocks=1)
 
 
 def top_k_module(target: Target, dtype: str = "float32") -> Module:
-    return teams.module("top_k.cu", target, dtype)
+    return clusters.module("top_k.cu", target, dtype)
 
 
 def _query_bytes(width: int, dtype: str, heads: int) -> int:
@@ -42,14 +43,14 @@ DEFAULT = top_k_module(Target()), scores_module(Target(), RowType(128, 0))
 def _top_k(side: Side, scores: Array, lens: Sequence[int], out: Array, paging: Sequence[int] = (0,) * 8) -> None:
     (count, width), kernels = scores.shape, top_k_module(loader.target_of(side.device), scores.dtype)
     arguments = _TOP_K.pack(*inputs.matrix(scores), *lens, out.ptr, *paging, width, out.shape[1])
-    teams.launch(side, kernels, "top_k", count, width * ITEM_BYTES[scores.dtype], arguments)
+    clusters.launch(side, kernels, "top_k", count, width * ITEM_BYTES[scores.dtype], arguments)
 
 
 def select_top_k(side: Side, scores: Array, lens: Integers | None, out: Array) -> None:
     if max(scores.shape[1], out.shape[1]) > checks.LONGEST:
         raise ValueError(f"scores and k: expected at most 2**30 on a GPU, got {scores.shape[1]} and {out.shape[1]}")
     if 0 not in out.shape:
-        _top_k(side, teams.rows(side, scores), inputs.integers(side, lens)[0], out)
+        _top_k(side, clusters.rows(side, scores), inputs.integers(side, lens)[0], out)
 
 
 def check_keys(pool: Pool, dtype: str, heads: int) -> None:
@@ -83,7 +84,7 @@ def select_slots(
     kernel, queries = kernels.kernel("index_scores", side.device), kernels.parameters["QUERIES"]
     step = min(max(SCORE_BYTES // (4 * pitch), 1), tokens)
     scores, lens, sequences = side.empty((step, pitch), "float32"), *(side.empty((step,), "int32") for _ in range(2))
-    given = [*inputs.tensor(inputs.rows(side, q)), *inputs.matrix(teams.rows(side, weights))]
+    given = [*inputs.tensor(inputs.rows(side, q)), *inputs.matrix(clusters.rows(side, weights))]
     metadata = inputs.integers(side, table, seq_lens, cu_q_lens, tree_mask)
     given += [*(field for fields in metadata for field in fields), scores.ptr, lens.ptr, sequences.ptr]
 

@@ -8,10 +8,9 @@ import math
 import struct
 from collections.abc import Sequence
 
-from .. import libcuda
-from ..arrays import ITEM_BYTES, Array
-from ..pool import Pool
-from .loader import Block
+from ..runtime import ITEM_BYTES, Array, libcuda
+from ..specs.pool import Pool
+from .jit.loader import Block
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
 _FAR = 2**30

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..arrays import Integers
+from ..runtime import Integers
 
 
 def place_in(group: Any) -> tuple[int, int]:

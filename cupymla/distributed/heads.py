@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from ..arrays import Side
 from ..models.geometry import geometry_of
 from ..models.layer import MLALayer, read_layer
+from ..runtime import Side
 from .groups import place_in, require_tensor
 
 _HEAD_AXES = {"q_proj.weight": 0, "q_b_proj.weight": 0, "kv_b_proj.weight": 0, "o_proj.weight": 1}

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from .. import arrays, checks
-from ..blocks import BlockManager
-from ..cache import PagedCache, pool_of
+from .. import runtime
+from ..kvcache.cache import PagedCache, pool_of
+from ..kvcache.manager import BlockManager
+from ..specs import checks
 from .groups import as_tensor, place_in
 
 
@@ -45,8 +46,8 @@ class SpreadCache:
 
     def local_slots(self, slots: Any) -> torch.Tensor:
         """The slots in `local`, as for `prolog`: -1 for padding, and for what another rank holds."""
-        checked = arrays.integers(slots, "slots")
-        with arrays.Side({"cache": pool_of(self.local).latent, "slots": checked}, shared=True) as side:
+        checked = runtime.integers(slots, "slots")
+        with runtime.Side({"cache": pool_of(self.local).latent, "slots": checked}, shared=True) as side:
             checks.slots(side, checked, self.local.num_pages * self.page_size)
         wide = as_tensor(checked, slots)
         return torch.where((wide >= 0) & (self.rank_of(wide) == self.rank), self.held(wide), -1)

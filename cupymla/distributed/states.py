@@ -11,11 +11,12 @@ from torch import Tensor
 
 import cupymla
 
-from .. import arrays, checks
-from ..arrays import Side
-from ..cache import pool_of
-from ..paging import Paging
-from ..trees import LARGEST_TREE
+from .. import runtime
+from ..kvcache.cache import pool_of
+from ..runtime import Side
+from ..specs import checks
+from ..specs.metadata import Paging
+from ..specs.trees import LARGEST_TREE
 from .groups import as_tensor, place_in, require_tensor
 from .pages import SpreadCache, spread
 
@@ -52,7 +53,7 @@ def decode(
         wide: Any = SimpleNamespace(page_size=cache.page_size, num_pages=cache.local.num_pages)
         checked.check(side, wide, q.shape[0], "q_latent")
 
-    device = q_latent.device if any(isinstance(each, arrays.Array) for each in checked) else "cpu"
+    device = q_latent.device if any(isinstance(each, runtime.Array) for each in checked) else "cpu"
     table, lens, totals, masks = (
         None if each is None else as_tensor(each, source).to(device)
         for each, source in zip(checked, sources, strict=True)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..cache import PagedCache
-from ..steps import Step
+from ..kvcache.cache import PagedCache
+from ..kvcache.steps import Step
 from .cache import Store
 
 

@@ -14,7 +14,7 @@ import torch
 from transformers import cache_utils
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
 
-from ..steps import Step
+from ..kvcache.steps import Step
 from .pages import Pages, RowKind
 
 _SPARSE_LAYER = vars(cache_utils).get("DynamicIndexedLayer") or vars(cache_utils)["DynamicCompressedLayer"]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..blocks import BlockManager
-from ..borrowed import fused_row
-from ..cache import PagedCache
-from ..steps import Step
+from ..kvcache.borrowed import fused_row
+from ..kvcache.cache import PagedCache
+from ..kvcache.manager import BlockManager
+from ..kvcache.steps import Step
 
 PAGE_SIZE = 64
 _SPARE_SHARE, _SPARE_PAGES = 1 / 8, 2

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import torch
 
-from ..formats import format_named
 from ..models.config import Config
+from ..specs.formats import format_named
 from .versions import check_version
 
 Model = TypeVar("Model")

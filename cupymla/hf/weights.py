@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import arrays, checks
+from .. import runtime
 from ..models import inventory
 from ..models.config import NORM_EPS, Config
 from ..models.layer import MLALayer
+from ..specs import checks
 from .pages import RowKind
 
 Children = Mapping[str, "torch.nn.Module | None"]
@@ -129,7 +130,7 @@ class Binding:
             if dtype != each.dtype or (each.is_cuda and (each.data_ptr() % 16 or not each.is_contiguous())):
                 used = torch.empty(each.shape, dtype=dtype, device=device)
                 self._stand_ins.append((used, each))
-            tensors[key] = arrays.view(used, key)
+            tensors[key] = runtime.view(used, key)
         self.config, self.layer = config, MLALayer(config, tensors, k_scale=k_scale)
         self.query_grows = bool(self.layer._rotary.growth)
         self.rows = RowKind.of(self.layer.new_cache(1, 1, format))

@@ -12,8 +12,9 @@ import numpy as np
 
 import cupymla
 
-from .. import arrays, checks
-from ..arrays import Array
+from .. import runtime
+from ..runtime import Array
+from ..specs import checks
 from . import callbacks
 from .cache import PagedCache, joined, model_of
 
@@ -28,7 +29,7 @@ def _words(tree_mask: Any) -> Any:
     if tree_mask is None:
         return None
     if not isinstance(tree_mask, jax.Array) and np.ndim(tree_mask) < 2:
-        return np.array(arrays.bit_masks(tree_mask, "tree_mask")).view(np.uint32).reshape(-1, 2)
+        return np.array(runtime.bit_masks(tree_mask, "tree_mask")).view(np.uint32).reshape(-1, 2)
     (masks,) = callbacks.operands(tree_mask=tree_mask)
     if masks.ndim == 1 and masks.dtype in (np.int64, np.uint64):
         return jax.lax.bitcast_convert_type(masks, np.uint32)

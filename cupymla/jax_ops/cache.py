@@ -8,11 +8,13 @@ from typing import Any
 
 import jax
 
-from .. import arrays, borrowed, checks
-from .. import cache as plain
-from ..arrays import HOST, Array
-from ..arrays.array import dense_strides
-from ..arrays.libraries import NUMPY
+from .. import runtime
+from ..kvcache import borrowed
+from ..kvcache import cache as plain
+from ..runtime import HOST, Array
+from ..runtime.array import dense_strides
+from ..runtime.libraries import NUMPY
+from ..specs import checks
 from . import callbacks
 
 
@@ -67,7 +69,7 @@ class PagedCache:
         model = model_of(self)
         rows = checks.floats(callbacks.stand_in(latent), "latent", ("tokens", model.latent_dim))
         checks.rope_part(callbacks.stand_in(rope), "rope", rows, model.rope_dim)
-        checks.shape(arrays.integers(callbacks.stand_in(slots), "slots"), "slots", rows.shape[:1])
+        checks.shape(runtime.integers(callbacks.stand_in(slots), "slots"), "slots", rows.shape[:1])
         return _write(self, latent, rope, slots)  # type: ignore[no-any-return]
 
 

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from .. import arrays
-from ..arrays import HOST, Array
-from ..arrays.libraries import NUMPY, Library, cupy_stream, native_library
-from ..toolkit import cupy
+from .. import runtime
+from ..runtime import HOST, Array
+from ..runtime.libraries import NUMPY, Library, cupy_stream, native_library
+from ..runtime.toolkit import cupy
 
 
 def call(function: Callable[..., None], results: Any, *operands: Any, aliases: dict[int, int] | None = None) -> Any:
@@ -30,7 +30,7 @@ def call(function: Callable[..., None], results: Any, *operands: Any, aliases: d
 
 def _described(buffer: Any) -> Array:
     """As NumPy's or CuPy's: XLA's stream orders the buffer's use, so nothing has to wait for it or keep it alive."""
-    array = arrays.view(buffer, "buffer")
+    array = runtime.view(buffer, "buffer")
     return replace(array, library=native_library(array.device))
 
 

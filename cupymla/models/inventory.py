@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
-from . import indexer
+from ..layers import indexer
 from .config import Config
 from .geometry import Geometry
 from .unsupported import TENSOR_NEEDS

@@ -13,26 +13,27 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, checks
-from ..arrays import Array, Side
-from ..arrays.libraries import library_of
-from ..cache import PagedCache, pool_of
-from ..formats import FLOATS, format_named
+from .. import runtime
+from ..kvcache.cache import PagedCache, pool_of
+from ..kvcache.steps import Step, check_step
+from ..layers import indexer
+from ..layers.inputs import Inputs, Lengths, plainly_few, prompt_lengths
 from ..ops import internal
 from ..ops.internal import Recordings
 from ..ops.prefill import prefill
 from ..ops.prolog import PrologWeights, project, quantise_channels, weights_of
 from ..ops.sparse import sparse_decode
-from ..projections import Results, Rotary, Tokens
-from ..settings import options
-from ..steps import Step, check_step
-from . import indexer
+from ..runtime import Array, Side
+from ..runtime.libraries import library_of
+from ..runtime.switches import options
+from ..specs import checks
+from ..specs.formats import FLOATS, format_named
+from ..specs.projections import Results, Rotary, Tokens
 from . import tensors as layer_tensors
 from .checkpoint import Checkpoint
 from .config import NORM_EPS, Config
 from .geometry import geometry_of
-from .inputs import Inputs, Lengths, plainly_few, prompt_lengths
-from .rotary import rotation_of
+from .rope import rotation_of
 from .settings import is_positive
 
 _INT8 = {None: (), "w_uq": ("uq",), "all": ("dq", "uq", "dkv")}
@@ -43,7 +44,7 @@ def read_layer(
     path_or_hub_id: str | os.PathLike[str], layer: int, dtype: Any, device: Any, int8: str | None, revision: str | None
 ) -> tuple[int, Config, dict[str, np.ndarray], float]:
     """Checks the arguments of `from_pretrained`. Gives the device's number, the config, the tensors and k_scale."""
-    number, dtype = arrays.parse_device(device), None if dtype is None else checks.float_dtype(dtype, "dtype")
+    number, dtype = runtime.parse_device(device), None if dtype is None else checks.float_dtype(dtype, "dtype")
     if int8 not in tuple(_INT8):
         raise ValueError(f'int8: expected "w_uq", "all" or None, got {int8!r}')
     checkpoint = Checkpoint(path_or_hub_id, revision)
@@ -135,7 +136,7 @@ class MLALayer:
         """Sets up all that depends on where the weights lie."""
         self._recordings: weakref.WeakKeyDictionary[PagedCache, Recordings] = weakref.WeakKeyDictionary()
         others = self._w_uv, self._w_out, self._out_bias, self._rotary.frequencies
-        self._w_uk = arrays.leased(self._w_uk, *others, *tensors)
+        self._w_uk = runtime.leased(self._w_uk, *others, *tensors)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_recordings"}
@@ -150,7 +151,7 @@ class MLALayer:
 
     @property
     def device(self) -> str:
-        return arrays.place_name(self._w_uk.device)
+        return runtime.place_name(self._w_uk.device)
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name} {size}" for name, size in self._geometry._asdict().items())
@@ -214,7 +215,7 @@ class MLALayer:
         kept = {"the layer": self._w_uk, "its prolog": self._weights.w_uk, "cache": pool.latent}
         if self._indexer and cache.index_keys:
             kept["cache.index_keys"] = pool_of(cache.index_keys).latent
-        layouts, addresses = arrays.glance(*sources)
+        layouts, addresses = runtime.glance(*sources)
         key = None
         if layouts and x is not None and x.ndim and not options.debug and plainly_few(x.shape[0], step):
             key = layouts, selects, self.scale, cache.index_keys, _switches(options)

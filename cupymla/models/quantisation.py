@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from ..arrays import DTYPES
+from ..runtime import DTYPES
 from .settings import Settings
 
 SCALE_NAMES = "weight_scale_inv", "weight_scale", "scale"

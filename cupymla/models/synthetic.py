@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import arrays
-from ..arrays import DTYPES, Side
+from .. import runtime
+from ..runtime import DTYPES, Side
 from .config import Config
 from .geometry import Geometry
 from .layer import MLALayer
@@ -14,7 +14,7 @@ from .layer import MLALayer
 def random_layer(heads: int, dtype: str, device: str) -> MLALayer:
     """The same weights in every dtype, but for their rounding. The hidden size follows the heads, to 7,168."""
     random, tensors = np.random.default_rng(0), {}
-    with Side.on(arrays.parse_device(device)) as side:
+    with Side.on(runtime.parse_device(device)) as side:
         for name, shape in Geometry(min(128 * heads, 7168), heads, 1536, 512, 128, 64, 128).shapes(False).items():
             values = random.random(shape, np.float32)
             values += 0.5 if len(shape) == 1 else -0.5

@@ -6,8 +6,8 @@ import re
 
 import numpy as np
 
-from ..arrays import DTYPES
-from ..formats import E4M3, FLOATS
+from ..runtime import DTYPES
+from ..specs.formats import E4M3, FLOATS
 from . import inventory
 from .checkpoint import Checkpoint
 from .config import Config

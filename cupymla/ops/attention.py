@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import arrays, checks
-from ..arrays import Integers, Side
+from .. import runtime
 from ..cuda import attention as cuda
 from ..reference import attention as reference
+from ..runtime import Integers, Side
+from ..specs import checks
 
 
 def attention(
@@ -33,7 +34,7 @@ def attention(
     v = checks.floats(v, "v", (*k.shape[:2], "width"), q.dtype)
     shape = (*q.shape[:2], v.shape[2])
     given = checks.output(out, "out", q.dtype, shape)
-    q_totals, kv_totals = checks.some_totals(cu_q_lens, "cu_q_lens"), arrays.integers(cu_kv_lens, "cu_kv_lens")
+    q_totals, kv_totals = checks.some_totals(cu_q_lens, "cu_q_lens"), runtime.integers(cu_kv_lens, "cu_kv_lens")
     checks.shape(kv_totals, "cu_kv_lens", q_totals.shape)
     scale, causal = checks.real(scale, "scale"), bool(causal)
 

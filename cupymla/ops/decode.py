@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import arrays, checks
-from ..arrays import Repeat, Side
-from ..cache import PagedCache, pool_of
+from .. import runtime
 from ..cuda import decode as cuda
-from ..paging import Paging
+from ..kvcache.cache import PagedCache, pool_of
 from ..reference import decode as reference
-from ..settings import options
+from ..runtime import Repeat, Side
+from ..runtime.switches import options
+from ..specs import checks
+from ..specs.metadata import Paging
 
 _MOST_LAYOUTS = 256
 
@@ -62,7 +63,7 @@ def decode(
     if rounds and pool.format.name != "fp8":
         raise ValueError(f"fp8_queries: expected False, since the cache's format is {pool.format.name}, got True")
     sources = q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, out
-    layouts, addresses = arrays.glance(*sources)
+    layouts, addresses = runtime.glance(*sources)
     repeats = layouts and not (prefix or options.debug)
     key = (layouts, causal, invariant, rounds, options.portable) if repeats else None
     if (earlier := pool.decodes.get(key)) and (results := earlier.again(sources, addresses, scale)):

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from ..arrays import Array, Integers, Side
 from ..cuda import cublas
 from ..cuda import decode as cuda_decode
 from ..cuda import indexer as cuda_indexer
-from ..cuda import rotary as cuda_rotary
+from ..cuda import rope as cuda_rotary
 from ..cuda import sparse as cuda_sparse
 from ..cuda.replay import Recordings as Recordings
-from ..paging import Paging
-from ..pool import Pool
-from ..projections import KeyNorm, Rotary, Tokens
 from ..reference import decode as reference_decode
+from ..reference import gemm
 from ..reference import indexer as reference_indexer
-from ..reference import products
-from ..reference import rotary as reference_rotary
+from ..reference import rope as reference_rotary
 from ..reference import sparse as reference_sparse
+from ..runtime import Array, Integers, Side
+from ..specs.metadata import Paging
+from ..specs.pool import Pool
+from ..specs.projections import KeyNorm, Rotary, Tokens
 
 
 def check_widths(side: Side, pool: Pool) -> None:
@@ -74,6 +74,6 @@ def decode(side: Side, q: Array, q_rope: Array, pool: Pool, paging: Paging, scal
 def product(side: Side, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:
     """out [tokens, heads, m] = rows [tokens, heads, n] by matrices [heads, n, m], plus a bias [m]."""
     if side.on_host:
-        products.product(rows.numpy(), matrices.numpy(), out.numpy(), bias.numpy() if bias else None)
+        gemm.product(rows.numpy(), matrices.numpy(), out.numpy(), bias.numpy() if bias else None)
     elif out.shape[0]:
         cublas.product(side, cublas.operand(side, rows), cublas.weights(side, matrices), out, bias)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import arrays, checks
-from ..arrays import Side
-from ..chunks import KEEP, TAKE
+from .. import runtime
 from ..cuda import merge as cuda
 from ..reference import merge as reference
+from ..runtime import Side
+from ..specs import checks
+from ..specs.chunks import KEEP, TAKE
 
 
 def merge_states(
@@ -39,7 +40,7 @@ def merge_states(
     """
     a = checks.floats(out_a, "out_a", ("tokens", "heads", "width"))
     b = checks.floats(out_b, "out_b", a.shape)
-    of_a = arrays.view(lse_a, "lse_a")
+    of_a = runtime.view(lse_a, "lse_a")
     checks.floats(of_a, "lse_a", (*a.shape[:2], 2) if len(of_a.shape) > 2 else a.shape[:2], "float32")
     of_b = checks.floats(lse_b, "lse_b", of_a.shape, "float32")
     given = checks.output(out, "out", None, a.shape)
@@ -47,7 +48,7 @@ def merge_states(
     if lse_out is not None:
         given_lse = checks.mutable(checks.floats(lse_out, "lse_out", of_a.shape, "float32"), "lse_out")
     totals = None if cu_q_lens is None else checks.some_totals(cu_q_lens, "cu_q_lens")
-    choices = None if ops is None else arrays.integers(ops, "ops")
+    choices = None if ops is None else runtime.integers(ops, "ops")
     if choices is not None:
         if totals is None:
             raise ValueError("cu_q_lens: expected running totals, since ops has an entry a sequence, got None")

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arrays, checks, chunks
-from ..arrays import Integers, Side
+from .. import runtime
 from ..cuda import plans as cuda
 from ..reference import plans as reference
+from ..runtime import Integers, Side
+from ..specs import checks, chunks
 
 _INT32 = 2**31 - 1
 
@@ -43,7 +44,7 @@ class ChunkPlan(NamedTuple):
 
 
 def _lengths(cached_lens: Any, new_lens: Any) -> tuple[Integers, Integers, Side]:
-    cached, new = arrays.integers(cached_lens, "cached_lens"), arrays.integers(new_lens, "new_lens")
+    cached, new = runtime.integers(cached_lens, "cached_lens"), runtime.integers(new_lens, "new_lens")
     checks.shape(new, "new_lens", cached.shape)
     return cached, new, Side.of_metadata({"cached_lens": cached, "new_lens": new}, cached_lens)
 

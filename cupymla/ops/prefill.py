@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, checks, chunks
-from ..arrays import ITEM_BYTES, Side
-from ..cache import PagedCache, pool_of
+from .. import runtime
 from ..cuda import prefill as cuda
+from ..kvcache.cache import PagedCache, pool_of
 from ..reference import prefill as reference
+from ..runtime import ITEM_BYTES, Side
+from ..specs import checks, chunks
 
 FORMS = ("expanded", "absorbed")
 DEFAULT_BYTES = 2**30
@@ -63,8 +64,8 @@ def prefill(
     geometry = chunks.Geometry(heads, nope, pool.rope_dim, w_uv.shape[2], pool.latent_dim)
     shape = tokens, heads, geometry.value
     given = checks.output(out, "out", q.dtype, shape)
-    table = arrays.integers(block_table, "block_table", 2, lenient=True)
-    lens, totals = arrays.integers(seq_lens, "seq_lens"), arrays.integers(cu_q_lens, "cu_q_lens")
+    table = runtime.integers(block_table, "block_table", 2, lenient=True)
+    lens, totals = runtime.integers(seq_lens, "seq_lens"), runtime.integers(cu_q_lens, "cu_q_lens")
     checks.batch(table, lens, totals)
     scale = checks.real(scale, "scale")
     token_bytes = (heads * (nope + geometry.value) + pool.latent_dim + pool.rope_dim) * ITEM_BYTES[q.dtype]

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arrays, checks
-from ..arrays import Array, Integers, Side
-from ..cache import PagedCache, pool_of
+from .. import runtime
 from ..cuda import prolog as cuda
 from ..cuda import quantise as cuda_quantise
-from ..pool import Pool
-from ..projections import Projection, Results, Tokens, Weights
+from ..kvcache.cache import PagedCache, pool_of
 from ..reference import prolog as reference
+from ..runtime import Array, Integers, Side
+from ..specs import checks
+from ..specs.pool import Pool
+from ..specs.projections import Projection, Results, Tokens, Weights
 
 
 class Queries(NamedTuple):
@@ -113,14 +114,14 @@ class _Reader:
         self.seen: dict[str, Integers | None] = {"w_uk": w_uk}
 
     def vector(self, source: object, name: str, size: int, dtype: str | None = None) -> Array:
-        array = arrays.view(source, name)
+        array = runtime.view(source, name)
         if array.shape in ((1, size), (size, 1)):
             array = replace(array, shape=(size,), strides=(array.strides[array.shape.index(size)],))
         self.seen[name] = array
         return checks.floats(array, name, (size,), dtype)
 
     def projection(self, name: str, source: object, axes: tuple[int | str, ...], scale: Any, bias: Any) -> Projection:
-        self.seen[f"w_{name}"] = matrix = arrays.view(source, f"w_{name}")
+        self.seen[f"w_{name}"] = matrix = runtime.view(source, f"w_{name}")
         if matrix.dtype not in ("int8", self.w_uk.dtype):
             raise TypeError(f"w_{name}: expected int8 or {self.w_uk.dtype}, as w_uk is, got {matrix.dtype}")
         checks.axes(matrix, f"w_{name}", axes)
@@ -185,7 +186,7 @@ def prolog(x: Any, weights: PrologWeights, cos: Any, sin: Any, cache: PagedCache
         cos = rows.narrowed(1, 0, 0)
     cosines = checks.floats(cos, "cos", (rows.shape[0], own.rope))
     sines = checks.floats(cosines if sin is None and not own.rope else sin, "sin", cosines.shape, cosines.dtype)
-    places = arrays.integers(slots, "slots")
+    places = runtime.integers(slots, "slots")
     with Side(
         {"x": rows, "weights": own.w_uk, "cos": cosines, "sin": sines, "cache": pool.latent, "slots": places}
     ) as side:

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, checks
-from ..arrays import Array, Integers, Side
-from ..requests import Requests, Setting
+from .. import runtime
+from ..runtime import Array, Integers, Side
+from ..specs import checks
+from ..specs.requests import Requests, Setting
 
 _REALS = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0}
 _WHOLE = {"top_k": 0, "greedy": 0, "seeds": 0, "offsets": 0, "verify_lens": 2**31, "prefix_lens": 0}
@@ -27,7 +28,7 @@ _RULES: dict[str, tuple[str, Callable[[np.ndarray], Any]]] = {
 
 
 def logits_of(source: object) -> Array:
-    logits = arrays.view(source, "logits")
+    logits = runtime.view(source, "logits")
     checks.floats(
         logits, "logits", ("requests", "rows", "vocabulary") if len(logits.shape) > 2 else ("rows", "vocabulary")
     )
@@ -48,9 +49,9 @@ def _setting(source: object, name: str) -> Setting:
     if source is None:
         return np.asarray(_REALS.get(name, _WHOLE.get(name)))
     values = (
-        arrays.reals(source, name)
+        runtime.reals(source, name)
         if name in _REALS
-        else arrays.whole_numbers(source, name, name in ("seeds", "offsets"))
+        else runtime.whole_numbers(source, name, name in ("seeds", "offsets"))
     )
     if len(values.shape) > 2 or values.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name}: expected a scalar, or shape (requests,) or (requests, 1), got {values.shape}")
@@ -89,7 +90,7 @@ class Batch:
 
     @staticmethod
     def _uniforms(source: object, shape: tuple[int, ...]) -> Setting:
-        values, rows = arrays.reals(source, "uniforms"), shape[0] * shape[1]
+        values, rows = runtime.reals(source, "uniforms"), shape[0] * shape[1]
         if values.shape == shape:
             return values
         if values.shape not in ((), (rows,), (rows, 1)):

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arrays, checks
-from ..arrays import ITEM_BYTES, Integers, Side
+from .. import runtime
 from ..cuda import sampling as cuda
 from ..reference import sampling as reference
-from ..requests import Drafts, Verdict
-from ..trees import LARGEST_TREE
+from ..runtime import ITEM_BYTES, Integers, Side
+from ..specs import checks
+from ..specs.requests import Drafts, Verdict
+from ..specs.trees import LARGEST_TREE
 from .requests import Batch, logits_of
 
 
@@ -115,12 +116,12 @@ def accept(
         parents: [B, G + 1] makes the candidates a tree: -1 for the root, and parents before their children.
         return_logprobs: also return those of the emitted tokens, float32 [B, G + 1] padded with 0.
     """
-    given, tokens = logits_of(logits), arrays.integers(candidates, "candidates", 2)
+    given, tokens = logits_of(logits), runtime.integers(candidates, "candidates", 2)
     (count, width), vocabulary = tokens.shape, given.shape[-1]
     checks.count(width, "candidates' width", 1)
     checks.axes(given, "logits", (count, width, vocabulary) if len(given.shape) == 3 else (count * width, vocabulary))
     drafted = None if draft_probs is None else checks.floats(draft_probs, "draft_probs", (count, width - 1, vocabulary))
-    tree = None if parents is None else arrays.integers(parents, "parents", 2)
+    tree = None if parents is None else runtime.integers(parents, "parents", 2)
     batch = Batch(
         given, count, uniforms, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, greedy=greedy,
         seeds=seeds, offsets=offsets, verify_lens=verify_lens, prefix_lens=prefix_lens,
@@ -147,7 +148,7 @@ def accept(
 
 
 def _integer_dtype(source: object) -> str:
-    dtype = arrays.view(source, "prefix_lens").dtype if hasattr(source, "__dlpack__") else "int64"
+    dtype = runtime.view(source, "prefix_lens").dtype if hasattr(source, "__dlpack__") else "int64"
     return dtype if "int" in dtype else "int64"
 
 

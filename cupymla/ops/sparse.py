@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import arrays, checks
-from ..arrays import Side
-from ..cache import PagedCache, pool_of
+from .. import runtime
 from ..cuda import decode as cuda_decode
 from ..cuda import sparse as cuda
-from ..paging import Paging
+from ..kvcache.cache import PagedCache, pool_of
 from ..reference import sparse as reference
+from ..runtime import Side
+from ..specs import checks
+from ..specs.metadata import Paging
 
 
 def select_top_k(scores: Any, k: int, *, lens: Any = None) -> Any:
@@ -19,7 +20,7 @@ def select_top_k(scores: Any, k: int, *, lens: Any = None) -> Any:
     Ties go to the lower position, and NaN ranks last. The order is free, and -1 pads a row that has fewer than k.
     """
     given, k = checks.floats(scores, "scores", ("rows", "n")), checks.count(k, "k")
-    limits = None if lens is None else arrays.integers(lens, "lens")
+    limits = None if lens is None else runtime.integers(lens, "lens")
     if limits is not None:
         checks.shape(limits, "lens", given.shape[:1])
     with Side({"scores": given, "lens": limits}) as side:
@@ -78,7 +79,7 @@ def sparse_decode(
     pool, scale = pool_of(cache), checks.real(scale, "scale")
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", pool.latent_dim))
     rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
-    given, chosen = checks.output(out, "out", q.dtype, q.shape), arrays.integers(slots, "slots", 2)
+    given, chosen = checks.output(out, "out", q.dtype, q.shape), runtime.integers(slots, "slots", 2)
     checks.shape(chosen, "slots", (q.shape[0], chosen.shape[1]))
     inputs = {"q_latent": q, "q_rope": rope, "slots": chosen}
     checks.apart("out", given, inputs | pool.named, ["q_latent"])

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import DTYPES
-from ..formats import LARGEST
-from ..pool import Pool
+from ..runtime import DTYPES
+from ..specs.formats import LARGEST
+from ..specs.pool import Pool
 
 CHUNK = 4096
 """Rows converted at once, which bounds the working memory."""

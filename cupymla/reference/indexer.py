@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
-from ..pool import Pool
-from ..projections import KeyNorm, Tokens
+from ..runtime import Array
+from ..specs.pool import Pool
+from ..specs.projections import KeyNorm, Tokens
 from . import cache
 from .prolog import TOKENS, rotate
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..chunks import KEEP, MERGE, TAKE
+from ..specs.chunks import KEEP, MERGE, TAKE
 
 ELEMENTS = 2**20
 """Of the outputs, merged at once, which bounds the working memory."""

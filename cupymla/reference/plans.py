@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..chunks import attended, totals_of
+from ..specs.chunks import attended, totals_of
 
 
 def plan_tiles(cached_lens: Any, new_lens: Any, tile_size: int, plan: Sequence[np.ndarray]) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..chunks import Rates, Run, totals_of
-from ..pool import Pool
+from ..specs.chunks import Rates, Run, totals_of
+from ..specs.pool import Pool
 from . import cache
 from .attention import HEADS, attention
 from .decode import decode
+from .gemm import by_head
 from .merge import merge_states
-from .products import by_head
 
 RATES = Rates(product=8e4, attention=6e4, decode=1e5, round_us=300)
 """As measured on two cores."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import DTYPES, Array
-from ..pool import Pool
-from ..projections import Projection, Results, Tokens, Weights
+from ..runtime import DTYPES, Array
+from ..specs.pool import Pool
+from ..specs.projections import Projection, Results, Tokens, Weights
 from . import cache
-from .products import by_head, product
+from .gemm import by_head, product
 
 TOKENS = 256
 """Taken at once, which bounds the working memory."""

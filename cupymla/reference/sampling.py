@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..requests import ACCEPTANCE, BONUS, SAMPLE, Drafts, Requests, Verdict
+from ..specs.requests import ACCEPTANCE, BONUS, SAMPLE, Drafts, Requests, Verdict
 from . import philox
 
 ELEMENTS = 2**20

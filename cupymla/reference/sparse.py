@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..pool import Pool
+from ..specs.pool import Pool
 from . import cache
 from .decode import visible
 from .softmax import RunningAttention

@@ -8,9 +8,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .. import arrays, borrowed, checks
-from .. import cache as plain
-from ..arrays import Array
+from .. import runtime
+from ..kvcache import borrowed
+from ..kvcache import cache as plain
+from ..runtime import Array
+from ..specs import checks
 from . import tickets
 from .operators import metadata, operator, require_tensors
 
@@ -25,7 +27,7 @@ class PagedCache(plain.PagedCache):
     def __init__(self, num_pages: int, page_size: int, *, device: Any = None, **settings: Any) -> None:
         shape = checks.count(num_pages, "num_pages", 1), checks.count(page_size, "page_size", 1)
         width, settings = borrowed.row_bytes(**settings)
-        rows = torch.zeros(*shape, width, dtype=torch.uint8, device=arrays.place_name(arrays.parse_device(device)))
+        rows = torch.zeros(*shape, width, dtype=torch.uint8, device=runtime.place_name(runtime.parse_device(device)))
         if rows.is_cuda:
             torch.cuda.current_stream(rows.device).synchronize()  # the first write may come on any stream
         vars(self).update(vars(plain.PagedCache.from_rows(rows, **settings)))
@@ -95,7 +97,7 @@ def shown(cache: object) -> tuple[list[Tensor], Tensor]:
 
 def joined(memory: list[Tensor], cache: Tensor) -> plain.PagedCache:
     """The cache in `memory`, which may be the compiler's copy."""
-    first, addresses = arrays.view(memory[0], "cache"), tuple([each.data_ptr() for each in memory])
+    first, addresses = runtime.view(memory[0], "cache"), tuple([each.data_ptr() for each in memory])
     original = tickets.holder(cache)
     if lease := original._pool.latent.lease:
         lease.lend(first.library.stream(first.device), first.library)

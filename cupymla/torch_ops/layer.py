@@ -11,10 +11,10 @@ from torch import Tensor
 
 import cupymla
 
-from .. import arrays
+from .. import runtime
+from ..kvcache.steps import check_step
 from ..ops.prolog import weights_of
-from ..steps import check_step
-from ..trees import LARGEST_TREE
+from ..specs.trees import LARGEST_TREE
 from . import tickets
 from .cache import PagedCache, joined, shown
 from .operators import metadata, operator, require_tensors
@@ -26,7 +26,7 @@ class PrologWeights(tickets.Ticketed, cupymla.PrologWeights):
     def __init__(self, *matrices: Any, **settings: Any) -> None:
         super().__init__(*matrices, **settings)
         own = weights_of(self)
-        self._ticket = tickets.issue(self, arrays.place_name(own.w_uk.device))
+        self._ticket = tickets.issue(self, runtime.place_name(own.w_uk.device))
         self._sizes, self._int8 = (own.heads, own.latent, own.rope, own.q_rank), own.uq.int8
 
 

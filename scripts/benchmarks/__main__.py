@@ -9,7 +9,7 @@ from pathlib import Path
 import rich
 from rich.table import Column, Table
 
-from cupymla import toolkit
+from cupymla.runtime import toolkit
 
 from . import report
 

@@ -19,7 +19,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cupymla import hf
-from cupymla.arrays.side import this_thread
+from cupymla.runtime.context import this_thread
 
 LAYERS, SMALL, LATENT, ROPE = 4, 1024, 512, 64
 GEOMETRIES: dict[str, tuple[str, dict[str, Any]]] = {

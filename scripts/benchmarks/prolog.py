@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 import cupymla
-from cupymla import arrays
+from cupymla import runtime
 from cupymla.models.config import Config
 
 from . import decode, timing
@@ -110,7 +110,7 @@ class Layer:
         }
         tensors |= {"kv_b_proj": kv_b_proj.flatten(0, 1), "q_a_layernorm": gamma_q, "kv_a_layernorm": gamma_kv}
         config = Config({"model_type": "deepseek_v3", "num_attention_heads": HEADS})
-        layer = cupymla.MLALayer(config, {f"{name}.weight": arrays.view(each, name) for name, each in tensors.items()})
+        layer = cupymla.MLALayer(config, {f"{name}.weight": runtime.view(each, name) for name, each in tensors.items()})
         paged, cache = self.paged, cupymla.PagedCache.from_rows(pool)
         vectors = paged.table, paged.seq_lens, paged.cu_q_lens, self.slots, self.positions
         step = cupymla.Step(*vectors, None, cupymla.Step(*(each.cpu() for each in vectors), None))  # type: ignore[call-arg]

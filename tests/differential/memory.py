@@ -4,8 +4,8 @@ import contextlib
 
 import numpy as np
 
-from cupymla.arrays.side import this_thread
-from cupymla.toolkit import cupy
+from cupymla.runtime.context import this_thread
+from cupymla.runtime.toolkit import cupy
 
 GUARD, POISON = 512, 0xFF
 """Bytes of 0xFF are NaN in every floating type."""

@@ -12,7 +12,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # for 
 
 from support import launched_kernels
 
-from cupymla import toolkit
+from cupymla.runtime import toolkit
 
 from . import PROFILES, is_wild, profile_of, run
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from ..arrays import Integers, Side
-from ..projections import Rotary, Tokens
-from . import inputs, loader
+from ..runtime import Integers, Side
+from ..specs.projections import Rotary, Tokens
+from . import inputs
 from .inputs import INTEGERS
-from .loader import Module, Target
+from .jit import loader
+from .jit.loader import Module, Target
 
 THREADS = 128
 _ARGUMENTS = loader.Arguments(f"{INTEGERS * 3}4q4q2fi")

@@ -8,12 +8,14 @@ from itertools import repeat
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
-from . import arrays, checks, mirror, trees
-from .arrays import Side
+from .. import runtime
+from ..runtime import Side
+from ..specs import checks, trees
+from ..specs.trees import Tree
+from . import mirror
 from .cache import PagedCache, pool_of
 from .mirror import PageList
 from .steps import FixedStep, Growth, ManagerIdentity, NewSteps, Stamp, Step
-from .trees import Tree
 
 
 class OutOfPages(RuntimeError):
@@ -45,7 +47,7 @@ class BlockManager:
         if not pools:
             raise ValueError("caches: expected at least one PagedCache, got none")
         pools += [pool_of(cache.index_keys) for cache in caches if cache.index_keys]
-        layouts = {(pool.num_pages, pool.page_size, arrays.place_name(pool.latent.device)) for pool in pools}
+        layouts = {(pool.num_pages, pool.page_size, runtime.place_name(pool.latent.device)) for pool in pools}
         if len(layouts) > 1:
             raise ValueError(f"caches: expected the same (num_pages, page_size, device) in all, got {sorted(layouts)}")
         if len({pool.latent.ptr for pool in pools}) < len(pools):

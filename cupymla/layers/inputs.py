@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arrays, checks
-from ..arrays import Array, Integers, Side
-from ..paging import Paging
-from ..steps import Step
-from ..trees import LARGEST_TREE
+from .. import runtime
+from ..kvcache.steps import Step
+from ..runtime import Array, Integers, Side
+from ..specs import checks
+from ..specs.metadata import Paging
+from ..specs.trees import LARGEST_TREE
 
 
 class Inputs(NamedTuple):
@@ -35,12 +36,12 @@ class Inputs(NamedTuple):
     @classmethod
     def checked(cls, sources: Sequence[Any], hidden: int, rope: int, dtype: str) -> Inputs:
         given = cls(*sources)
-        x, slots = checks.floats(given.x, "x", ("tokens", hidden), dtype), arrays.integers(given.slots, "slots")
+        x, slots = checks.floats(given.x, "x", ("tokens", hidden), dtype), runtime.integers(given.slots, "slots")
         if (count := x.shape[0]) != slots.shape[0]:
             raise ValueError(f"x: expected the step's {slots.shape[0]} tokens, got {count}")
-        positions = arrays.integers(given.positions, "positions")
+        positions = runtime.integers(given.positions, "positions")
         checks.shape(positions, "positions", slots.shape)
-        selection = None if given.selection is None else arrays.integers(given.selection, "selection", 2)
+        selection = None if given.selection is None else runtime.integers(given.selection, "selection", 2)
         if selection is not None:
             checks.shape(selection, "selection", (count, selection.shape[1]))
         table, seq_lens, cu_q_lens, tree_mask = Paging.read(*given.paging)
@@ -87,7 +88,7 @@ def prompt_lengths(side: Side, tokens: int, step: Step) -> Lengths | None:
     """The step's lengths if it has a prompt; None if all its sequences have few new tokens."""
 
     def fetched(name: str) -> np.ndarray:
-        return side.download(arrays.integers(getattr(step.host, name), "step"), "step")
+        return side.download(runtime.integers(getattr(step.host, name), "step"), "step")
 
     if plainly_few(tokens, step) or _few(totals := fetched("cu_q_lens")):
         return None

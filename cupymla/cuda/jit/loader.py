@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import toolkit
-from ..arrays.streams import outside_capture_rules
-from ..settings import options
-from ..toolkit import check, cupy, driver
+from ...runtime import toolkit
+from ...runtime.streams import outside_capture_rules
+from ...runtime.switches import options
+from ...runtime.toolkit import check, cupy, driver
 from . import compiler, disk_cache
 
 HOPPER_SHARED_BYTES = 227 * 1024

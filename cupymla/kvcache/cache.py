@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from . import arrays, checks
-from . import pool as pools
-from .arrays import Array, Integers, Side
-from .cuda import cache as cuda
-from .formats import format_named
-from .reference import cache as reference
+from .. import runtime
+from ..cuda import cache as cuda
+from ..reference import cache as reference
+from ..runtime import Array, Integers, Side
+from ..specs import checks
+from ..specs import pool as pools
+from ..specs.formats import format_named
 
 
 class PagedCache:
@@ -43,7 +44,7 @@ class PagedCache:
         shape = checks.count(num_pages, "num_pages", 1, most), checks.count(page_size, "page_size", 1, most)
         widths = checks.count(latent_dim, "latent_dim", 1), checks.count(rope_dim, "rope_dim")
         self._pool = pools.allocate(
-            shape, *widths, format_named(format), dtype, self._scale, arrays.parse_device(device)
+            shape, *widths, format_named(format), dtype, self._scale, runtime.parse_device(device)
         )
 
     @classmethod
@@ -103,7 +104,7 @@ class PagedCache:
 
     @property
     def device(self) -> str:
-        return arrays.place_name(self._pool.latent.device)
+        return runtime.place_name(self._pool.latent.device)
 
     @property
     def latent(self) -> Any:
@@ -134,7 +135,7 @@ class PagedCache:
         pool = self._pool
         latent = checks.floats(latent, "latent", ("tokens", pool.latent_dim))
         rope = checks.rope_part(rope, "rope", latent, pool.rope_dim)
-        slots = arrays.integers(slots, "slots")
+        slots = runtime.integers(slots, "slots")
         checks.shape(slots, "slots", latent.shape[:1])
         for part in pool.parts:
             checks.writable(part, "cache")
@@ -148,7 +149,7 @@ class PagedCache:
     def read(self, slots: Any, *, dtype: Any = None) -> tuple[Any, Any]:
         """The dequantised (latent, rope) of `slots [T]`. A negative slot gives zeros."""
         pool = self._pool
-        slots = arrays.integers(slots, "slots")
+        slots = runtime.integers(slots, "slots")
         dtype = self._read_dtype(dtype)
         with Side({"cache": pool.latent, "slots": slots}, shared=True) as side:
             checks.slots(side, slots, pool.num_pages * pool.page_size)
@@ -168,8 +169,8 @@ class PagedCache:
         `cu_lens` must be fetched to size the result, which synchronises.
         """
         pool = self._pool
-        table = arrays.integers(block_table, "block_table", 2, lenient=True)
-        cu_lens, offsets = arrays.integers(cu_lens, "cu_lens"), arrays.integers(offsets, "offsets")
+        table = runtime.integers(block_table, "block_table", 2, lenient=True)
+        cu_lens, offsets = runtime.integers(cu_lens, "cu_lens"), runtime.integers(offsets, "offsets")
         checks.shape(cu_lens, "cu_lens", (table.shape[0] + 1,))
         checks.shape(offsets, "offsets", table.shape[:1])
         given = {} if out is None else self._output_rows(out, dtype)

@@ -13,7 +13,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..toolkit import check, cupy, driver
+from .toolkit import check, cupy, driver
 
 _lock = threading.RLock()
 

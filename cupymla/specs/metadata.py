@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import arrays, checks
-from .arrays import Integers, Side
+from .. import runtime
+from ..runtime import Integers, Side
+from . import checks
 from .pool import Pool
 from .trees import LARGEST_TREE
 
@@ -21,10 +22,10 @@ class Paging(NamedTuple):
     @classmethod
     def read(cls, block_table: object, seq_lens: object, cu_q_lens: object, tree_mask: object) -> Paging:
         return cls(
-            arrays.integers(block_table, "block_table", 2, lenient=True),
-            arrays.integers(seq_lens, "seq_lens"),
-            None if cu_q_lens is None else arrays.integers(cu_q_lens, "cu_q_lens"),
-            None if tree_mask is None else arrays.bit_masks(tree_mask, "tree_mask"),
+            runtime.integers(block_table, "block_table", 2, lenient=True),
+            runtime.integers(seq_lens, "seq_lens"),
+            None if cu_q_lens is None else runtime.integers(cu_q_lens, "cu_q_lens"),
+            None if tree_mask is None else runtime.bit_masks(tree_mask, "tree_mask"),
         )
 
     def check(self, side: Side, pool: Pool, tokens: int, name: str) -> None:

@@ -5,11 +5,11 @@
 
 from . import copies  # noqa: F401 (it tells pickle how to treat an Array)
 from .array import DTYPES, HOST, ITEM_BYTES, Array, dtype_name, parse_device, place_name
+from .cached_launch import Repeat, glance
+from .context import Side
 from .leases import leased
 from .libraries import view
 from .metadata import Integers, bit_masks, integers, reals, whole_numbers
-from .repeats import Repeat, glance
-from .side import Side
 
 __all__ = [
     "DTYPES",

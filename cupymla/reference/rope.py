@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..projections import Rotary, Tokens
+from ..specs.projections import Rotary, Tokens
 
 
 def fill(rotary: Rotary, positions: Any, seq_lens: Any, cu_q_lens: Any, tokens: Tokens) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import ml_dtypes
 import numpy as np
 
-from .. import toolkit
+from . import toolkit
 
 if TYPE_CHECKING:
     from .leases import Lease

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import toolkit
-from ..diagnosis import LEAST_NVRTC, dotted
-from ..toolkit import check, nvrtc
+from ...runtime import toolkit
+from ...runtime.diagnosis import LEAST_NVRTC, dotted
+from ...runtime.toolkit import check, nvrtc
 
-_PACKAGE = Path(__file__).resolve().parent.parent
+_PACKAGE = Path(__file__).resolve().parents[2]
 SOURCES = _PACKAGE / "kernels_cu" if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent / "kernels_cu"
 """Inside the package once it is installed, and beside it in a checkout."""
 

@@ -13,10 +13,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from ..toolkit import cupy
 from . import streams
 from .array import HOST, Array
 from .libraries import Library
+from .toolkit import cupy
 
 _MOST_STREAMS = 64
 """Beyond so many, a lease forgets the idle ones: a program may make a new stream for every request."""

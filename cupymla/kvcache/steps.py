@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Side
+from ..runtime import Side
+from ..specs.pool import Pool
+from ..specs.trees import LARGEST_TREE, Tree
 from .mirror import PageList, Table, Vectors
-from .pool import Pool
-from .trees import LARGEST_TREE, Tree
 
 
 @dataclass(eq=False)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .array import DTYPES, HOST, ITEM_BYTES, Array, parse_device, place_name
+from .context import Side
 from .libraries import library_named
-from .side import Side
 
 
 def _packed_strides(array: Array) -> tuple[tuple[int, ...], int]:

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import toolkit
-from ..toolkit import cupy
-from . import streams
+from . import streams, toolkit
 from .array import DTYPES, HOST, NAMES, Array, dense_strides, place_name
 from .libraries import CUPY, NUMPY, Library, libraries_with_streams, library_of, native_library
 from .metadata import Integers
+from .toolkit import cupy
 
 
 class _Thread(threading.local):

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .arrays import Array
-from .arrays.libraries import Library
+from ..runtime import Array
+from ..runtime.libraries import Library
 from .cache import PagedCache, pool_of
 
 

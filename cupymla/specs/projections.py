@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from .arrays import Array, leased
+from ..runtime import Array, leased
 
 
 @dataclass(eq=False)

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import ITEM_BYTES, Array, Side
-from .arrays.libraries import NUMPY
-from .cuda import blocks as cuda_blocks
-from .cuda import cache as cuda_cache
-from .pool import Pool
-from .reference import blocks as reference_blocks
-from .reference import cache as reference_cache
+from ..cuda import blocks as cuda_blocks
+from ..cuda import cache as cuda_cache
+from ..reference import blocks as reference_blocks
+from ..reference import cache as reference_cache
+from ..runtime import ITEM_BYTES, Array, Side
+from ..runtime.libraries import NUMPY
+from ..specs.pool import Pool
 
 _SMALL_TABLE = 2**22
 """Entries. A larger table keeps no room that its step does not need."""

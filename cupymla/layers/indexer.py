@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..arrays import Array, Integers, Side
-from ..cache import PagedCache, pool_of
+from ..kvcache.cache import PagedCache, pool_of
+from ..models.config import NORM_EPS, Config
 from ..ops import internal
-from ..paging import Paging
-from ..projections import KeyNorm, Tokens
-from .config import NORM_EPS, Config
+from ..runtime import Array, Integers, Side
+from ..specs.metadata import Paging
+from ..specs.projections import KeyNorm, Tokens
 
 TENSORS = tuple(
     f"indexer.{name}" for name in ("wq_b.weight", "wk.weight", "weights_proj.weight", "k_norm.weight", "k_norm.bias")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import arrays
-from .arrays import Side
+from .. import runtime
+from ..runtime import Side
 
 LARGEST_TREE = 64
 """New tokens of a sequence that a tree mask can describe."""
@@ -35,7 +35,7 @@ def _tree(parents: tuple[int, ...]) -> Tree | int:
 def _on_host(source: Any, name: str, ndim: int) -> Any:
     if ndim == 1 and type(source) is list and {*map(type, source)} <= {int}:
         return source
-    values = arrays.integers(source, name, ndim)
+    values = runtime.integers(source, name, ndim)
     if isinstance(values, np.ndarray):
         return values.tolist()
     with Side({name: values}) as side:

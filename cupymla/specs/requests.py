@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .arrays import Array, Integers
+from ..runtime import Array, Integers
 
 Setting: TypeAlias = "np.ndarray | Array"
 """[requests], or on the host without an axis if all share it. There it is float64 or int64."""

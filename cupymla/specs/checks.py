@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from . import arrays
-from .arrays import ITEM_BYTES, Array, Integers, Side
+from .. import runtime
+from ..runtime import ITEM_BYTES, Array, Integers, Side
+from ..runtime.switches import options
 from .formats import FLOATS
-from .settings import options
 
 LONGEST = 2**30
 """Tokens in one sequence: the kernels count them in 32 bits."""
@@ -45,7 +45,7 @@ def real(value: Any, name: str) -> float:
 
 
 def float_dtype(dtype: object, name: str) -> str:
-    found = arrays.dtype_name(dtype)
+    found = runtime.dtype_name(dtype)
     if found not in FLOATS:
         raise TypeError(f"{name}: expected float32, float16 or bfloat16, got {found}")
     return found
@@ -67,7 +67,7 @@ def axes(array: Array, name: str, sizes: tuple[int | str, ...]) -> Array:
 
 def floats(source: object, name: str, sizes: tuple[int | str, ...], dtype: str | None = None) -> Array:
     """Floating data with those `axes`, of `dtype` if that is given."""
-    array = arrays.view(source, name)
+    array = runtime.view(source, name)
     if dtype and array.dtype != dtype:
         raise TypeError(f"{name}: expected {dtype}, got {array.dtype}")
     float_dtype(array.dtype, name)
@@ -144,7 +144,7 @@ def within(values: np.ndarray, name: str, low: int, high: int, why: str) -> None
 
 def some_totals(source: object, name: str) -> Integers:
     """Running totals, whose length says how many sequences there are."""
-    values = arrays.integers(source, name)
+    values = runtime.integers(source, name)
     if not values.shape[0]:
         raise ValueError(f"{name}: expected totals that start at 0, got none")
     return values
@@ -175,7 +175,7 @@ def pages(table: np.ndarray, starts: np.ndarray | int, ends: np.ndarray, page_si
     used = (first_token < ends) & (first_token + page_size > starts) & (starts < ends)
     for row, column in np.argwhere(used & ((table < 0) | (table >= num_pages)))[:1]:
         entry = table[row, column]
-        got = "a number that is no int64" if entry == arrays.metadata.NOT_AN_INTEGER else entry
+        got = "a number that is no int64" if entry == runtime.metadata.NOT_AN_INTEGER else entry
         raise ValueError(f"block_table: expected pages from 0 to {num_pages - 1}, got {got} at [{row}, {column}]")
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .. import toolkit
-from ..arrays import Array, Side
-from . import inputs, loader
-from .loader import Module, Target
+from ..runtime import Array, Side, toolkit
+from . import inputs
+from .jit import loader
+from .jit.loader import Module, Target
 
 _LEAST_SHARE_BYTES = 8192
 

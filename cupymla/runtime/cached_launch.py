@@ -10,10 +10,10 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..toolkit import cupy
 from . import streams
 from .array import Array
-from .side import Side, this_thread
+from .context import Side, this_thread
+from .toolkit import cupy
 
 _CUPY_ARRAY = cupy.ndarray if cupy else None
 

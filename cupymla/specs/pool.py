@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import arrays, checks
-from .arrays import ITEM_BYTES, Array, Side, leases
+from .. import runtime
+from ..runtime import ITEM_BYTES, Array, Side, leases
+from . import checks
 from .formats import E4M3, FLOATS, FORMATS, Format, format_named
 
 _BYTES = ("uint8", "int8")
@@ -34,7 +35,7 @@ class Pool:
     def __post_init__(self) -> None:
         self.num_pages, self.page_size, self.latent_dim = self.latent.shape
         self.rope_dim = self.rope.shape[2]
-        self.latent = arrays.leased(self.latent, self.rope, self.scales)
+        self.latent = runtime.leased(self.latent, self.rope, self.scales)
         self.parts = (self.latent, self.rope, self.scales)
         self.named = dict(zip(("cache", "the cache's rope", "the cache's scales"), self.parts, strict=True))
         """The parts, as errors call them."""
@@ -87,7 +88,7 @@ def allocate(
 
 def _paged(source: object, name: str) -> Array:
     """The caller's array as [pages, page_size, width]."""
-    array = arrays.view(source, name)
+    array = runtime.view(source, name)
     if array.library.immutable:
         raise TypeError(f"{name}: expected a mutable array, got a JAX array")
     shape, strides = array.shape, array.strides

@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import toolkit
-from ..toolkit import cupy
-from . import dlpack
+from . import dlpack, toolkit
 from .array import DTYPES, HOST, ITEM_BYTES, NAMES, Array, dense_strides
+from .toolkit import cupy
 
 
 def _unsupported(name: str, dtype: object) -> TypeError:

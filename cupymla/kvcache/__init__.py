@@ -1,0 +1,1 @@
+"""The paged KV cache, and the manager that hands its pages out to sequences."""

@@ -1,0 +1,1 @@
+"""Attention layers, built from parts that know nothing of checkpoints."""
