@@ -26,7 +26,7 @@ from cupymla.specs.formats import FORMATS
 TEXT = topics["compound"]
 """The chapter "Compound statements" of Python's manual. The conversion calibrates on another."""
 TOLERANCE = 0.005
-KERNELS = {path.stem for path in (Path(__file__).parents[1] / "kernels_cu").glob("*.cu")}
+KERNELS = {path.stem for path in (Path(__file__).parents[1] / "kernels_cu").glob("*/*.cu")}
 
 
 class Result(NamedTuple):

@@ -22,7 +22,7 @@ from cupymla.runtime import toolkit
 
 
 def kernels_of_the_sources():
-    text = "".join(path.read_text(encoding="utf-8") for path in sorted(compiler.SOURCES.glob("*.cu*")))
+    text = "".join(path.read_text(encoding="utf-8") for path in sorted(compiler.SOURCES.glob("*/*.cu*")))
     text = re.sub(r"(?m)^#.*|//.*", "", text)
     return set(re.findall(r"(?:__global__|CLUSTERED_KERNEL)\s[^{;]*?\b(?!__)(\w+)\((?:const )?__grid_constant__", text))
 

@@ -191,8 +191,8 @@ def test_the_demo_runs_when_installed_elsewhere(tmp_path, source):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", installed, wanted)
     shutil.rmtree(copy)
 
-    shipped = {path.name for path in (installed / "cupymla" / "kernels_cu").glob("*.cu*")}
-    assert shipped == {path.name for path in (ROOT / "kernels_cu").glob("*.cu*")}
+    shipped = {path.name for path in (installed / "cupymla" / "kernels_cu").glob("*/*.cu*")}
+    assert shipped == {path.name for path in (ROOT / "kernels_cu").glob("*/*.cu*")}
     # -S keeps an editable install of the checkout from filling in for anything that was not shipped.
     path = os.pathsep.join([str(installed), *site.getsitepackages()])
     elsewhere = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": path}}

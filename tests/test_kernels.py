@@ -110,11 +110,11 @@ MODULES = list(dict.fromkeys(module for capability in (80, 90, 120) for module i
 
 
 def label(module):
-    return "-".join([module.file, module.target.arch, *map(str, module.parameters.values())])
+    return "-".join([module.name, module.target.arch, *map(str, module.parameters.values())])
 
 
 def test_every_source_is_covered():
-    assert {module.file for module in MODULES} == {path.name for path in compiler.SOURCES.glob("*.cu")}
+    assert {module.name for module in MODULES} == {path.stem for path in compiler.SOURCES.glob("*/*.cu")}
 
 
 def test_no_parameter_replaces_a_name_that_the_source_declares():

@@ -35,14 +35,14 @@ def compiles(monkeypatch):
 
 def build():
     """As a new process would."""
-    Module("blocks.cu", Target(80), {"THREADS": 32}).build()
+    Module("cache/blocks.cu", Target(80), {"THREADS": 32}).build()
 
 
 def test_a_later_process_does_not_compile(nvrtc, folder, compiles):
     build()
     build()
     (entry,) = folder.iterdir()
-    assert compiles == ["blocks.cu"] and entry.read_bytes().startswith(b"\x7fELF")
+    assert compiles == ["cache/blocks.cu"] and entry.read_bytes().startswith(b"\x7fELF")
 
 
 def test_another_nvrtc_compiles_again(nvrtc, folder, compiles, monkeypatch):
@@ -68,7 +68,7 @@ def test_a_damaged_entry_is_made_again(nvrtc, folder, damage):
 def test_a_changed_header_is_noticed(nvrtc, folder, compiles, monkeypatch):
     build()
     edited = shutil.copytree(compiler.SOURCES, folder.parent / "sources")
-    with (edited / "common.cuh").open("a") as header:
+    with (edited / "common/common.cuh").open("a") as header:
         header.write("#error edited\n")
     monkeypatch.setattr(compiler, "SOURCES", edited)
     with pytest.raises(RuntimeError, match=r"common.cuh\(\d+\).*edited"):
@@ -83,7 +83,7 @@ def test_an_unwritable_home(nvrtc, folder, compiles, monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     build()
     build()
-    assert compiles == ["blocks.cu"]
+    assert compiles == ["cache/blocks.cu"]
 
 
 def test_a_spare_folder_that_others_can_write_is_not_trusted(folder):
@@ -113,8 +113,8 @@ def test_import_makes_a_raw_module_of_every_source_and_compiles_none(folder):
     program = """if True:
         import gc, cupy, cupymla
         from cupymla.cuda.jit import compiler, loader
-        loaded = {m.file for m in gc.get_objects() if type(m) is loader.Module and type(m.raw) is cupy.RawModule}
-        assert loaded == {path.name for path in compiler.SOURCES.glob("*.cu")}, loaded
+        loaded = {m.name for m in gc.get_objects() if type(m) is loader.Module and type(m.raw) is cupy.RawModule}
+        assert loaded == {path.stem for path in compiler.SOURCES.glob("*/*.cu")}, loaded
     """
     subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
     assert not folder.exists()
@@ -125,7 +125,7 @@ def test_programmatic_launches_need_a_driver_that_can_capture_them(nvrtc, monkey
     machine = dataclasses.replace(toolkit.machine(), driver=libcuda.Driver(version))
     monkeypatch.setattr(toolkit, "machine", lambda: machine)
     raw = types.SimpleNamespace(kernel=types.SimpleNamespace(ptr=0))
-    config = Kernel(Module("blocks.cu", Target(90), {"THREADS": 32}), raw)._config(0, 2, 2)
+    config = Kernel(Module("cache/blocks.cu", Target(90), {"THREADS": 32}), raw)._config(0, 2, 2)
     names = {each.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_") for each in config.attrs}
     assert names == {"CLUSTER_DIMENSION", *["PROGRAMMATIC_STREAM_SERIALIZATION"] * overlaps}
 

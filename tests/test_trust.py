@@ -74,7 +74,7 @@ def test_the_sanitizer_leaves_no_kernel_out():
     """On a GPU each job asserts that it launches what it names."""
     names = kernels_of_the_sources()
     assert set().union(*(job.kernels for job in JOBS)) == names
-    sources = "".join(path.read_text(encoding="utf-8") for path in compiler.SOURCES.glob("*.cu*"))
+    sources = "".join(path.read_text(encoding="utf-8") for path in compiler.SOURCES.glob("*/*.cu*"))
     assert len(re.findall(r"(?m)^(?![#/]).*(?:__global__|CLUSTERED_KERNEL)", sources)) == len(names)
     for job in JOBS:
         assert job.run(Place("cpu"))

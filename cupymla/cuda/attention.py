@@ -49,14 +49,22 @@ def module(
     common = {"NOPE": widths.nope, "ROPE": widths.rope, "VALUE": widths.value, "T": dtype, "OUT_ALIGN": alignment}
     if dtype == "float32":
         return loader.module(
-            "attention_float32.cu", target, **common, THREADS=512, ITEM_ROWS=16, SHARED_BYTES=64 * sum(widths)
+            "attention/attention_float32.cu", target, **common, THREADS=512, ITEM_ROWS=16, SHARED_BYTES=64 * sum(widths)
         )
     if target.hopper and alignment == 16 and (tuned := _hopper(widths))["SHARED_BYTES"] <= HOPPER_SHARED_BYTES:
-        return loader.module("attention_sm90.cu", target, **common, **tuned, POSITIVE_SCALE=int(positive_scale))
+        return loader.module(
+            "attention/attention_sm90.cu", target, **common, **tuned, POSITIVE_SCALE=int(positive_scale)
+        )
     row_bytes = 2 * sum(widths) + 16
     keys = 64 if 2 * 64 * row_bytes < PORTABLE_SHARED_BYTES - 1024 else 32
     return loader.module(
-        "attention.cu", target, **common, THREADS=256, ITEM_ROWS=128, KEYS=keys, SHARED_BYTES=2 * keys * row_bytes
+        "attention/attention.cu",
+        target,
+        **common,
+        THREADS=256,
+        ITEM_ROWS=128,
+        KEYS=keys,
+        SHARED_BYTES=2 * keys * row_bytes,
     )
 
 
@@ -83,7 +91,7 @@ def attention(
     if not inputs.count_rows(tokens, heads, "q"):
         return
     kernels = module(loader.target_of(side.device), widths, out.dtype, out.alignment, scale > LEAST_SCALE)
-    plan, attend = (kernels.kernel(name, side.device) for name in ("attention_plan", kernels.file.removesuffix(".cu")))
+    plan, attend = (kernels.kernel(name, side.device) for name in ("attention_plan", kernels.name))
     parts = [inputs.rows(side, each, forward=True) if each and each.shape[2] else None for each in (*q, *k, v)]
 
     cluster = kernels.parameters.get("CLUSTER", 1)

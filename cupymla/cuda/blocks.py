@@ -11,7 +11,7 @@ _ARGUMENTS = loader.Arguments("4qi")
 
 
 def module(target: Target) -> Module:
-    return loader.module("blocks.cu", target, THREADS=THREADS)
+    return loader.module("cache/blocks.cu", target, THREADS=THREADS)
 
 
 DEFAULT = module(Target())

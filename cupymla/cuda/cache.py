@@ -23,7 +23,13 @@ _MOVE = loader.Arguments(f"{INTEGERS}{INTEGERS}q", blocks=1)
 
 def module(target: Target, row: RowType, dtype: str = "bfloat16", alignment: int = 16) -> Module:
     return loader.module(
-        "cache.cu", target, **row.parameters(), IO_T=dtype, IO_ALIGN=alignment, THREADS=THREADS, READ_ROWS=READ_ROWS
+        "cache/cache.cu",
+        target,
+        **row.parameters(),
+        IO_T=dtype,
+        IO_ALIGN=alignment,
+        THREADS=THREADS,
+        READ_ROWS=READ_ROWS,
     )
 
 

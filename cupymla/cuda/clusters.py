@@ -1,4 +1,4 @@
-"""For the kernels in which a team of blocks takes one long row: team.cuh and logits.cuh."""
+"""For the kernels in which a team of blocks takes one long row: cluster.cuh and logits.cuh."""
 
 from __future__ import annotations
 

@@ -59,7 +59,7 @@ class _Route:
 
 
 def _load(variant: Variant, device: int) -> _Launch:
-    name, parameters = variant.attend.file.removesuffix(".cu"), variant.attend.parameters
+    name, parameters = variant.attend.name, variant.attend.parameters
     attend = variant.attend.kernel(name, device)
     blocks = toolkit.multiprocessors(device) * (1 if "sm90" in name else min(attend.blocks_per_multiprocessor(), 2))
     blocks -= blocks % parameters["CLUSTER"]

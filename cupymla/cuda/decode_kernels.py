@@ -48,8 +48,8 @@ class Kind(NamedTuple):
         shared["SPARSE"] = int(self.sparse)
         any_pool = RowType(self.row.latent_dim).parameters()
         return Variant(
-            loader.module(f"{name}.cu", self.target, **self.row.parameters(), **shared, **own),
-            loader.module("decode_combine.cu", self.target, **any_pool, **shared, THREADS=combiners),
+            loader.module(f"decode/{name}.cu", self.target, **self.row.parameters(), **shared, **own),
+            loader.module("decode/decode_combine.cu", self.target, **any_pool, **shared, THREADS=combiners),
         )
 
     def _portable(self, rows: int) -> Variant:

@@ -18,7 +18,7 @@ def module(
     target: Target, row: RowType, dtype: str = "bfloat16", heads: int = 64, rope: int = 64, interleaved: bool = False
 ) -> Module:
     return loader.module(
-        "indexer.cu", target, **row.parameters(), T=dtype, ANGLE_T=dtype, HEADS=heads, ROTATED=rope,
+        "sparse/indexer.cu", target, **row.parameters(), T=dtype, ANGLE_T=dtype, HEADS=heads, ROTATED=rope,
         INTERLEAVED=int(interleaved), THREADS=544,
     )  # fmt: skip
 

@@ -31,7 +31,7 @@ INTEGERS = "3q"
 
 
 def module(target: Target, source: str = "u16", result: str = "u16") -> Module:
-    return loader.module("inputs.cu", target, THREADS=THREADS, FROM_T=source, TO_T=result)
+    return loader.module("common/inputs.cu", target, THREADS=THREADS, FROM_T=source, TO_T=result)
 
 
 DEFAULT = module(Target())

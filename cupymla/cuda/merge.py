@@ -22,7 +22,7 @@ def module(
     lanes = min(1 << (max(width - 1, 0) // 8).bit_length(), 32)
     types = dict(zip(("A_T", "B_T", "OUT_T"), dtypes, strict=True))
     return loader.module(
-        "merge.cu",
+        "attention/merge.cu",
         target,
         COLUMNS=width,
         **types,

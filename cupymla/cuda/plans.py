@@ -15,7 +15,7 @@ _ARGUMENTS = loader.Arguments(f"{INTEGERS}{INTEGERS}6q4q")
 
 
 def module(target: Target) -> Module:
-    return loader.module("plans.cu", target, THREADS=THREADS)
+    return loader.module("attention/plans.cu", target, THREADS=THREADS)
 
 
 DEFAULT = module(Target())

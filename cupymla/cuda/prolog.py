@@ -28,7 +28,7 @@ def module(target: Target, row: RowType, shape: Shape, few_tokens: bool = False)
     octets = -(-(shape.q_rank or shape.hidden) // 8)
     threads = min(max(-(-octets // (32 if few_tokens else 64)) * 32, 96), 512)
     return loader.module(
-        "prolog.cu", target, **row.parameters(), T=shape.dtype, HIDDEN=shape.hidden, Q_RANK=shape.q_rank,
+        "gemm/prolog.cu", target, **row.parameters(), T=shape.dtype, HIDDEN=shape.hidden, Q_RANK=shape.q_rank,
         NOPE=shape.nope, ROTATED=shape.rope, DQ_T=shape.dq, DKV_T=shape.dkv, UQ_T=shape.uq, ANGLE_T=shape.angles,
         INTERLEAVED=int(shape.interleaved), THREADS=threads, SPLITS=6 if few_tokens and shape.q_rank <= 4096 else 1,
     )  # fmt: skip

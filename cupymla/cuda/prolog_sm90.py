@@ -85,12 +85,12 @@ def _pipelined(file: str, target: Target, dtype: str, tile: Tile, stage: int, ot
 
 
 def _down_module(target: Target, dtype: str, tile: Tile) -> Module:
-    return _pipelined("prolog_down_sm90.cu", target, dtype, tile, 0, 0)
+    return _pipelined("gemm/prolog_down_sm90.cu", target, dtype, tile, 0, 0)
 
 
 def _up_module(target: Target, shape: Shape, tile: Tile) -> Module:
     return _pipelined(
-        "prolog_up_sm90.cu", target, shape.uq, tile._replace(columns=shape.nope + shape.rope),
+        "gemm/prolog_up_sm90.cu", target, shape.uq, tile._replace(columns=shape.nope + shape.rope),
         2 * _CHUNK * shape.nope, tile.tokens // 16 * _TRAY_BYTES,
         T=shape.dtype, NOPE=shape.nope, ROPE=shape.rope, ROTATED=shape.rope, ANGLE_T=shape.angles,
         INTERLEAVED=int(shape.interleaved),

@@ -11,7 +11,7 @@ _ARGUMENTS = loader.Arguments("5q")
 
 
 def module(target: Target, dtype: str = "bfloat16", width: int = 7168) -> Module:
-    return loader.module("quantise.cu", target, T=dtype, COLUMNS=width, THREADS=256 if width <= 8192 else 1024)
+    return loader.module("gemm/quantise.cu", target, T=dtype, COLUMNS=width, THREADS=256 if width <= 8192 else 1024)
 
 
 DEFAULT = module(Target())

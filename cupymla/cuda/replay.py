@@ -37,7 +37,7 @@ Chain = Callable[[Side, Arrays], Arrays]
 
 
 def module(target: Target) -> Module:
-    return loader.module("replay.cu", target, THREADS=THREADS, ARRAYS=ARRAYS)
+    return loader.module("common/replay.cu", target, THREADS=THREADS, ARRAYS=ARRAYS)
 
 
 DEFAULT = module(Target())

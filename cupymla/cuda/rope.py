@@ -1,4 +1,4 @@
-"""Launches rotary.cu."""
+"""Launches rope.cu."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _ARGUMENTS = loader.Arguments(f"{INTEGERS * 3}4q4q2fi")
 
 
 def module(target: Target, dtype: str = "bfloat16") -> Module:
-    return loader.module("rotary.cu", target, T=dtype, THREADS=THREADS)
+    return loader.module("gemm/rope.cu", target, T=dtype, THREADS=THREADS)
 
 
 DEFAULT = module(Target())

@@ -22,11 +22,11 @@ _REAL_TYPES = (*FLOATS, "float64", "int64")
 
 
 def module(target: Target, dtype: str = "float32") -> Module:
-    return clusters.module("sampling.cu", target, dtype)
+    return clusters.module("sampling/sampling.cu", target, dtype)
 
 
 def accept_module(target: Target, dtype: str = "float32", draft_dtype: str = "float32") -> Module:
-    return clusters.module("accept.cu", target, dtype, DRAFT_T=draft_dtype)
+    return clusters.module("sampling/accept.cu", target, dtype, DRAFT_T=draft_dtype)
 
 
 DEFAULT = module(Target()), accept_module(Target())

@@ -21,7 +21,7 @@ _SCORES = loader.Arguments(f"3q2q{TABLE}{INTEGERS * 3}3q7i", blocks=1)
 
 
 def top_k_module(target: Target, dtype: str = "float32") -> Module:
-    return clusters.module("top_k.cu", target, dtype)
+    return clusters.module("sparse/top_k.cu", target, dtype)
 
 
 def _query_bytes(width: int, dtype: str, heads: int) -> int:
@@ -32,7 +32,7 @@ def scores_module(target: Target, row: RowType, dtype: str = "bfloat16", heads: 
     size = _query_bytes(row.latent_dim, dtype, heads)
     queries = min(loader.PORTABLE_SHARED_BYTES // size, 8)
     return loader.module(
-        "index_scores.cu", target, **row.parameters(), T=dtype, HEADS=heads, QUERIES=queries, THREADS=THREADS,
+        "sparse/index_scores.cu", target, **row.parameters(), T=dtype, HEADS=heads, QUERIES=queries, THREADS=THREADS,
         SHARED_BYTES=queries * size,
     )  # fmt: skip
 

@@ -29,31 +29,28 @@ class Compiled(NamedTuple):
     """With ptxas's report of registers and spills."""
 
 
-def _inline(path: Path, seen: set[str]) -> list[str]:
-    if path.name in seen:
+def _inline(root: Path, file: str, seen: set[str]) -> list[str]:
+    if file in seen:
         return []
-    seen.add(path.name)
-    lines, conditions = [f'#line 1 "{path.name}"'], 0
-    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
+    seen.add(file)
+    lines, conditions = [f'#line 1 "{file}"'], 0
+    for number, line in enumerate((root / file).read_text(encoding="utf-8").splitlines(), 1):
         conditions += line.startswith("#if") - line.startswith("#endif")
         if match := _INCLUDE.match(line):  # what one branch of an #if includes, another has not seen
-            lines += [
-                *_inline(path.with_name(match[1]), set(seen) if conditions else seen),
-                f'#line {number + 1} "{path.name}"',
-            ]
+            lines += [*_inline(root, match[1], set(seen) if conditions else seen), f'#line {number + 1} "{file}"']
         else:
             lines.append("" if line == "#pragma once" else line)
     return lines
 
 
 @functools.cache
-def _with_headers(path: Path) -> str:
-    return "\n".join(_inline(path, set()))
+def _with_headers(root: Path, file: str) -> str:
+    return "\n".join(_inline(root, file, set()))
 
 
 def source(file: str, parameters: Mapping[str, object]) -> str:
     """All that the compiler reads, in one string, so that a hash of it notices a changed header."""
-    return "".join(f"#define {name} {value}\n" for name, value in parameters.items()) + _with_headers(SOURCES / file)
+    return "".join(f"#define {name} {value}\n" for name, value in parameters.items()) + _with_headers(SOURCES, file)
 
 
 def version() -> tuple[int, int]:

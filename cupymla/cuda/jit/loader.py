@@ -48,10 +48,11 @@ class Module:
 
     def __init__(self, file: str, target: Target, parameters: dict[str, Any]) -> None:
         self.file, self.target, self.parameters = file, target, parameters
+        self.name = Path(file).stem
         self.source = compiler.source(file, {"PORTABLE": int(target.portable), **parameters})
         key = self.source, target.arch, compiler.OPTIONS, toolkit.nvrtc_version()
         digest = hashlib.sha256(repr(key).encode()).hexdigest()
-        self._path = disk_cache.directory() / f"{Path(file).stem}-{target.arch}-{digest[:32]}.cubin"
+        self._path = disk_cache.directory() / f"{self.name}-{target.arch}-{digest[:32]}.cubin"
         self.raw = cupy and cupy.RawModule(path=str(self._path))  # which reads nothing until it is asked for a kernel
         self._kernels: dict[tuple[str, int], Kernel] = {}
         self._lock = threading.Lock()

@@ -1,0 +1,26 @@
+// Copies an array that the other kernels cannot take as it lies, at any strides: one thread an element.
+//
+// Parameters: FROM_T and TO_T, integer types. No shared memory.
+#include "common/common.cuh"
+
+struct Strided {
+  char* data;
+  i64 strides[3];
+  DEVICE char* at(i64 i, i64 j, i64 k) const { return data + i * strides[0] + j * strides[1] + k * strides[2]; }
+};
+
+struct CopyArgs {
+  Strided from, to;
+  i64 shape[3];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) copy_strided(const __grid_constant__ CopyArgs args) {
+  await_earlier_kernels();
+  const i64 item = i64(blockIdx.x) * THREADS + threadIdx.x, row = item / args.shape[2];
+  const i64 i = row / args.shape[1], j = row % args.shape[1], k = item % args.shape[2];
+  if (i >= args.shape[0]) return;
+  FROM_T value;  // either array may not even be aligned to its elements
+  memcpy(&value, args.from.at(i, j, k), sizeof(value));
+  const TO_T converted = value;
+  memcpy(args.to.at(i, j, k), &converted, sizeof(converted));
+}

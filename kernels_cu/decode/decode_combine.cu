@@ -1,0 +1,132 @@
+// Merges the parts of the sequences that a decode kernel split, weighting each by its log-sum-exp.
+//
+// The grid is the decode kernel's. The block that matches the maker of part i of n merges the i-th
+// n-th of the output's elements over all n parts, so every block reads about as much as was written to
+// its own slots, whether there are two parts or one for each multiprocessor. A thread takes an item,
+// 16 bytes of a row, of several parts at once; where there are more, up to 32 lanes share the parts out.
+//
+// Fixed pieces (DecodeArgs::piece_of) are instead merged in their order, by one thread an item.
+//
+// No shared memory.
+#include "decode/decode_args.cuh"
+#include "common/softmax.cuh"
+
+constexpr int ITEM = 16 / sizeof(T), ROW_ITEMS = LATENT / ITEM;
+
+// The merge of some parts, for one item.
+struct State {
+  float top = NO_SCORE, sum = 0.f, out[ITEM] = {};
+
+  DEVICE void raise_top(float peak) {
+    const float rescale = fast_exp2(top - peak);
+    top = peak;
+    sum *= rescale;
+#pragma unroll
+    for (float& value : out) value *= rescale;
+  }
+
+  // Parts `index`, `index + step` and so on, all loaded before the first is used. Part i starts at row first_of(i).
+  template <int BATCH, class First>
+  DEVICE void add(const DecodeArgs& args, u32 row, u32 column, First first_of, int index, int step, int count) {
+    float lse[BATCH], peak = top;
+    uint4 items[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const u32 partial = first_of(min(index + i * step, count - 1)) + row;  // a branch would make the loads take turns
+      lse[i] = args.partial_lse()[partial];
+      items[i] = *reinterpret_cast<const uint4*>(args.partial_row(partial) + column * sizeof(T));
+    }
+#pragma unroll
+    for (float value : lse) peak = fmaxf(peak, value);
+    raise_top(peak);
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const float weight = index + i * step < count ? fast_exp2(lse[i] - top) : 0.f;
+      T values[ITEM];
+      memcpy(values, &items[i], 16);
+      sum += weight;
+#pragma unroll
+      for (int j = 0; j < ITEM; ++j) out[j] += weight * widen(values[j]);
+    }
+  }
+
+  // Merges the states of lanes that lie a multiple of `apart` from each other.
+  DEVICE void merge_lanes(int apart) {
+    float peak = top;
+    for (int step = apart; step < 32; step *= 2) peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, step));
+    raise_top(peak);
+    for (int step = apart; step < 32; step *= 2) {
+      sum += __shfl_xor_sync(ALL_LANES, sum, step);
+#pragma unroll
+      for (float& value : out) value += __shfl_xor_sync(ALL_LANES, value, step);
+    }
+  }
+
+  DEVICE void store(const DecodeArgs& args, u32 row, u32 column) {
+#pragma unroll
+    for (float& value : out) value *= normaliser(sum);
+    store_floats<T, OUT_ALIGN>(args.row_of(args.out, row) + column * sizeof(T), out);
+    if (column == 0) args.lse[row] = (top + __log2f(sum)) * LN_2;
+  }
+};
+
+// ITEMS at once, to keep as many loads in flight with two parts as with many.
+template <int BATCH, int ITEMS> DEVICE void combine(const DecodeArgs& args, const Part& part) {
+  const int first_slot = 2 * (blockIdx.x - part.index * part.block_step);
+  const auto first_of = [&](int index) { return (first_slot + (index ? 2 * index * part.block_step : 1)) * ROWS; };
+  const int total = part.rows * ROW_ITEMS, each = ceil_div<u32>(total, 2 * part.count) * 2;  // whole sectors
+  const int begin = part.index * each, end = min(begin + each, total);
+  int ways_log = 0;
+  while (ITEMS == 1 && ways_log < 5 && BATCH << ways_log < part.count) ++ways_log;
+  const int width = 32 >> ways_log, way = lane_id() >> (5 - ways_log), stride = THREADS / 32 * width;
+
+  for (int start = begin + warp_id() * width; start < end; start += ITEMS * stride) {
+    State states[ITEMS];
+    int index = way;
+    do {
+#pragma unroll
+      for (int i = 0; i < ITEMS; ++i) {
+        const u32 item = min(start + i * stride + (lane_id() & (width - 1)), end - 1);
+        states[i].template add<BATCH>(args, item / ROW_ITEMS, item % ROW_ITEMS * ITEM, first_of, index, 1 << ways_log,
+                                      part.count);
+      }
+    } while (ITEMS == 1 && (index += BATCH << ways_log) < part.count);
+#pragma unroll
+    for (int i = 0; i < ITEMS; ++i) {
+      if (ITEMS == 1) states[i].merge_lanes(width);
+      const u32 item = start + i * stride + lane_id();
+      if (way == 0 && item < end) states[i].store(args, part.first_row + item / ROW_ITEMS, item % ROW_ITEMS * ITEM);
+    }
+  }
+}
+
+DEVICE void combine_pieces(const DecodeArgs& args) {
+  constexpr int BATCH = 4;
+  const u32 rows = args.tokens * args.heads;
+  for (u64 item = blockIdx.x * THREADS + threadIdx.x; item < u64(rows) * ROW_ITEMS; item += gridDim.x * THREADS) {
+    const u32 row = item / ROW_ITEMS, column = item % ROW_ITEMS * ITEM, token = row / args.heads;
+    const int sequence =
+        args.cu_q_lens.data ? args.cu_q_lens.part_holding(token, args.batch) : token / args.queries_each;
+    const int length = sequence < args.batch ? args.length_of(sequence) : 0;
+    const int count = ceil_div<u32>(length, args.piece_of(length));
+    if (count < 2) continue;
+    State state;
+    for (int index = 0; index < count; index += BATCH)
+      state.add<BATCH>(args, row, column, [&](int piece) { return piece * rows; }, index, 1, count);
+    state.store(args, row, column);
+  }
+}
+
+extern "C" __global__ void __maxnreg__(THREADS == 256 ? 48 : 64)
+    decode_combine(const __grid_constant__ DecodeArgs args) {
+  let_next_kernel_start();
+  await_earlier_kernels();
+  if (args.least_piece) return combine_pieces(args);
+  const Part continued = args.parts()[2 * blockIdx.x], started = args.parts()[2 * blockIdx.x + 1];
+#pragma unroll 1
+  for (int slot = 0; slot < 2; ++slot) {
+    const Part part = slot ? started : continued;
+    if (part.count > 2) combine<5, 1>(args, part);
+    else if (part.count > 0) combine<2, 2>(args, part);
+  }
+}

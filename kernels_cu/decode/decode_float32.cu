@@ -1,0 +1,58 @@
+// Decode for float32 queries, in plain arithmetic, since tensor cores would round them.
+//
+// A persistent block takes its segments from decode_plan.cuh. All threads widen a tile of 16 cached
+// rows into shared memory; then each warp attends one query row to it.
+//
+// Shared memory: 16 * 4 * (LATENT + ROPE) bytes, at most 40 KB. Limits: widths are multiples of 16.
+#include "decode/decode_plan.cuh"
+#include "common/row_float32.cuh"
+
+using Row = PlainRow<LATENT + ROPE, 0, LATENT>;
+using Tile = Row::Tile;
+constexpr int KEYS = Row::KEYS;
+static_assert(THREADS == 32 * ROWS && CLUSTER == 1 && same<T, float> && SHARED_BYTES == sizeof(Tile));
+
+DEVICE void fetch(Tile& tile, const DecodeArgs& args, const Pool& pool, const Segment& segment, int first_key) {
+  for (int key = warp_id(); key < KEYS; key += ROWS) {
+    const Place place = args.find(pool, segment, first_key + key);
+    for (int index = lane_id(); index < ROW_OCTETS; index += 32) {
+      Octet values;
+      pool.load(values, place, index);
+      store_floats<float, 16>(reinterpret_cast<char*>(&tile[key][8 * index]), values);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool pool) {
+  extern __shared__ __align__(16) u8 memory[];
+  Tile& tile = *reinterpret_cast<Tile*>(memory);
+  const int row = warp_id();
+  await_earlier_kernels();
+
+  Plan<KEYS> plan;
+  plan.start(args);
+  if (threadIdx.x == 0) plan.clear_slots(args);
+  for (Segment segment; plan.next(args, segment);) {
+    if (threadIdx.x == 0) plan.record(args, segment);
+    const bool exists = row < segment.rows;
+    const int global_row = args.first_row(segment) + row;
+    Row state;
+    if (exists) state.load_query(args.row_of(args.q_latent, global_row), args.row_of(args.q_rope, global_row), LATENT);
+
+    for (int index = segment.begin; index < segment.end; ++index) {
+      __syncthreads();
+      fetch(tile, args, pool, segment, index * KEYS);
+      __syncthreads();
+      const u64 visible =
+          SPARSE ? args.present_keys(pool, segment, index * KEYS) : args.visible_keys(segment, row, index * KEYS);
+      if (exists) state.attend(tile, visible >> lane_id() % KEYS & 1, args.scale * pool.scale * LOG2_E);
+    }
+
+    if (!exists) continue;
+    char* to = args.result_row(segment, row);
+    const float lse = state.finish(
+        pool.scale, [&](int column, const float (&four)[4]) { store_floats<float, OUT_ALIGN>(to + 4 * column, four); });
+    if (lane_id() == 0) args.store_lse(segment, row, lse);
+  }
+}

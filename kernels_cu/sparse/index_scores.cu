@@ -1,0 +1,194 @@
+// The indexer's scores: for a query and a cached key, the sum over heads of weight * relu(q . key).
+//
+// A block takes QUERIES neighbouring tokens and a span of keys. The queries wait in shared memory, and each warp
+// takes 32 keys at a time from the cache straight into mma's registers. Keys are the product's rows, so the sum
+// over heads stays within four lanes. A lane holds eight neighbouring columns of both operands: that is not mma's
+// order of columns, but the order cancels. float32 is done in plain arithmetic, a lane to a key.
+//
+// Parameters: those of pool.cuh, with the keys as its latent; T, HEADS, QUERIES. Shared memory: the queries and their
+// weights. Limits: keys of a multiple of 8, up to 256.
+#include "cache/pool.cuh"
+#include "ptx/sm80.cuh"
+
+constexpr int GROUPS = ceil_div(HEADS, 8), CHUNKS = ceil_div(LATENT, 32);  // of 8 heads; of 32 columns
+using Eight = Vector<T, 8, 16>;
+
+struct Shared {
+  Eight q[QUERIES][GROUPS][CHUNKS][32];  // the last axis is [head][octet]
+  float weights[QUERIES][8 * GROUPS];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+struct IndexArgs {
+  Tensor q;
+  Matrix weights;  // float32
+  BlockTable table;
+  Integers seq_lens, cu_q_lens, tree_mask;
+  float* scores;           // [end - first, pitch]: NaN where a tree hides a key, and untouched past `lens`
+  int *lens, *sequences;   // [end - first]
+  int first, end;          // tokens
+  int batch, queries_each, longest, pitch, span;
+};
+
+// Neighbouring tokens of one sequence.
+struct Queries {
+  int sequence, first, count;
+  int length, older;  // the sequence's keys, and those before its new tokens
+  int index;          // of the first among those
+
+  DEVICE Queries(const IndexArgs& args, int token, int end) : first(token) {
+    const bool ragged = args.cu_q_lens.data;
+    sequence = ragged ? args.cu_q_lens.part_holding(token, args.batch) : token / args.queries_each;
+    count = end - token, length = older = index = 0;
+    if (sequence >= args.batch) return;  // padding
+    const int start = ragged ? clamp(args.cu_q_lens.at(sequence), 0, token) : sequence * args.queries_each;
+    const int stop = ragged ? clamp(args.cu_q_lens.at(sequence + 1), token + 1, INT32_TOP) : start + args.queries_each;
+    length = clamp(args.seq_lens.at(sequence), 0, args.longest);
+    count = min(stop, end) - token, older = length - (stop - start), index = token - start;
+  }
+
+  // The keys that a query may see at most.
+  DEVICE int reach(const IndexArgs& args, int query) const {
+    return args.tree_mask.data ? length : clamp(older + index + query + 1, 0, length);
+  }
+  DEVICE bool hidden(const IndexArgs& args, int query, int key) const {
+    return args.tree_mask.data && key >= older &&
+           (u32(key - older) >= 64 || !(u64(args.tree_mask.at(first + query)) >> (key - older) & 1));
+  }
+  DEVICE Place find(const IndexArgs& args, const Pool& pool, int key) const {
+    return key < length ? args.table.find(pool, sequence, key) : NOWHERE;
+  }
+};
+
+DEVICE void load_queries(Shared& shared, const IndexArgs& args, const Queries& queries) {
+  __syncthreads();
+  for (int item = threadIdx.x; item < queries.count * GROUPS * CHUNKS * 32; item += THREADS) {
+    const int query = item / (GROUPS * CHUNKS * 32), head = item / (CHUNKS * 32) % GROUPS * 8 + item % 32 / 4;
+    const int column = item / 32 % CHUNKS * 32 + item % 4 * 8;
+    const char* from = args.q.at(queries.first + query, min(head, HEADS - 1)) + min(column, LATENT - 8) * sizeof(T);
+#pragma unroll
+    for (int word = 0; word < Eight::WORDS; ++word)
+      copy_async(shared_address(&(&shared.q[0][0][0][0])[item].words[word]), from + 16 * word,
+                 head < HEADS && column < LATENT);
+  }
+  for (int item = threadIdx.x; item < queries.count * 8 * GROUPS; item += THREADS) {
+    const int query = item / (8 * GROUPS), head = item % (8 * GROUPS);
+    shared.weights[query][head] =
+        head < HEADS ? reinterpret_cast<const float*>(args.weights.at(queries.first + query))[head] : 0.f;
+  }
+  await_copies();
+  __syncthreads();
+}
+
+// 32 keys of one warp. score() is that of key own() of them.
+template <class Element> struct Keys {
+  uint4 octets[4][CHUNKS];  // of keys lane / 4, 8 further on, and so on
+
+  static DEVICE int own() { return lane_id() / 4 + lane_id() % 4 * 8; }
+
+  // `place` is that of this lane's own key.
+  DEVICE Keys(const Pool& pool, Place place) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Place its = {__shfl_sync(ALL_LANES, place.page, i, 4), __shfl_sync(ALL_LANES, place.row, i, 4)};
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        const int column = min(32 * chunk + lane_id() % 4 * 8, LATENT - 8);  // past the end, the queries hold zeros
+        if constexpr (same<LATENT_T, Element> && POOL_ALIGN == 16) {
+          octets[i][chunk] = *reinterpret_cast<const uint4*>(pool.latent.at(max(its.page, 0), its.row) + 2 * column);
+        } else {
+          Octet values;
+          pool.load<false>(values, its, column);
+          store_floats<Element, 16>(reinterpret_cast<char*>(&octets[i][chunk]), values);
+        }
+      }
+    }
+  }
+
+  DEVICE float score(const Shared& shared, int query) const {
+    float totals[4] = {};
+#pragma unroll 2
+    for (int group = 0; group < GROUPS; ++group) {
+      float dots[8] = {};
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        const uint4 q = shared.q[query][group][chunk][lane_id()].words[0];
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+          const uint4 a = octets[i][chunk], b = octets[i + 1][chunk];
+          mma<Element>(dots + 2 * i, {a.x, b.x, a.y, b.y}, q.x, q.y);
+          mma<Element>(dots + 2 * i, {a.z, b.z, a.w, b.w}, q.z, q.w);
+        }
+      }
+      const float* weights = &shared.weights[query][8 * group + lane_id() % 4 * 2];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) totals[i / 2] += weights[i % 2] * fmaxf(dots[i], 0.f);
+    }
+    float result = 0.f;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float total = lanes_sum<4>(totals[i]);
+      result = lane_id() % 4 == i ? total : result;
+    }
+    return result;
+  }
+};
+
+template <> struct Keys<float> {
+  const Pool& pool;
+  Place place;
+
+  static DEVICE int own() { return lane_id(); }
+  DEVICE Keys(const Pool& pool, Place place) : pool(pool), place(place) {}
+
+  DEVICE float score(const Shared& shared, int query) const {
+    float total = 0.f;
+    for (int group = 0; group < GROUPS; ++group) {
+      float dots[8] = {};
+      for (int column = 0; column < LATENT; column += 8) {
+        Octet values;
+        pool.load<false>(values, place, column);
+#pragma unroll
+        for (int i = 0; i < 64; ++i)
+          dots[i / 8] +=
+              values[i % 8] * widen(shared.q[query][group][column / 32][i / 8 * 4 + column % 32 / 8].items[i % 8]);
+      }
+#pragma unroll
+      for (int head = 0; head < 8; ++head) total += shared.weights[query][8 * group + head] * fmaxf(dots[head], 0.f);
+    }
+    return total;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, LATENT > 128 ? 1 : 2)
+index_scores(const __grid_constant__ IndexArgs args, const __grid_constant__ Pool pool) {
+  extern __shared__ __align__(16) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int runs = ceil_div(args.end - args.first, QUERIES), first_key = blockIdx.x / runs * args.span;
+  const int first = args.first + blockIdx.x % runs * QUERIES, end = min(first + QUERIES, args.end);
+  await_earlier_kernels();
+
+  for (int token = first; token < end;) {
+    const Queries queries(args, token, end);
+    const int row = token - args.first, last_key = min(first_key + args.span, queries.reach(args, queries.count - 1));
+    token += queries.count;
+    if (first_key == 0 && threadIdx.x < queries.count)
+      args.lens[row + threadIdx.x] = queries.reach(args, threadIdx.x),
+                      args.sequences[row + threadIdx.x] = queries.sequence;
+    if (first_key >= last_key) continue;
+    int key = first_key + warp_id() * 32 + Keys<T>::own();
+    Place place = queries.find(args, pool, key);
+    load_queries(shared, args, queries);
+
+    for (; key - Keys<T>::own() < last_key; key += THREADS) {
+      const Keys<T> keys(pool, place);
+      place = queries.find(args, pool, key + THREADS);
+#pragma unroll 1
+      for (int query = 0; query < queries.count; ++query) {
+        const float score = fmaxf(keys.score(shared, query) * pool.scale, minus_infinity());
+        if (key < last_key)
+          args.scores[i64(row + query) * args.pitch + key] = queries.hidden(args, query, key) ? not_a_number() : score;
+      }
+    }
+  }
+}
