@@ -5,13 +5,13 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "2")  # the tests run in several processes
 os.environ.setdefault("OMP_NUM_THREADS", "2")
 
-import checkpoints
 import numpy as np
 import pytest
-from support import Place
 
 import cupymla
 from cupymla.runtime import toolkit
+from tests import checkpoints
+from tests.support import Place
 
 
 def pytest_addoption(parser):

@@ -9,12 +9,12 @@ import time
 from collections import Counter
 
 import numpy as np
-from support import BF16, Place, assert_close, get
 
 import cupymla
 from cupymla.runtime import streams
 from cupymla.runtime.context import this_thread
 from cupymla.runtime.toolkit import cupy
+from tests.support import BF16, Place, assert_close, get
 
 PAGES, PAGE_SIZE, BATCH, TOKENS, LONGEST = 32, 16, 4, 20, 400
 VALUES = 251

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from prologs import Model
-from support import Batch, Place, every_prefix_shared, get, launched_kernels, random_layer
 
 import cupymla
 from cupymla.cuda.jit import compiler
 from cupymla.runtime import toolkit
+from tests.prologs import Model
+from tests.support import Batch, Place, every_prefix_shared, get, launched_kernels, random_layer
 
 
 def kernels_of_the_sources():

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from support import get, rounding_to
 
 import cupymla
+from tests.support import get, rounding_to
 
 
 def to_int8(values, axis):

@@ -4,10 +4,10 @@ import inspect
 import re
 from pathlib import Path
 
-import interface
 import pytest
 
 import cupymla
+from tests import interface
 
 ROOT = Path(__file__).parents[1]
 LINES = (ROOT / "tests" / "released.txt").read_text(encoding="utf-8").splitlines()

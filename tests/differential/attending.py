@@ -1,9 +1,9 @@
 """Cases of the operations that attend. Each is compared with its reference in float32, on the same stored values."""
 
 import numpy as np
-from support import E4M3, TOLERANCE, assert_close, every_prefix_shared, rms, visibility
 
 import cupymla
+from tests.support import E4M3, TOLERANCE, assert_close, every_prefix_shared, rms, visibility
 
 from .trial import Cache
 

@@ -2,11 +2,11 @@
 
 import contextlib
 
-import draws
 import numpy as np
-from support import assert_close
 
 import cupymla
+from tests import draws
+from tests.support import assert_close
 
 
 def _logits(trial, *rows):

@@ -3,11 +3,11 @@
 import functools
 
 import numpy as np
-from prologs import Model
-from support import FLOATS, assert_close
 
 import cupymla
 from cupymla import PagedCache
+from tests.prologs import Model
+from tests.support import FLOATS, assert_close
 
 from .trial import Cache
 

@@ -10,9 +10,8 @@ import traceback
 
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that are started
 
-from support import launched_kernels
-
 from cupymla.runtime import toolkit
+from tests.support import launched_kernels
 
 from . import PROFILES, is_wild, profile_of, run
 

@@ -4,9 +4,9 @@ import contextlib
 import functools
 
 import numpy as np
-from support import FLOATS
 
 from cupymla import PagedCache
+from tests.support import FLOATS
 
 from .memory import POISON, Arena, Laid, guarded_allocations, to_host
 

@@ -1,0 +1,166 @@
+"""Compiles every kernel for the oldest, the tuned and the newest architecture. No GPU is needed."""
+
+import re
+
+import pytest
+
+from cupymla import PagedCache
+from cupymla.cuda import (
+    attention,
+    blocks,
+    cache,
+    decode,
+    indexer,
+    inputs,
+    merge,
+    plans,
+    prolog,
+    prolog_sm90,
+    quantise,
+    replay,
+    rope,
+    sampling,
+    sparse,
+)
+from cupymla.cuda.decode_kernels import Kind
+from cupymla.cuda.jit import compiler
+from cupymla.cuda.jit.loader import Target
+from cupymla.cuda.pool import RowType, describe
+from cupymla.cuda.prolog_sm90 import Shape
+from cupymla.kvcache.cache import pool_of
+from tests.support import FLOATS, FORMATS
+
+SHARED_LIMIT = {False: 99 * 1024, True: 227 * 1024}  # sm_86, sm_89 and sm_120; Hopper
+
+
+def row_of(format, latent_dim=512, rope_dim=64):
+    return describe(pool_of(PagedCache(2, 8, latent_dim=latent_dim, rope_dim=rope_dim, format=format, device="cpu")))[0]
+
+
+def prolog_modules(target):
+    yield from (rope.module(target), quantise.module(target), quantise.module(target, "float32", 100))
+    int8 = {"dq": "int8", "dkv": "int8", "uq": "int8"}
+    yield prolog.module(target, row_of("bfloat16"), Shape(), few_tokens=target.hopper)
+    yield prolog.module(target, row_of("int8_grouped"), Shape(**int8))
+    yield prolog.module(target, row_of("fp8", 37, 6), Shape("float32", 50, 0, 5, 6, 37, *["float32"] * 4, False))
+    if target.hopper:
+        for shape in (
+            Shape(),
+            Shape(**int8),
+            Shape(nope=192, uq="int8"),
+            Shape(nope=192, uq="int8", angles="float32"),
+            Shape(nope=64, rope=32, interleaved=False),
+            Shape(rope=0),
+        ):
+            yield from prolog_sm90.modules(target, shape)
+
+
+def modules_for(target):
+    yield from prolog_modules(target)
+    yield from (sparse.top_k_module(target), sparse.top_k_module(target, "bfloat16"))
+    for format, dtype in (("bfloat16", "bfloat16"), ("fp8_grouped", "float16"), ("float32", "float32")):
+        yield from (make(target, row_of(format, 128, 0), dtype) for make in (sparse.scores_module, indexer.module))
+    yield from (sampling.module(target), sampling.module(target, "float16"), sampling.accept_module(target))
+    yield sampling.accept_module(target, "bfloat16", "float32")
+    yield replay.module(target)
+    yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
+    yield from (plans.module(target), merge.module(target), merge.module(target, 7, FLOATS, 2, pairs=True))
+    for widths in (
+        (192, 0, 128),
+        (256, 0, 256),
+        (128, 0, 128),
+        (96, 0, 64),
+        (128, 64, 128),
+        (192, 64, 256),
+        (64, 32, 64),
+    ):
+        yield attention.module(target, attention.Widths(*widths))
+    for settings in (("float16", 16, False), ("float16", 2), ("float32",)):
+        yield attention.module(target, attention.Widths(), *settings)
+    yield from (cache.module(target, row_of(each), each if each in FLOATS else "bfloat16") for each in FORMATS)
+    yield cache.module(target, row_of("int8_grouped", 261, 7), "float32", 4)
+    yield from (module for kind in decode_kinds(target) for variant in kind.variants() for module in variant)
+
+
+def decode_kinds(target):
+    yield Kind(decode.PORTABLE, target, row_of("bfloat16", 80, 16)._replace(alignment=2), "bfloat16", 2)
+    for format in FORMATS:
+        dtype = format if format in FLOATS else "bfloat16"
+        name = decode.FLOAT32 if dtype == "float32" else decode.PORTABLE
+        yield Kind(name, target, row_of(format), dtype, sparse=format in ("float32", "fp8_grouped"))
+        if target.hopper and dtype != "float32":
+            yield from (
+                Kind(decode.HOPPER, target, row_of(format), dtype, 16, sparse, True) for sparse in (False, True)
+            )
+    yield Kind(decode.PORTABLE, target, RowType(512, 128))
+    yield Kind(decode.FLOAT32, target, RowType(512, 128), "float32")
+    if target.hopper:
+        yield from (Kind(decode.HOPPER, target, row_of(format)) for format in ("fp8", "fp8_grouped", "int8_grouped"))
+        yield Kind(decode.HOPPER, target, row_of("float16"), "float16")
+        yield Kind(decode.HOPPER, target, row_of("fp8"), fp8_queries=True)
+        yield Kind(decode.HOPPER, target, row_of("fp8", 256, 32), "float16", by_rows=True, fp8_queries=True)
+        yield Kind(decode.HOPPER, target, row_of("fp8_grouped", 256, 32)._replace(alignment=16), by_rows=True)
+        yield Kind(decode.HOPPER, target, row_of("int8_grouped", 512, 0))
+        yield Kind(decode.HOPPER, target, row_of("fp8", 256, 32), "float16", by_rows=True)
+        yield Kind(decode.HOPPER, target, row_of("bfloat16", 256, 0), by_rows=True)
+        yield from (Kind(decode.HOPPER, target, RowType(latent, rope)) for latent in (256, 512) for rope in (0, 32, 64))
+
+
+MODULES = list(dict.fromkeys(module for capability in (80, 90, 120) for module in modules_for(Target(capability))))
+
+
+def label(module):
+    return "-".join([module.name, module.target.arch, *map(str, module.parameters.values())])
+
+
+def test_every_source_is_covered():
+    assert {module.name for module in MODULES} == {path.stem for path in compiler.SOURCES.glob("*/*.cu")}
+
+
+def test_no_parameter_replaces_a_name_that_the_source_declares():
+    """As a macro, T=bfloat16 would turn `template <class T>` into one whose every type seems to be bfloat16."""
+    for module in MODULES:
+        declared = re.findall(r"[<,] ?(?:class|int|bool) ([A-Z_]+)\b(?=[,>])", module.source)
+        assert not {*declared} & {*module.parameters}, module.file
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("module", MODULES, ids=label)
+def test_compiles_within_its_budget(nvrtc, module):
+    log, tuned = module.compile().log, module.file.endswith("_sm90.cu")
+    assert "warning" not in log.lower() and "Performance Loss" not in log, log
+    static = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
+    assert static + module.parameters.get("SHARED_BYTES", 0) <= SHARED_LIMIT[tuned]
+    local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
+    assert local_bytes, "ptxas gave no report"
+    if tuned:
+        assert set(local_bytes) == {"0"}, log
+        if re.search(r"set_registers<\w", module.source) and module.parameters["THREADS"] > 256:
+            each = module.parameters.get("REGISTERS", 168)
+            assert f"Used {each} registers" in log, "setmaxnreg would wait for ever for registers that the block lacks"
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype", "target", "kernel"),
+    [
+        ({}, "bfloat16", Target(90), decode.HOPPER),
+        (
+            {"page_size": 8, "latent_dim": 256, "rope_dim": 32, "format": "float16"},
+            "float16",
+            Target(90),
+            decode.HOPPER,
+        ),
+        ({"rope_dim": 0, "page_size": 128}, "bfloat16", Target(90), decode.HOPPER),
+        ({}, "bfloat16", Target(90, portable=True), decode.PORTABLE),
+        ({}, "bfloat16", Target(120), decode.PORTABLE),
+        ({}, "float16", Target(90), decode.PORTABLE),
+        ({"page_size": 1}, "bfloat16", Target(90), decode.HOPPER),
+        ({"format": "fp8"}, "float16", Target(90), decode.HOPPER),
+        ({"format": "int8_grouped"}, "bfloat16", Target(90), decode.HOPPER),
+        ({"format": "fp8_grouped"}, "float16", Target(90), decode.PORTABLE),
+        ({}, "float32", Target(90), decode.FLOAT32),
+    ],
+)
+def test_choice_of_kernel(settings, dtype, target, kernel):
+    made = PagedCache(**{"num_pages": 2, "page_size": 64, "device": "cpu", **settings})
+    assert decode.choose(target, pool_of(made), dtype).name == kernel

@@ -1,0 +1,161 @@
+"""A layer's repeated calls replay their launches. They must give what the same calls give the long way."""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+
+import cupymla
+from cupymla import BlockManager, MLALayer
+from cupymla.cuda import replay
+from cupymla.runtime.toolkit import cupy
+from tests.support import assert_close, get
+
+
+class Twins:
+    """Layers that replay, beside the same ones that never see a call twice."""
+
+    def __init__(self, saved, name, indices=(1,), **settings):
+        self.sides, self.long_calls = [], 0
+        for _ in range(2):
+            layers = [MLALayer.from_pretrained(saved(name), index, device="cuda", **settings) for index in indices]
+            caches = [layer.new_cache(128, 32) for layer in layers]
+            self.sides.append((layers, caches, BlockManager(*caches)))
+        for layer in self.sides[0][0]:
+            layer._run = self.counted(layer._run)
+        self.dtype, self.rng = layers[0].dtype, np.random.default_rng(0)
+
+    def counted(self, run):
+        def call(*arguments):
+            self.long_calls += 1
+            return run(*arguments)
+
+        return call
+
+    def step(self, counts, lay_out=lambda x: x, **tree):
+        values = self.rng.standard_normal((sum(counts.values()), 160))
+        x, outputs = lay_out(cupy.asarray(values.astype(self.dtype))), []
+        for layer in self.sides[1][0]:
+            layer._recordings.clear()
+        for layers, caches, manager in self.sides:
+            step, selection = manager.advance(counts, **tree), None
+            for layer, cache in zip(layers, caches, strict=True):
+                given = selection if layer.needs_selection else None
+                out, selection = layer(x, cache, step, selection=given, return_selection=True)
+                assert type(out) is type(x)
+                outputs.append(out)
+        half = len(outputs) // 2
+        for got, want in zip(outputs[:half], outputs[half:], strict=True):
+            assert_close(got, want, 1e-5 if self.dtype == "float32" else 0)  # a selection's order is free
+        return outputs[0]
+
+
+def poison():
+    """Nothing may outlast a call in the buffers that recordings share."""
+    cupy.cuda.runtime.deviceSynchronize()
+    for arena in list(replay._arenas.values()):
+        for size, address, _ in (*arena.chunks, arena.workspace[2:]):
+            if size:
+                cupy.cuda.runtime.memset(address, 0xFF, size)
+    cupy.cuda.runtime.deviceSynchronize()
+
+
+@pytest.mark.parametrize(
+    ("name", "indices", "settings"),
+    [("V3, biases, half-split", (0, 1), {"dtype": "bfloat16", "int8": "all"}), ("GLM-5", (1, 2), {})],
+)
+def test_steps_of_one_layout(gpu, saved, name, indices, settings):
+    twins = Twins(saved, name, indices, **settings)
+    twins.step({"a": 90, "b": 3, "c": 20})
+    twins.step({"a": 1, "b": 2, "c": 1})
+    kept = []
+    for turn in range(12):  # the table grows wider once
+        poison()
+        out = twins.step({"a": 1, "c": 2, "b": 1} if turn % 2 else {"b": 3, "c": 0, "a": 1})
+        kept.append((out, get(out)))
+    assert twins.long_calls == 2 * 5
+    for out, copy in kept:
+        assert_close(out, copy)
+
+    for parents in ([[-1, 0, 0]], [[-1, 0, 1]], [[-1, -1, 0]], [[-1, 0, 0]]):
+        twins.step({"c": 3}, parents=parents)
+    assert twins.long_calls == 2 * 7
+    for counts in [{"d": 40, "e": 40, "a": 0}, {"f": 40, "g": 40, "a": 0}, {"h": 20, "i": 60, "a": 0}]:
+        twins.step(counts)
+    assert twins.long_calls == 2 * 9
+    twins.step({"j": 70, "k": 10, "a": 0})  # the same layouts, but with a prompt
+    assert twins.long_calls == 2 * 10
+    for _ in range(3):
+        twins.step({"a": 0})
+
+
+def test_other_layouts_libraries_streams_and_threads(gpu, saved):
+    torch, twins = pytest.importorskip("torch"), Twins(saved, "DeepSeek-V3")
+    twins.step({0: 70, 1: 5})
+
+    def four_steps(long_calls, lay_out=lambda x: x):
+        twins.long_calls = 0
+        for _ in range(4):
+            twins.step({0: 1, 1: 1}, lay_out)
+            for *_, manager in twins.sides:
+                manager.truncate(0, 70)
+        assert twins.long_calls == long_calls
+
+    four_steps(2)
+    four_steps(2, lambda x: cupy.hstack([x[:, :1], x])[:, 1:])
+    four_steps(4, cupy.asfortranarray)
+    if torch.cuda.is_available():
+        four_steps(2, torch.from_dlpack)
+    with cupy.cuda.Stream():
+        four_steps(2)
+    passed = []
+    thread = threading.Thread(target=lambda: passed.append(four_steps(2)))
+    thread.start(), thread.join()
+    assert passed
+    four_steps(0)
+    for layers, *_ in twins.sides:
+        layers[0].scale *= 2
+    four_steps(2)
+    cupymla.options.debug = True
+    four_steps(4)
+
+
+def test_padded_steps(place, saved, rng):
+    layer = MLALayer.from_pretrained(saved("GLM-5"), 1, device=place.device)
+    caches = [layer.new_cache(16, 16) for _ in "12"]
+    padded, plain = map(BlockManager, caches)
+    fixed = padded.fixed_step(batch=4, tokens=70, max_length=128)
+    for counts in ({0: 40}, {0: 1, 1: 30}, {1: 1}, {2: 3, 0: 2, 1: 1}, {0: 1}):
+        x, count = place.put(rng.standard_normal((70, 160), np.float32)), sum(counts.values())
+        got = layer(x, caches[0], padded.advance(counts, into=fixed))
+        assert_close(got[:count], layer(x[:count], caches[1], plain.advance(counts)), 2e-4)
+        assert_close(got[count:], 0)
+
+
+def test_a_graph_is_captured_of_a_call_that_has_been_recorded(gpu, saved, rng):
+    layer = MLALayer.from_pretrained(saved("DeepSeek-V3"), 1, device="cuda")
+    cache, x = layer.new_cache(2), gpu.put(rng.standard_normal((3, 160), np.float32))
+    gc.collect()
+    arenas = len(replay._arenas)
+    with cupy.cuda.Stream() as stream:
+        step = BlockManager(cache).advance({0: 3})
+        want = [get(layer(x, cache, step)) for _ in range(3)][-1]
+        stream.begin_capture()
+        out = layer(x, cache, step)
+        graph = stream.end_capture()
+        poison()
+        graph.launch()
+        assert_close(out, want, 1e-5)
+    assert len(replay._arenas) == arenas + 1
+    del cache
+    assert len(replay._arenas) == arenas
+
+
+def test_a_call_that_needs_too_much_memory_is_not_kept(gpu, saved, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_BYTES", 1 << 16)
+    with cupy.cuda.Stream():
+        twins = Twins(saved, "DeepSeek-V3")
+        for _ in range(4):
+            twins.step({0: 2})
+    assert twins.long_calls == 4
