@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..runtime import Array, Integers, Side, toolkit
+from ..runtime import Array, ExecContext, Integers, toolkit
 from . import inputs, tensor_maps
 from .inputs import INTEGERS
 from .jit import loader
@@ -72,7 +72,7 @@ DEFAULT = module(Target(), Widths()), module(Target(80), Widths()), module(Targe
 
 
 def attention(
-    side: Side,
+    ctx: ExecContext,
     q: tuple[Array, Array | None],
     k: tuple[Array, Array | None],
     v: Array,
@@ -90,22 +90,22 @@ def attention(
     inputs.count_rows(key_tokens, 1, "k")
     if not inputs.count_rows(tokens, heads, "q"):
         return
-    kernels = module(loader.target_of(side.device), widths, out.dtype, out.alignment, scale > LEAST_SCALE)
-    plan, attend = (kernels.kernel(name, side.device) for name in ("attention_plan", kernels.name))
-    parts = [inputs.rows(side, each, forward=True) if each and each.shape[2] else None for each in (*q, *k, v)]
+    kernels = module(loader.target_of(ctx.device), widths, out.dtype, out.alignment, scale > LEAST_SCALE)
+    plan, attend = (kernels.kernel(name, ctx.device) for name in ("attention_plan", kernels.name))
+    parts = [inputs.rows(ctx, each, forward=True) if each and each.shape[2] else None for each in (*q, *k, v)]
 
     cluster = kernels.parameters.get("CLUSTER", 1)
     maps = None
     if cluster > 1:
         boxes = 64, 64, *[kernels.parameters["KEYS"] // cluster] * 3
         maps = tensor_maps.token_maps(parts, boxes, spare=out.ptr)
-    workers = toolkit.multiprocessors(side.device) * (1 if maps else attend.blocks_per_multiprocessor()) // cluster
-    q_fields, kv_fields = inputs.integers(side, cu_q_lens, cu_kv_lens)
+    workers = toolkit.multiprocessors(ctx.device) * (1 if maps else attend.blocks_per_multiprocessor()) // cluster
+    q_fields, kv_fields = inputs.integers(ctx, cu_q_lens, cu_kv_lens)
     arguments = _ARGUMENTS.pack(
         maps.address if maps else 0,
         *(field for each in (*parts, out) for field in inputs.tensor(each or out)),
-        lse.ptr, side.workspace(_QUEUE_BYTES + _SEQUENCE_BYTES * batch), *q_fields, *kv_fields,
+        lse.ptr, ctx.workspace(_QUEUE_BYTES + _SEQUENCE_BYTES * batch), *q_fields, *kv_fields,
         batch, tokens, key_tokens, heads, causal, workers, scale,
     )  # fmt: skip
-    plan.launch(side.stream, 1, arguments)
-    attend.launch(side.stream, workers * cluster, arguments)
+    plan.launch(ctx.stream, 1, arguments)
+    attend.launch(ctx.stream, workers * cluster, arguments)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..runtime import Array, Side
+from ..runtime import Array, ExecContext
 from .jit import loader
 from .jit.loader import Module, Target
 
@@ -17,7 +17,7 @@ def module(target: Target) -> Module:
 DEFAULT = module(Target())
 
 
-def copy_runs(side: Side, table: Array, packed: Array, places: Array, offsets: Array, to_table: bool) -> None:
-    kernel = module(loader.target_of(side.device)).kernel("copy_runs", side.device)
+def copy_runs(ctx: ExecContext, table: Array, packed: Array, places: Array, offsets: Array, to_table: bool) -> None:
+    kernel = module(loader.target_of(ctx.device)).kernel("copy_runs", ctx.device)
     if runs := places.shape[0]:
-        kernel.launch(side.stream, runs, _ARGUMENTS.pack(table.ptr, packed.ptr, places.ptr, offsets.ptr, to_table))
+        kernel.launch(ctx.stream, runs, _ARGUMENTS.pack(table.ptr, packed.ptr, places.ptr, offsets.ptr, to_table))

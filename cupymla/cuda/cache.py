@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..runtime import Array, Integers, Side
+from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
 from ..specs.pool import Pool
 from . import inputs
@@ -36,12 +36,12 @@ def module(target: Target, row: RowType, dtype: str = "bfloat16", alignment: int
 DEFAULT = module(Target(), RowType())
 
 
-def _kernel(side: Side, pool: Pool, name: str, dtype: str, alignment: int) -> tuple[Kernel, int]:
+def _kernel(ctx: ExecContext, pool: Pool, name: str, dtype: str, alignment: int) -> tuple[Kernel, int]:
     """The kernel, and the address of the pool's struct."""
     row, block = describe(pool)
-    key = name, loader.target_of(side.device), dtype, alignment
+    key = name, loader.target_of(ctx.device), dtype, alignment
     if key not in pool.prepared:
-        pool.prepared[key] = module(key[1], row, dtype, alignment).kernel(name, side.device)
+        pool.prepared[key] = module(key[1], row, dtype, alignment).kernel(name, ctx.device)
     return pool.prepared[key], block.address
 
 
@@ -49,43 +49,43 @@ def _alignment(latent: Array, rope: Array) -> int:
     return min(latent.alignment, rope.alignment)
 
 
-def write(side: Side, pool: Pool, latent: Array, rope: Array, slots: Integers) -> None:
+def write(ctx: ExecContext, pool: Pool, latent: Array, rope: Array, slots: Integers) -> None:
     if count := latent.shape[0]:
-        latent, rope = inputs.rows(side, latent), inputs.rows(side, rope)
-        kernel, pool_struct = _kernel(side, pool, "cache_write", latent.dtype, _alignment(latent, rope))
-        (slot_fields,) = inputs.integers(side, slots)
+        latent, rope = inputs.rows(ctx, latent), inputs.rows(ctx, rope)
+        kernel, pool_struct = _kernel(ctx, pool, "cache_write", latent.dtype, _alignment(latent, rope))
+        (slot_fields,) = inputs.integers(ctx, slots)
         arguments = _WRITE.pack(
             pool_struct, latent.ptr, latent.strides[0], rope.ptr, rope.strides[0], *slot_fields, count
         )
-        kernel.launch(side.stream, -(-count // (THREADS // 32)), arguments)
+        kernel.launch(ctx.stream, -(-count // (THREADS // 32)), arguments)
 
 
-def _read(side: Side, pool: Pool, latent: Array, rope: Array, places: Sequence[int], batch: int, longest: int) -> None:
+def _read(
+    ctx: ExecContext, pool: Pool, latent: Array, rope: Array, places: Sequence[int], batch: int, longest: int
+) -> None:
     if count := latent.shape[0]:
-        kernel, pool_struct = _kernel(side, pool, "cache_read", latent.dtype, _alignment(latent, rope))
+        kernel, pool_struct = _kernel(ctx, pool, "cache_read", latent.dtype, _alignment(latent, rope))
         targets = latent.ptr, latent.strides[0], rope.ptr, rope.strides[0]
         kernel.launch(
-            side.stream, -(-count // READ_ROWS), _READ.pack(pool_struct, *targets, *places, count, batch, longest)
+            ctx.stream, -(-count // READ_ROWS), _READ.pack(pool_struct, *targets, *places, count, batch, longest)
         )
 
 
-def read(side: Side, pool: Pool, slots: Integers, latent: Array, rope: Array) -> None:
-    (slot_fields,) = inputs.integers(side, slots)
-    _read(side, pool, latent, rope, (*slot_fields, *[0] * 11), 0, 0)
+def read(ctx: ExecContext, pool: Pool, slots: Integers, latent: Array, rope: Array) -> None:
+    (slot_fields,) = inputs.integers(ctx, slots)
+    _read(ctx, pool, latent, rope, (*slot_fields, *[0] * 11), 0, 0)
 
 
 def gather(
-    side: Side, pool: Pool, table: Integers, cu_lens: Integers, offsets: Integers, latent: Array, rope: Array
+    ctx: ExecContext, pool: Pool, table: Integers, cu_lens: Integers, offsets: Integers, latent: Array, rope: Array
 ) -> None:
-    places = [field for fields in inputs.integers(side, None, table, cu_lens, offsets) for field in fields]
-    _read(side, pool, latent, rope, places, table.shape[0], checks.table_capacity(table, pool.page_size))
+    places = [field for fields in inputs.integers(ctx, None, table, cu_lens, offsets) for field in fields]
+    _read(ctx, pool, latent, rope, places, table.shape[0], checks.table_capacity(table, pool.page_size))
 
 
-def move(side: Side, pools: Sequence[Pool], sources: np.ndarray, targets: np.ndarray, chain: int) -> None:
+def move(ctx: ExecContext, pools: Sequence[Pool], sources: np.ndarray, targets: np.ndarray, chain: int) -> None:
     """Copy rows as they are stored, in every pool. Each run of `chain` moves happens in order."""
-    source_fields, target_fields = inputs.integers(side, sources, targets)
+    source_fields, target_fields = inputs.integers(ctx, sources, targets)
     for pool in pools:
-        kernel, pool_struct = _kernel(side, pool, "cache_move", pool.dtype, 16)
-        kernel.launch(
-            side.stream, len(sources) // chain, _MOVE.pack(pool_struct, *source_fields, *target_fields, chain)
-        )
+        kernel, pool_struct = _kernel(ctx, pool, "cache_move", pool.dtype, 16)
+        kernel.launch(ctx.stream, len(sources) // chain, _MOVE.pack(pool_struct, *source_fields, *target_fields, chain))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..runtime import Array, Side, toolkit
+from ..runtime import Array, ExecContext, toolkit
 from . import inputs
 from .jit import loader
 from .jit.loader import Module, Target
@@ -19,17 +19,17 @@ def module(file: str, target: Target, dtype: str, **own: object) -> Module:
     )  # fmt: skip
 
 
-def rows(side: Side, array: Array) -> Array:
+def rows(ctx: ExecContext, array: Array) -> Array:
     """With a contiguous last axis. The kernels take any alignment of whole elements."""
-    return inputs.elements(side, array) if array.last_axis_contiguous else inputs.dense(side, array)
+    return inputs.elements(ctx, array) if array.last_axis_contiguous else inputs.dense(ctx, array)
 
 
-def launch(side: Side, kernels: Module, name: str, teams: int, row_bytes: int, arguments: int) -> None:
+def launch(ctx: ExecContext, kernels: Module, name: str, teams: int, row_bytes: int, arguments: int) -> None:
     """A team has blocks enough to hold most of its row, and more while multiprocessors would stay idle."""
-    kernel, blocks = kernels.kernel(name, side.device), 1
+    kernel, blocks = kernels.kernel(name, ctx.device), 1
     while 2 * blocks <= min(kernels.parameters["MOST_BLOCKS"], kernel.largest_cluster) and (
         row_bytes > 1.25 * blocks * kernels.parameters["SHARED_BYTES"]
-        or (2 * blocks * teams <= toolkit.multiprocessors(side.device) and row_bytes >= 2 * blocks * _LEAST_SHARE_BYTES)
+        or (2 * blocks * teams <= toolkit.multiprocessors(ctx.device) and row_bytes >= 2 * blocks * _LEAST_SHARE_BYTES)
     ):
         blocks *= 2
-    kernel.launch(side.stream, teams * blocks, arguments, blocks)
+    kernel.launch(ctx.stream, teams * blocks, arguments, blocks)

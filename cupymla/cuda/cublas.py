@@ -11,7 +11,7 @@ from ctypes import c_float, c_int, c_longlong, c_size_t, c_void_p
 from dataclasses import replace
 from typing import Any
 
-from ..runtime import ITEM_BYTES, Array, Side, toolkit
+from ..runtime import ITEM_BYTES, Array, ExecContext, toolkit
 from ..runtime.diagnosis import Problem, dotted, first_line
 from ..runtime.streams import outside_capture_rules
 from . import inputs
@@ -88,20 +88,20 @@ class _Handles(threading.local):
 _handles = _Handles()
 
 
-def operand(side: Side, array: Array) -> Array:
+def operand(ctx: ExecContext, array: Array) -> Array:
     """An array of two or three axes with rows that cuBLAS can step through quickly; a copy if they are not."""
-    array = inputs.rows(side, array, forward=True)
+    array = inputs.rows(ctx, array, forward=True)
     row_bytes = array.shape[-1] * ITEM_BYTES[array.dtype]
     steps = [stride for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1]
     fit = all(row_bytes <= stride < 2**31 for stride in steps) and (array.dtype != "int8" or array.alignment >= 8)
-    return array if fit else inputs.dense(side, array)
+    return array if fit else inputs.dense(ctx, array)
 
 
-def weights(side: Side, matrices: Array) -> Array:
+def weights(ctx: ExecContext, matrices: Array) -> Array:
     """[heads, n, m] for `product`. Either of the last two axes may be the contiguous one."""
     if matrices.last_axis_contiguous:
-        return operand(side, matrices)
-    return operand(side, matrices.transposed()).transposed()
+        return operand(ctx, matrices)
+    return operand(ctx, matrices.transposed()).transposed()
 
 
 def _describe(array: Array, row_axis: int, head_axis: int) -> tuple[int, int, int, int]:
@@ -110,18 +110,18 @@ def _describe(array: Array, row_axis: int, head_axis: int) -> tuple[int, int, in
     return array.ptr, _TYPES[array.dtype], pitch, array.strides[head_axis] // size if array.shape[head_axis] > 1 else 0
 
 
-def product(side: Side, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:
+def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:
     """out [tokens, heads, m] = rows [tokens, heads or 1, n] by matrices [heads, n, m], from `operand` and `weights`.
 
     `out` is of their dtype or float32; or int32 for int8, where n must be the contiguous axis of the matrices.
     """
     if bias is not None:
-        inputs.copy(side, replace(bias, shape=out.shape, strides=(0, 0, *bias.strides)), out)
+        inputs.copy(ctx, replace(bias, shape=out.shape, strides=(0, 0, *bias.strides)), out)
     sum_type, zero, one = _IN_INT32 if out.dtype == "int32" else _IN_FLOAT32
-    if side.device not in _handles.by_device:
-        _handles.by_device[side.device] = _Handle(side.device)
-    library, handle = _library(), _handles.by_device[side.device]
-    stream, workspace = side.stream, side.workspace(_WORKSPACE_BYTES)
+    if ctx.device not in _handles.by_device:
+        _handles.by_device[ctx.device] = _Handle(ctx.device)
+    library, handle = _library(), _handles.by_device[ctx.device]
+    stream, workspace = ctx.stream, ctx.workspace(_WORKSPACE_BYTES)
     # cuBLAS is column-major, so it sees each matrix transposed: out^T = matrices^T . rows^T.
     flipped = not matrices.last_axis_contiguous
     (heads, inner, width), stored = matrices.shape, matrices.transposed() if flipped else matrices

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime import ITEM_BYTES, Array, Integers, Repeat, Side, toolkit
+from ..runtime import ITEM_BYTES, Array, ExecContext, Integers, Repeat, toolkit
 from ..runtime.switches import options
 from ..specs import checks
 from ..specs.pool import Pool
@@ -134,7 +134,7 @@ def _pieces(tokens: int, heads: int, longest: int) -> tuple[int, int]:
 
 
 def decode(
-    side: Side,
+    ctx: ExecContext,
     q_latent: Array,
     q_rope: Array,
     pool: Pool,
@@ -164,24 +164,24 @@ def decode(
         return None
     key = out.dtype, out.alignment, options.portable, sparse, fp8_queries
     if key not in pool.prepared:
-        pool.prepared[key] = _route(side.device, pool, out.dtype, out.alignment, sparse, fp8_queries)
+        pool.prepared[key] = _route(ctx.device, pool, out.dtype, out.alignment, sparse, fp8_queries)
     route: _Route = pool.prepared[key]
     launch = route.cheapest(heads if invariant else -(-tokens * heads // (batch or 1)))
     longest = min(checks.table_capacity(table, 1 if sparse else pool.page_size), checks.LONGEST - skipped)
     piece, partials = _pieces(tokens, heads, longest) if invariant else (0, launch.partials)
 
     given = q_latent, q_rope, table, seq_lens, cu_q_lens, tree_mask, out
-    tensors = [inputs.tensor(each) for each in (inputs.rows(side, q_latent), inputs.rows(side, q_rope), out)]
-    fields = [*tensors[:2], *inputs.integers(side, table, seq_lens, cu_q_lens, tree_mask), tensors[2]]
+    tensors = [inputs.tensor(each) for each in (inputs.rows(ctx, q_latent), inputs.rows(ctx, q_rope), out)]
+    fields = [*tensors[:2], *inputs.integers(ctx, table, seq_lens, cu_q_lens, tree_mask), tensors[2]]
     sizes = batch, tokens, heads, causal, tokens // (batch or 1), longest, skipped, piece, partials
     call = Call(route, launch, fields, sizes, pool.latent_dim * ITEM_BYTES[out.dtype])
     addresses = [each[0] for each in fields]
-    call.launch(side.stream, addresses, lse.ptr, side.workspace(call.workspace_bytes), scale)
+    call.launch(ctx.stream, addresses, lse.ptr, ctx.workspace(call.workspace_bytes), scale)
     return call if addresses == [each.ptr if isinstance(each, Array) else 0 for each in given] else None
 
 
 def decode_on_prefix(
-    side: Side,
+    ctx: ExecContext,
     q_latent: Array,
     q_rope: Array,
     pool: Pool,
@@ -199,14 +199,14 @@ def decode_on_prefix(
 ) -> None:
     """All queries attend to the first `prefix` tokens as if of one sequence, and each sequence to the rest alone."""
     batch, pages, rest = table.shape[0], prefix // pool.page_size, (seq_lens, cu_q_lens, tree_mask, scale, causal)
-    attend = functools.partial(decode, side, q_latent, q_rope, pool, fp8_queries=fp8_queries)
-    merging = merge.module(loader.target_of(side.device), pool.latent_dim, (out.dtype,) * 3, out.alignment)
-    merging.kernel("merge", side.device)  # now, so that no later batch has to wait for the compiler
+    attend = functools.partial(decode, ctx, q_latent, q_rope, pool, fp8_queries=fp8_queries)
+    merging = merge.module(loader.target_of(ctx.device), pool.latent_dim, (out.dtype,) * 3, out.alignment)
+    merging.kernel("merge", ctx.device)  # now, so that no later batch has to wait for the compiler
     if (batch - 1) * pages * pool.page_size < LEAST_SAVING or lse.shape[0] * lse.shape[1] >= _BUSY_ROWS * batch:
         attend(table, *rest, out, lse)
         return
-    table = side.upload([table])[0] if isinstance(table, np.ndarray) else table
-    front = side.empty(out.shape, out.dtype), side.empty(lse.shape, "float32")
+    table = ctx.upload([table])[0] if isinstance(table, np.ndarray) else table
+    front = ctx.empty(out.shape, out.dtype), ctx.empty(lse.shape, "float32")
     attend(table[:1].narrowed(1, 0, pages), None, None, None, scale, False, *front)
     attend(table.narrowed(1, pages, table.shape[1] - pages), *rest, out, lse, skipped=pages * pool.page_size)
-    merge.merge_states(side, out, lse, *front, cu_q_lens, None, out, lse)
+    merge.merge_states(ctx, out, lse, *front, cu_q_lens, None, out, lse)

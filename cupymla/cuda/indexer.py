@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..runtime import Array, Integers, Side
+from ..runtime import Array, ExecContext, Integers
 from ..specs.pool import Pool
 from ..specs.projections import KeyNorm, Tokens
 from . import inputs
@@ -26,14 +26,16 @@ def module(
 DEFAULT = module(Target(), RowType(128, 0))
 
 
-def prepare(side: Side, q: Array, keys: Array, tokens: Tokens, norm: KeyNorm, pool: Pool, slots: Integers) -> None:
+def prepare(
+    ctx: ExecContext, q: Array, keys: Array, tokens: Tokens, norm: KeyNorm, pool: Pool, slots: Integers
+) -> None:
     """All arrays but the norm's are dense."""
     if count := q.shape[0]:
         row, pool_struct = describe(pool)
-        kernels = module(loader.target_of(side.device), row, q.dtype, q.shape[1], tokens.cos.shape[1], norm.interleaved)
+        kernels = module(loader.target_of(ctx.device), row, q.dtype, q.shape[1], tokens.cos.shape[1], norm.interleaved)
         arguments = _ARGUMENTS.pack(
             pool_struct.address, *inputs.tensor(q), *inputs.matrix(keys), *inputs.matrix(tokens.cos),
-            *inputs.matrix(tokens.sin), *inputs.floats(inputs.rows(side, norm.gamma)),
-            *inputs.floats(inputs.rows(side, norm.beta)), *inputs.integers(side, slots)[0], norm.eps,
+            *inputs.matrix(tokens.sin), *inputs.floats(inputs.rows(ctx, norm.gamma)),
+            *inputs.floats(inputs.rows(ctx, norm.beta)), *inputs.integers(ctx, slots)[0], norm.eps,
         )  # fmt: skip
-        kernels.kernel("indexer", side.device).launch(side.stream, count, arguments)
+        kernels.kernel("indexer", ctx.device).launch(ctx.stream, count, arguments)

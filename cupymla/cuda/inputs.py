@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime import ITEM_BYTES, Array, Integers, Side
+from ..runtime import ITEM_BYTES, Array, ExecContext, Integers
 from ..specs.formats import FLOATS
 from .jit import loader
 from .jit.loader import Module, Target
@@ -37,36 +37,36 @@ def module(target: Target, source: str = "u16", result: str = "u16") -> Module:
 DEFAULT = module(Target())
 
 
-def copy(side: Side, source: Array, target: Array) -> Array:
+def copy(ctx: ExecContext, source: Array, target: Array) -> Array:
     """Between arrays of one shape, of up to three axes. Integers may change their type."""
     if count := math.prod(source.shape):
         bits, padding = f"u{8 * ITEM_BYTES[source.dtype]}", 3 - len(source.shape)
         c_types = (bits, bits) if source.dtype == target.dtype else (_C_TYPES.get(source.dtype, "i64"), "i64")
-        kernel = module(loader.target_of(side.device), *c_types).kernel("copy_strided", side.device)
+        kernel = module(loader.target_of(ctx.device), *c_types).kernel("copy_strided", ctx.device)
         layouts = [field for each in (source, target) for field in (each.ptr, *[0] * padding, *each.strides)]
-        kernel.launch(side.stream, -(-count // THREADS), _ARGUMENTS.pack(*layouts, *[1] * padding, *source.shape))
+        kernel.launch(ctx.stream, -(-count // THREADS), _ARGUMENTS.pack(*layouts, *[1] * padding, *source.shape))
     return target
 
 
-def dense(side: Side, array: Array) -> Array:
-    return copy(side, array, side.empty(array.shape, array.dtype))
+def dense(ctx: ExecContext, array: Array) -> Array:
+    return copy(ctx, array, ctx.empty(array.shape, array.dtype))
 
 
-def _small_copy(side: Side, array: Array, dtype: str) -> Array:
+def _small_copy(ctx: ExecContext, array: Array, dtype: str) -> Array:
     """A copy in which one value that is broadcast stays so."""
-    made = copy(side, array, side.empty(array.shape, dtype))
+    made = copy(ctx, array, ctx.empty(array.shape, dtype))
     return made if any(array.strides) else replace(made, strides=array.strides)
 
 
-def elements(side: Side, array: Array) -> Array:
+def elements(ctx: ExecContext, array: Array) -> Array:
     """Data at any strides, with each element at its natural alignment."""
     size = ITEM_BYTES[array.dtype]
     if not any(each % size for each in (array.ptr, *array.strides)):
         return array
-    return _small_copy(side, array, array.dtype)
+    return _small_copy(ctx, array, array.dtype)
 
 
-def rows(side: Side, array: Array, *, forward: bool = False) -> Array:
+def rows(ctx: ExecContext, array: Array, *, forward: bool = False) -> Array:
     """Floating data with a contiguous last axis, aligned to 16 bytes if its width allows.
 
     With `forward`, also with strides that TMA can take, as a reversed or broadcast array's are not.
@@ -77,7 +77,7 @@ def rows(side: Side, array: Array, *, forward: bool = False) -> Array:
         fit = fit and all(
             size <= 1 or 0 < stride < 2**32 for size, stride in zip(array.shape, array.strides, strict=True)
         )
-    return array if fit else dense(side, array)
+    return array if fit else dense(ctx, array)
 
 
 def tensor(array: Array) -> tuple[int, ...]:
@@ -106,35 +106,35 @@ def count_rows(tokens: int, heads: int, name: str) -> int:
     return tokens * heads
 
 
-def as_int64(side: Side, array: Array) -> Array:
-    return _small_copy(side, array, "int64")
+def as_int64(ctx: ExecContext, array: Array) -> Array:
+    return _small_copy(ctx, array, "int64")
 
 
-def readable(side: Side, array: Array) -> Array:
+def readable(ctx: ExecContext, array: Array) -> Array:
     """Integers as int32 or int64, at their natural alignment."""
     size = _READ_IN_PLACE.get(array.dtype)
     if size and not (array.ptr | array.strides[0] | array.strides[-1]) % size:
         return array
-    return as_int64(side, array)
+    return as_int64(ctx, array)
 
 
-def placed(side: Side, *values: np.ndarray | Array | None) -> list[Any]:
+def placed(ctx: ExecContext, *values: np.ndarray | Array | None) -> list[Any]:
     """The same, but that host arrays have gone to the device, all at once. Host scalars stay."""
     results: list[Any] = list(values)
     if on_host := [index for index, each in enumerate(values) if isinstance(each, np.ndarray) and each.ndim]:
-        for index, array in zip(on_host, side.upload([results[index] for index in on_host]), strict=True):
+        for index, array in zip(on_host, ctx.upload([results[index] for index in on_host]), strict=True):
             results[index] = array
     return results
 
 
-def integers(side: Side, *metadata: Integers | None) -> list[tuple[int, ...]]:
+def integers(ctx: ExecContext, *metadata: Integers | None) -> list[tuple[int, ...]]:
     """The fields of each array's `Integers`, followed for a table by those that make it a `BlockTable`."""
     fields: list[tuple[int, ...]] = []
-    for each in placed(side, *metadata):
+    for each in placed(ctx, *metadata):
         if each is None:
             fields.append((0, 0, 0))
             continue
-        array = readable(side, each)
+        array = readable(ctx, each)
         strides = array.strides
         vector = array.ptr, strides[-1], ITEM_BYTES[array.dtype]
         fields.append(vector if len(strides) == 1 else (*vector, strides[0], array.shape[1]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..runtime import Array, Integers, Side
+from ..runtime import Array, ExecContext, Integers
 from . import inputs
 from .inputs import INTEGERS
 from .jit import loader
@@ -37,7 +37,7 @@ DEFAULT = module(Target())
 
 
 def merge_states(
-    side: Side,
+    ctx: ExecContext,
     out_a: Array,
     lse_a: Array,
     out_b: Array,
@@ -50,17 +50,17 @@ def merge_states(
     tokens, heads, width = out.shape
     if not inputs.count_rows(tokens, heads, "out_a"):
         return
-    statistics = [inputs.elements(side, each) for each in (lse_a, lse_b, lse)]
-    outputs = inputs.rows(side, out_a), inputs.rows(side, out_b), out
+    statistics = [inputs.elements(ctx, each) for each in (lse_a, lse_b, lse)]
+    outputs = inputs.rows(ctx, out_a), inputs.rows(ctx, out_b), out
     dtypes, alignment = tuple(each.dtype for each in outputs), min(each.alignment for each in outputs)
-    kernels = module(loader.target_of(side.device), width, dtypes, alignment, len(lse.shape) == 3)
-    total_fields, op_fields = inputs.integers(side, cu_q_lens, ops)
-    kernel = kernels.kernel("merge", side.device)
+    kernels = module(loader.target_of(ctx.device), width, dtypes, alignment, len(lse.shape) == 3)
+    total_fields, op_fields = inputs.integers(ctx, cu_q_lens, ops)
+    kernel = kernels.kernel("merge", ctx.device)
     arguments = _ARGUMENTS.pack(
         *(field for each in outputs for field in inputs.tensor(each)),
         *(field for each in statistics for field in (*inputs.tensor(each), each.strides[-1])),
         *total_fields, *op_fields, tokens, heads, 0 if cu_q_lens is None else cu_q_lens.shape[0] - 1,
     )  # fmt: skip
-    kernel.launch(side.stream, -(-tokens * heads * kernels.parameters["ROW_LANES"] // THREADS), arguments)
+    kernel.launch(ctx.stream, -(-tokens * heads * kernels.parameters["ROW_LANES"] // THREADS), arguments)
     if statistics[2] is not lse:
-        inputs.copy(side, statistics[2], lse)
+        inputs.copy(ctx, statistics[2], lse)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..runtime import Array, Integers, Side, toolkit
+from ..runtime import Array, ExecContext, Integers, toolkit
 from ..specs.chunks import Geometry, Rates, Round, Run, totals_of
 from ..specs.pool import Pool
 from . import attention, cache, cublas, decode, inputs, merge
@@ -15,21 +15,21 @@ from .jit import loader
 from .pool import describe
 
 # FLOP a microsecond, as measured on Hopper. The ratios are assumed to hold on other GPUs.
-_PRODUCT, _TUNED_ATTENTION, _PORTABLE_ATTENTION = 6.0e8, 6.8e8, 2.6e8
+_GEMM, _TUNED_ATTENTION, _PORTABLE_ATTENTION = 6.0e8, 6.8e8, 2.6e8
 _DECODE = {decode.HOPPER: 6.8e8, decode.PORTABLE: 2.4e8}
-_FLOAT32 = Rates(product=4.8e7, attention=5.7e6, decode=9.9e6, round_us=150, query_tile=16)
+_FLOAT32 = Rates(gemm=4.8e7, attention=5.7e6, decode=9.9e6, round_us=150, query_tile=16)
 
 
-def rates(side: Side, pool: Pool, geometry: Geometry, dtype: str) -> Rates:
+def rates(ctx: ExecContext, pool: Pool, geometry: Geometry, dtype: str) -> Rates:
     """Also refuses widths that no kernel takes."""
     attention.Widths(geometry.nope, geometry.rope, geometry.value).check("q_nope and q_rope", "w_uv")
-    target, blocks = loader.target_of(side.device), toolkit.multiprocessors(side.device)
+    target, blocks = loader.target_of(ctx.device), toolkit.multiprocessors(ctx.device)
     if dtype == "float32":
         found = _FLOAT32._replace(workers=blocks)
     elif target.hopper:
-        found = Rates(_PRODUCT, _TUNED_ATTENTION, 0, round_us=150, query_tile=128, workers=blocks)
+        found = Rates(_GEMM, _TUNED_ATTENTION, 0, round_us=150, query_tile=128, workers=blocks)
     else:
-        found = Rates(_PRODUCT, _PORTABLE_ATTENTION, 0, round_us=150, query_tile=128, workers=blocks)
+        found = Rates(_GEMM, _PORTABLE_ATTENTION, 0, round_us=150, query_tile=128, workers=blocks)
     if not decode.takes(pool):
         return found._replace(decode=0)
     return found._replace(decode=_DECODE.get(decode.choose(target, pool, dtype).name, found.decode))
@@ -37,7 +37,7 @@ def rates(side: Side, pool: Pool, geometry: Geometry, dtype: str) -> Rates:
 
 @dataclass
 class _Call:
-    side: Side
+    ctx: ExecContext
     q_nope: Array
     q_rope: Array
     w_uk: Array
@@ -49,18 +49,18 @@ class _Call:
     lse: Array
 
     def empty(self, tokens: int, width: int, dtype: str | None = None) -> Array:
-        return self.side.empty((tokens, self.out.shape[1], width), dtype or self.out.dtype)
+        return self.ctx.empty((tokens, self.out.shape[1], width), dtype or self.out.dtype)
 
     def absorbed(self, runs: Sequence[Run]) -> None:
         """Queries go into the latent space, through decode in place, and out through w_uv."""
-        side, q_nope = self.side, cublas.operand(self.side, self.q_nope)
+        ctx, q_nope = self.ctx, cublas.operand(self.ctx, self.q_nope)
         buffer = self.empty(max(run.tokens.stop - run.tokens.start for run in runs), self.pool.latent_dim)
         for run in runs:
             out, mixed = self.out[run.tokens], buffer[: run.tokens.stop - run.tokens.start]
-            cublas.product(side, q_nope[run.tokens], self.w_uk, mixed)
+            cublas.gemm(ctx, q_nope[run.tokens], self.w_uk, mixed)
             metadata = self.table[run.sequences], run.cached + run.new, totals_of(run.new), None
             decode.decode(
-                side,
+                ctx,
                 mixed,
                 self.q_rope[run.tokens],
                 self.pool,
@@ -71,19 +71,19 @@ class _Call:
                 self.lse[run.tokens],
             )
             if out.alignment == 16 and all(0 < stride < 2**31 for stride in out.strides):
-                cublas.product(side, mixed, self.w_uv, out)
+                cublas.gemm(ctx, mixed, self.w_uv, out)
             else:
-                cublas.product(side, mixed, self.w_uv, aligned := side.empty(out.shape, out.dtype))
-                inputs.copy(side, aligned, out)
+                cublas.gemm(ctx, mixed, self.w_uv, aligned := ctx.empty(out.shape, out.dtype))
+                inputs.copy(ctx, aligned, out)
 
     def expanded(self, plans: Sequence[tuple[Run, list[Round]]]) -> None:
         """Each round's result is merged into float32, and the last merge rounds it into `out`."""
-        side, pool, (_, heads, value) = self.side, self.pool, self.out.shape
+        ctx, pool, (_, heads, value) = self.ctx, self.pool, self.out.shape
         keys = max(int(each.counts.sum()) for _, rounds in plans for each in rounds)
-        rows = [side.empty((keys, 1, width), self.out.dtype) for width in (pool.latent_dim, pool.rope_dim)]
+        rows = [ctx.empty((keys, 1, width), self.out.dtype) for width in (pool.latent_dim, pool.rope_dim)]
         rows += self.empty(keys, self.q_nope.shape[2]), self.empty(keys, value)
         tokens = max((run.tokens.stop - run.tokens.start for run, rounds in plans if len(rounds) > 1), default=0)
-        merged, part_lse = self.empty(tokens, value, "float32"), side.empty((tokens, heads), "float32")
+        merged, part_lse = self.empty(tokens, value, "float32"), ctx.empty((tokens, heads), "float32")
 
         for run, rounds in plans:
             all_totals = totals_of(run.new)
@@ -91,18 +91,18 @@ class _Call:
                 span = slice(int(all_totals[each.sequences.start]), int(all_totals[each.sequences.stop]))
                 q_nope, q_rope, out, lse = (x[run.tokens][span] for x in (self.q_nope, self.q_rope, self.out, self.lse))
                 metadata = totals_of(run.new[each.sequences]), totals_of(each.counts), each.offsets, each.ops
-                cu_q, cu_kv, offsets, ops = side.upload(metadata)
+                cu_q, cu_kv, offsets, ops = ctx.upload(metadata)
                 latent, rope, k, v = (buffer[: int(each.counts.sum())] for buffer in rows)
-                cache.gather(side, pool, self.table[run.sequences][each.sequences], cu_kv, offsets, latent, rope)
-                cublas.product(side, latent, self.w_uk.transposed(), k)
-                cublas.product(side, latent, self.w_uv, v)
+                cache.gather(ctx, pool, self.table[run.sequences][each.sequences], cu_kv, offsets, latent, rope)
+                cublas.gemm(ctx, latent, self.w_uk.transposed(), k)
+                cublas.gemm(ctx, latent, self.w_uv, v)
 
                 # `out` is free until the end, so it holds each round's own result meanwhile.
                 last, its_lse = each is rounds[-1], lse if len(rounds) == 1 else part_lse[span]
-                attention.attention(side, (q_nope, q_rope), (k, rope), v, cu_q, cu_kv, self.scale, last, out, its_lse)
+                attention.attention(ctx, (q_nope, q_rope), (k, rope), v, cu_q, cu_kv, self.scale, last, out, its_lse)
                 if len(rounds) > 1:
                     merge.merge_states(
-                        side, merged[span], lse, out, its_lse, cu_q, ops, out if last else merged[span], lse
+                        ctx, merged[span], lse, out, its_lse, cu_q, ops, out if last else merged[span], lse
                     )
 
 
@@ -123,7 +123,7 @@ def _build_kernels(device: int, pool: Pool, widths: attention.Widths, out: Array
 
 
 def prefill(
-    side: Side,
+    ctx: ExecContext,
     q_nope: Array,
     q_rope: Array,
     w_uk: Array,
@@ -138,16 +138,16 @@ def prefill(
 ) -> None:
     inputs.count_rows(lse.shape[0], lse.shape[1], "q_nope")
     widths = attention.Widths(q_nope.shape[2], pool.rope_dim, out.shape[2])
-    _build_kernels(side.device, pool, widths, out, scale > attention.LEAST_SCALE)
+    _build_kernels(ctx.device, pool, widths, out, scale > attention.LEAST_SCALE)
     if runs:
-        queries = [inputs.rows(side, each, forward=True) for each in (q_nope, q_rope)]
-        table = inputs.readable(side, side.upload([table])[0] if isinstance(table, np.ndarray) else table)
-        weights = cublas.weights(side, w_uk), cublas.weights(side, w_uv)
-        call = _Call(side, queries[0], queries[1], *weights, pool, table, scale, out, lse)
+        queries = [inputs.rows(ctx, each, forward=True) for each in (q_nope, q_rope)]
+        table = inputs.readable(ctx, ctx.upload([table])[0] if isinstance(table, np.ndarray) else table)
+        weights = cublas.weights(ctx, w_uk), cublas.weights(ctx, w_uv)
+        call = _Call(ctx, queries[0], queries[1], *weights, pool, table, scale, out, lse)
         if absorbed := [run for run in runs if run.absorbed]:
             call.absorbed(absorbed)
         if expanded := [(run, run.rounds(budget)) for run in runs if not run.absorbed]:
             call.expanded(expanded)
     if (end := runs[-1].tokens.stop if runs else 0) < out.shape[0]:  # a merge of no sequence leaves padding empty
         state = out[end:], lse[end:]
-        merge.merge_states(side, *state, *state, np.zeros(1, np.int64), None, *state)
+        merge.merge_states(ctx, *state, *state, np.zeros(1, np.int64), None, *state)

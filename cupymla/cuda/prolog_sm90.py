@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..runtime import ITEM_BYTES, Array, Side, toolkit
+from ..runtime import ITEM_BYTES, Array, ExecContext, toolkit
 from ..specs.projections import Projection, Results, Tokens, Weights
 from . import inputs
 from .jit import loader
@@ -113,7 +113,7 @@ def _steps(matrix: Array) -> int:
     return -(-matrix.shape[1] * ITEM_BYTES[matrix.dtype] // 128)
 
 
-class Products:
+class Gemms:
     """The kernels and tensor maps of one set of weights."""
 
     def __init__(self, device: int, target: Target, shape: Shape, weights: Weights) -> None:
@@ -134,7 +134,7 @@ class Products:
         }
         self._up_maps = box_map(weights.uq.matrix, shape.nope + shape.rope) + box_map(weights.w_uk, shape.nope, 1)
 
-    def down(self, side: Side, rows: Array, projections: Sequence[Projection]) -> list[Array]:
+    def down(self, ctx: ExecContext, rows: Array, projections: Sequence[Projection]) -> list[Array]:
         """The sums of one or two products, each as [splits, tokens, columns]."""
         tokens, steps, widths = rows.shape[0], _steps(rows), [each.matrix.shape[0] for each in projections]
         tile = _tile_for(DOWN_TILES, tokens)
@@ -142,17 +142,17 @@ class Products:
         token_tiles, column_tiles = tile.counts(tokens, sum(counts))
         splits = max(min(clusters // (token_tiles * column_tiles), steps // 4), 1)
         shape = splits, tokens, (sum(counts) + 1) * tile.columns  # a cluster's last tile may be an empty one
-        sums = side.empty(shape, "int32" if rows.dtype == "int8" else "float32")
+        sums = ctx.empty(shape, "int32" if rows.dtype == "int8" else "float32")
 
         first, second = (self._down_maps[each, tile] for each in (projections[0], projections[-1]))
         maps = Block(tile.token_map(rows) + first + second)
         tiling = token_tiles, column_tiles, tokens, 1, steps, splits
         arguments = _DOWN.pack(maps.address, *inputs.tensor(sums), *tiling, counts[0])
         blocks = min(token_tiles * column_tiles * splits, clusters) * tile.cluster
-        self._down[rows.dtype, tile].launch(side.stream, blocks, arguments)
+        self._down[rows.dtype, tile].launch(ctx.stream, blocks, arguments)
         return [sums.narrowed(2, index * counts[0] * tile.columns, width) for index, width in enumerate(widths)]
 
-    def up(self, side: Side, tokens: Tokens, weights: Weights, results: Results) -> None:
+    def up(self, ctx: ExecContext, tokens: Tokens, weights: Weights, results: Results) -> None:
         count, steps = results.c.shape[0], _steps(results.c)
         tile = _tile_for(UP_TILES, count)
         token_tiles, head_tiles = tile.counts(count, weights.heads)
@@ -164,4 +164,4 @@ class Products:
             *tiling, weights.heads, -(-weights.latent // _CHUNK) if results.absorbed else 0,
         )  # fmt: skip
         blocks = min(token_tiles * head_tiles, self._multiprocessors // tile.cluster) * tile.cluster
-        self._up[tile].launch(side.stream, blocks, arguments)
+        self._up[tile].launch(ctx.stream, blocks, arguments)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..runtime import Array, Side
+from ..runtime import Array, ExecContext
 from . import inputs
 from .jit import loader
 from .jit.loader import Module, Target
@@ -17,8 +17,8 @@ def module(target: Target, dtype: str = "bfloat16", width: int = 7168) -> Module
 DEFAULT = module(Target())
 
 
-def quantise_rows(side: Side, rows: Array, values: Array, scales: Array) -> None:
+def quantise_rows(ctx: ExecContext, rows: Array, values: Array, scales: Array) -> None:
     """`values` and `scales` are dense."""
-    rows = inputs.rows(side, rows)
-    kernel = module(loader.target_of(side.device), rows.dtype, rows.shape[1]).kernel("quantise_rows", side.device)
-    kernel.launch(side.stream, rows.shape[0], _ARGUMENTS.pack(*inputs.matrix(rows), *inputs.matrix(values), scales.ptr))
+    rows = inputs.rows(ctx, rows)
+    kernel = module(loader.target_of(ctx.device), rows.dtype, rows.shape[1]).kernel("quantise_rows", ctx.device)
+    kernel.launch(ctx.stream, rows.shape[0], _ARGUMENTS.pack(*inputs.matrix(rows), *inputs.matrix(values), scales.ptr))

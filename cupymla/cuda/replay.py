@@ -4,7 +4,7 @@ The chain is recorded on buffers that never move, so a replay needs to know noth
 replay.cu copies the caller's arrays in, and the results out. A CUDA graph would do the same, but capturing one behind
 the caller's back makes another thread's device synchronisation fail.
 
-A chain must be fit for a graph, and do all its work through `Kernel.launch` and `cublas.product`: a copy from the host
+A chain must be fit for a graph, and do all its work through `Kernel.launch` and `cublas.gemm`: a copy from the host
 or a `Side.zeros` is not noted.
 """
 
@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ..runtime import HOST, ITEM_BYTES, Array, Side
+from ..runtime import HOST, ITEM_BYTES, Array, ExecContext
 from ..runtime.array import dense_strides
 from ..runtime.context import this_thread
 from ..runtime.libraries import Library
@@ -32,7 +32,7 @@ _SPAN = struct.Struct("q4i")
 _ARGUMENTS = loader.Arguments(f"{2 * ARRAYS}q{ARRAYS * _SPAN.size}s")
 
 Arrays = Sequence[Array | None]
-Chain = Callable[[Side, Arrays], Arrays]
+Chain = Callable[[ExecContext, Arrays], Arrays]
 """From inputs to dense results, all of one or two axes. What it makes, it makes through the side."""
 
 
@@ -94,8 +94,8 @@ class _Buffers(Library):
 
     foreign = False
 
-    def __init__(self, side: Side, arena: _Arena) -> None:
-        self._library, self._stream, self._chunks = side.library, side.stream, arena.chunks
+    def __init__(self, ctx: ExecContext, arena: _Arena) -> None:
+        self._library, self._stream, self._chunks = ctx.library, ctx.stream, arena.chunks
         self._used = [0] * len(arena.chunks)
         self.workspaces: list[Any] = []
         self.overflowed = False
@@ -130,37 +130,37 @@ class _Buffers(Library):
 class Recording:
     """Making one runs the chain, whose results `collect` then fetches."""
 
-    def __init__(self, side: Side, inputs: Arrays, chain: Chain) -> None:
-        place = side.device, side.stream
+    def __init__(self, ctx: ExecContext, inputs: Arrays, chain: Chain) -> None:
+        place = ctx.device, ctx.stream
         self._arena = arena = _arenas.setdefault((threading.get_ident(), *place), _Arena())
-        self._buffers = buffers = _Buffers(side, arena)
+        self._buffers = buffers = _Buffers(ctx, arena)
         usual = this_thread.workspace
         if usual[:2] == place and usual[2] > arena.workspace[2]:
             arena.workspace = usual
         buffers.workspaces.append(arena.workspace)
-        with Side.on(side.device, buffers) as inner:
+        with ExecContext.on(ctx.device, buffers) as inner:
             fixed = [array and inner.empty(array.shape, array.dtype) for array in inputs]
-            self._copy_in, self._inputs = _Copy(side.device, inputs), _addresses(fixed)
-            self._copy_in(side.stream, _addresses(inputs), self._inputs)
+            self._copy_in, self._inputs = _Copy(ctx.device, inputs), _addresses(fixed)
+            self._copy_in(ctx.stream, _addresses(inputs), self._inputs)
             self._launches: list[Callable[[], object]] = []
             this_thread.workspace, loader.tape.launches = arena.workspace, self._launches
             try:
                 self._results = chain(inner, fixed)
             finally:
                 arena.workspace, this_thread.workspace, loader.tape.launches = this_thread.workspace, usual, None
-        self._copy_out, self._outputs = _Copy(side.device, self._results), _addresses(self._results)
+        self._copy_out, self._outputs = _Copy(ctx.device, self._results), _addresses(self._results)
         self.lasts = not buffers.overflowed
 
-    def replay(self, side: Side, addresses: Sequence[int]) -> list[Any]:
-        self._copy_in(side.stream, addresses, self._inputs)
+    def replay(self, ctx: ExecContext, addresses: Sequence[int]) -> list[Any]:
+        self._copy_in(ctx.stream, addresses, self._inputs)
         for launch in self._launches:
             launch()
-        return self.collect(side)
+        return self.collect(ctx)
 
-    def collect(self, side: Side) -> list[Any]:
-        made = [array and side.empty(array.shape, array.dtype) for array in self._results]
-        self._copy_out(side.stream, self._outputs, _addresses(made))
-        return [array and side.result(array) for array in made]
+    def collect(self, ctx: ExecContext) -> list[Any]:
+        made = [array and ctx.empty(array.shape, array.dtype) for array in self._results]
+        self._copy_out(ctx.stream, self._outputs, _addresses(made))
+        return [array and ctx.result(array) for array in made]
 
 
 class Recordings:
@@ -173,23 +173,23 @@ class Recordings:
         self._by_key: dict[Hashable, Recording | bool] = {}
         """True: to be recorded. False: cannot be."""
 
-    def replay(self, side: Side, key: Hashable, addresses: Sequence[int]) -> list[Any] | None:
-        found = self._by_key.get((key, side.stream, threading.get_ident()))
-        if not isinstance(found, Recording) or side.capturing:
+    def replay(self, ctx: ExecContext, key: Hashable, addresses: Sequence[int]) -> list[Any] | None:
+        found = self._by_key.get((key, ctx.stream, threading.get_ident()))
+        if not isinstance(found, Recording) or ctx.capturing:
             return None
-        with side:
-            return found.replay(side, addresses)
+        with ctx:
+            return found.replay(ctx, addresses)
 
-    def record(self, side: Side, key: Hashable, inputs: Arrays, chain: Chain) -> list[Any] | None:
+    def record(self, ctx: ExecContext, key: Hashable, inputs: Arrays, chain: Chain) -> list[Any] | None:
         """The chain's results; or None if it was not run."""
-        key = key, side.stream, threading.get_ident()
+        key = key, ctx.stream, threading.get_ident()
         if key not in self._by_key:
             for oldest in list(self._by_key)[: 1 - _MOST_LAYOUTS]:
                 self._by_key.pop(oldest, None)
             self._by_key[key] = loader.can_record() and all(_span(array) for array in inputs if array)
             return None
-        if not self._by_key.get(key) or side.capturing:
+        if not self._by_key.get(key) or ctx.capturing:
             return None
-        recording = Recording(side, inputs, chain)
+        recording = Recording(ctx, inputs, chain)
         self._by_key[key] = recording.lasts and recording
-        return recording.collect(side)
+        return recording.collect(ctx)

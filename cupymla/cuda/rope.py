@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..runtime import Integers, Side
+from ..runtime import ExecContext, Integers
 from ..specs.projections import Rotary, Tokens
 from . import inputs
 from .inputs import INTEGERS
@@ -21,14 +21,14 @@ DEFAULT = module(Target())
 
 
 def fill(
-    side: Side, rotary: Rotary, positions: Integers, seq_lens: Integers, cu_q_lens: Integers, tokens: Tokens
+    ctx: ExecContext, rotary: Rotary, positions: Integers, seq_lens: Integers, cu_q_lens: Integers, tokens: Tokens
 ) -> None:
     count, (kinds, pairs) = positions.shape[0], rotary.frequencies.shape
     if count * pairs:
-        kernel = module(loader.target_of(side.device), tokens.cos.dtype).kernel("rotary", side.device)
+        kernel = module(loader.target_of(ctx.device), tokens.cos.dtype).kernel("rope_angles", ctx.device)
         arguments = _ARGUMENTS.pack(
-            *(field for fields in inputs.integers(side, positions, seq_lens, cu_q_lens) for field in fields),
+            *(field for fields in inputs.integers(ctx, positions, seq_lens, cu_q_lens) for field in fields),
             *map(inputs.address, (rotary.frequencies, tokens.cos, tokens.sin, tokens.factors)),
             count, pairs, seq_lens.shape[0], rotary.original, rotary.amplitude, rotary.growth, kinds > 1,
         )  # fmt: skip
-        kernel.launch(side.stream, -(-count * pairs // THREADS), arguments)
+        kernel.launch(ctx.stream, -(-count * pairs // THREADS), arguments)

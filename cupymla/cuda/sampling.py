@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..runtime import ITEM_BYTES, Array, Side
+from ..runtime import ITEM_BYTES, Array, ExecContext
 from ..specs.formats import FLOATS
 from ..specs.requests import Drafts, Requests, Setting, Verdict
 from . import clusters, inputs
@@ -32,54 +32,54 @@ def accept_module(target: Target, dtype: str = "float32", draft_dtype: str = "fl
 DEFAULT = module(Target()), accept_module(Target())
 
 
-def _reals(side: Side, values: Setting | None) -> tuple[float, ...]:
+def _reals(ctx: ExecContext, values: Setting | None) -> tuple[float, ...]:
     if not isinstance(values, Array):
         return 0, 0, 0, 0, 0.0 if values is None else values.item()
     known = values.dtype in _REAL_TYPES
-    values = inputs.elements(side, values) if known else inputs.as_int64(side, values)
+    values = inputs.elements(ctx, values) if known else inputs.as_int64(ctx, values)
     return values.ptr, values.strides[0], values.strides[-1], _REAL_TYPES.index(values.dtype), 0.0
 
 
-def _whole(side: Side, values: Setting | None) -> tuple[int, ...]:
-    return (0, 0, 0, values.item()) if isinstance(values, np.ndarray) else (*inputs.integers(side, values)[0], 0)
+def _whole(ctx: ExecContext, values: Setting | None) -> tuple[int, ...]:
+    return (0, 0, 0, values.item()) if isinstance(values, np.ndarray) else (*inputs.integers(ctx, values)[0], 0)
 
 
-def _fields(side: Side, requests: Requests) -> list[float]:
+def _fields(ctx: ExecContext, requests: Requests) -> list[float]:
     _, rows_each, vocabulary = requests.logits.shape
     if vocabulary > LARGEST_VOCABULARY:
         raise ValueError(f"logits: expected a vocabulary of at most 2**23 on a GPU, got {vocabulary}")
     reals = requests.temperature, requests.top_p, requests.min_p, requests.uniforms
-    placed = inputs.placed(side, *reals, requests.top_k, requests.greedy, requests.seeds, requests.offsets)
-    settings = [*(_reals(side, each) for each in placed[:4]), *(_whole(side, each) for each in placed[4:])]
+    placed = inputs.placed(ctx, *reals, requests.top_k, requests.greedy, requests.seeds, requests.offsets)
+    settings = [*(_reals(ctx, each) for each in placed[:4]), *(_whole(ctx, each) for each in placed[4:])]
     fields = [field for each in settings for field in each]
-    return [*inputs.tensor(clusters.rows(side, requests.logits)), *fields, rows_each, vocabulary, requests.fresh]
+    return [*inputs.tensor(clusters.rows(ctx, requests.logits)), *fields, rows_each, vocabulary, requests.fresh]
 
 
-def _each_row(side: Side, name: str, requests: Requests, *outputs: Array | None) -> None:
+def _each_row(ctx: ExecContext, name: str, requests: Requests, *outputs: Array | None) -> None:
     logits = requests.logits
     if count := logits.shape[0] * logits.shape[1]:
-        arguments = _SAMPLING.pack(*_fields(side, requests), *map(inputs.address, outputs))
-        kernels = module(loader.target_of(side.device), logits.dtype)
-        clusters.launch(side, kernels, name, count, logits.shape[2] * ITEM_BYTES[logits.dtype], arguments)
+        arguments = _SAMPLING.pack(*_fields(ctx, requests), *map(inputs.address, outputs))
+        kernels = module(loader.target_of(ctx.device), logits.dtype)
+        clusters.launch(ctx, kernels, name, count, logits.shape[2] * ITEM_BYTES[logits.dtype], arguments)
 
 
-def softmax(side: Side, requests: Requests, out: Array) -> None:
-    _each_row(side, "softmax", requests, out, None, None)
+def softmax(ctx: ExecContext, requests: Requests, out: Array) -> None:
+    _each_row(ctx, "softmax", requests, out, None, None)
 
 
-def sample(side: Side, requests: Requests, tokens: Array, logprobs: Array | None) -> None:
-    _each_row(side, "sample", requests, None, tokens, logprobs)
+def sample(ctx: ExecContext, requests: Requests, tokens: Array, logprobs: Array | None) -> None:
+    _each_row(ctx, "sample", requests, None, tokens, logprobs)
 
 
-def accept(side: Side, requests: Requests, drafts: Drafts, verdict: Verdict) -> None:
+def accept(ctx: ExecContext, requests: Requests, drafts: Drafts, verdict: Verdict) -> None:
     logits, drafted = requests.logits, drafts.probabilities
     if not logits.shape[0]:
         return
-    fields = [*_fields(side, requests), *(inputs.tensor(clusters.rows(side, drafted)) if drafted else (0, 0, 0))]
-    for table in inputs.integers(side, drafts.candidates, drafts.parents):
+    fields = [*_fields(ctx, requests), *(inputs.tensor(clusters.rows(ctx, drafted)) if drafted else (0, 0, 0))]
+    for table in inputs.integers(ctx, drafts.candidates, drafts.parents):
         fields += (*table, 0, 0)[:5]
-    for lengths in inputs.placed(side, drafts.verify_lens, drafts.prefix_lens):
-        fields += _whole(side, lengths)
+    for lengths in inputs.placed(ctx, drafts.verify_lens, drafts.prefix_lens):
+        fields += _whole(ctx, lengths)
     correct, bonus, trimmed, commit_lens, seq_lens, path, logprobs = map(inputs.address, verdict)
     row_bytes = logits.shape[2] * ITEM_BYTES[logits.dtype]
     reads_ahead = drafts.parents is None and logits.shape[0] * row_bytes <= 8 << 20
@@ -87,5 +87,5 @@ def accept(side: Side, requests: Requests, drafts: Drafts, verdict: Verdict) -> 
         *fields, correct, trimmed, commit_lens, path, bonus, logprobs, seq_lens,
         ITEM_BYTES[verdict.seq_lens.dtype] if verdict.seq_lens else 0, reads_ahead,
     )  # fmt: skip
-    kernels = accept_module(loader.target_of(side.device), logits.dtype, drafted.dtype if drafted else "float32")
-    clusters.launch(side, kernels, "accept", logits.shape[0], row_bytes, arguments)
+    kernels = accept_module(loader.target_of(ctx.device), logits.dtype, drafted.dtype if drafted else "float32")
+    clusters.launch(ctx, kernels, "accept", logits.shape[0], row_bytes, arguments)

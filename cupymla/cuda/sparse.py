@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..runtime import ITEM_BYTES, Array, Integers, Side, toolkit
+from ..runtime import ITEM_BYTES, Array, ExecContext, Integers, toolkit
 from ..specs import checks
 from ..specs.pool import Pool
 from . import clusters, inputs
@@ -40,17 +40,17 @@ def scores_module(target: Target, row: RowType, dtype: str = "bfloat16", heads: 
 DEFAULT = top_k_module(Target()), scores_module(Target(), RowType(128, 0))
 
 
-def _top_k(side: Side, scores: Array, lens: Sequence[int], out: Array, paging: Sequence[int] = (0,) * 8) -> None:
-    (count, width), kernels = scores.shape, top_k_module(loader.target_of(side.device), scores.dtype)
-    arguments = _TOP_K.pack(*inputs.matrix(scores), *lens, out.ptr, *paging, width, out.shape[1])
-    clusters.launch(side, kernels, "top_k", count, width * ITEM_BYTES[scores.dtype], arguments)
+def _top_k(ctx: ExecContext, scores: Array, lens: Sequence[int], out: Array, pages: Sequence[int] = (0,) * 8) -> None:
+    (count, width), kernels = scores.shape, top_k_module(loader.target_of(ctx.device), scores.dtype)
+    arguments = _TOP_K.pack(*inputs.matrix(scores), *lens, out.ptr, *pages, width, out.shape[1])
+    clusters.launch(ctx, kernels, "top_k", count, width * ITEM_BYTES[scores.dtype], arguments)
 
 
-def select_top_k(side: Side, scores: Array, lens: Integers | None, out: Array) -> None:
+def select_top_k(ctx: ExecContext, scores: Array, lens: Integers | None, out: Array) -> None:
     if max(scores.shape[1], out.shape[1]) > checks.LONGEST:
         raise ValueError(f"scores and k: expected at most 2**30 on a GPU, got {scores.shape[1]} and {out.shape[1]}")
     if 0 not in out.shape:
-        _top_k(side, clusters.rows(side, scores), inputs.integers(side, lens)[0], out)
+        _top_k(ctx, clusters.rows(ctx, scores), inputs.integers(ctx, lens)[0], out)
 
 
 def check_keys(pool: Pool, dtype: str, heads: int) -> None:
@@ -64,7 +64,7 @@ def check_keys(pool: Pool, dtype: str, heads: int) -> None:
 
 
 def select_slots(
-    side: Side,
+    ctx: ExecContext,
     q: Array,
     weights: Array,
     pool: Pool,
@@ -80,20 +80,20 @@ def select_slots(
     if not inputs.count_rows(tokens, 1, "q") * out.shape[1]:
         return
     (row, pool_struct), pitch = describe(pool), max(-(-longest // 4) * 4, 4)
-    kernels = scores_module(loader.target_of(side.device), row, q.dtype, heads)
-    kernel, queries = kernels.kernel("index_scores", side.device), kernels.parameters["QUERIES"]
+    kernels = scores_module(loader.target_of(ctx.device), row, q.dtype, heads)
+    kernel, queries = kernels.kernel("index_scores", ctx.device), kernels.parameters["QUERIES"]
     step = min(max(SCORE_BYTES // (4 * pitch), 1), tokens)
-    scores, lens, sequences = side.empty((step, pitch), "float32"), *(side.empty((step,), "int32") for _ in range(2))
-    given = [*inputs.tensor(inputs.rows(side, q)), *inputs.matrix(clusters.rows(side, weights))]
-    metadata = inputs.integers(side, table, seq_lens, cu_q_lens, tree_mask)
+    scores, lens, sequences = ctx.empty((step, pitch), "float32"), *(ctx.empty((step,), "int32") for _ in range(2))
+    given = [*inputs.tensor(inputs.rows(ctx, q)), *inputs.matrix(clusters.rows(ctx, weights))]
+    metadata = inputs.integers(ctx, table, seq_lens, cu_q_lens, tree_mask)
     given += [*(field for fields in metadata for field in fields), scores.ptr, lens.ptr, sequences.ptr]
 
     for first in range(0, tokens, step):
         end = min(first + step, tokens)
         runs = -(-(end - first) // queries)
         # Spans are as long as leaves each multiprocessor several blocks, since each block loads its queries anew.
-        span = THREADS * min(max(runs * pitch // (THREADS * 8 * toolkit.multiprocessors(side.device)), 1), 16)
+        span = THREADS * min(max(runs * pitch // (THREADS * 8 * toolkit.multiprocessors(ctx.device)), 1), 16)
         sizes = first, end, batch, max(tokens // max(batch, 1), 1), longest, pitch, span
-        kernel.launch(side.stream, runs * -(-pitch // span), _SCORES.pack(pool_struct.address, *given, *sizes))
-        paging = *metadata[0], sequences.ptr, pool.num_pages, pool.page_size
-        _top_k(side, scores[: end - first], inputs.integers(side, lens)[0], out[first:end], paging)
+        kernel.launch(ctx.stream, runs * -(-pitch // span), _SCORES.pack(pool_struct.address, *given, *sizes))
+        pages = *metadata[0], sequences.ptr, pool.num_pages, pool.page_size
+        _top_k(ctx, scores[: end - first], inputs.integers(ctx, lens)[0], out[first:end], pages)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..models.geometry import geometry_of
 from ..models.layer import MLALayer, read_layer
-from ..runtime import Side
+from ..runtime import ExecContext
 from .groups import place_in, require_tensor
 
 _HEAD_AXES = {"q_proj.weight": 0, "q_b_proj.weight": 0, "kv_b_proj.weight": 0, "o_proj.weight": 1}
@@ -42,8 +42,8 @@ class ShardedLayer(MLALayer):
         heads = range(*(each * (total // ranks) + min(each, total % ranks) for each in (rank, rank + 1)))
         config = copy.copy(config)
         config.values = config.values | {"num_attention_heads": len(heads)}
-        with Side.on(number) as side:
-            tensors = {name: side.adopt(each) for name, each in _share(whole, heads, total).items()}
+        with ExecContext.on(number) as ctx:
+            tensors = {name: ctx.adopt(each) for name, each in _share(whole, heads, total).items()}
             made = cls(config, tensors, int8, k_scale)
         made.heads, made.group = heads, group
         return made

@@ -47,8 +47,8 @@ class SpreadCache:
     def local_slots(self, slots: Any) -> torch.Tensor:
         """The slots in `local`, as for `prolog`: -1 for padding, and for what another rank holds."""
         checked = runtime.integers(slots, "slots")
-        with runtime.Side({"cache": pool_of(self.local).latent, "slots": checked}, shared=True) as side:
-            checks.slots(side, checked, self.local.num_pages * self.page_size)
+        with runtime.ExecContext({"cache": pool_of(self.local).latent, "slots": checked}, shared=True) as ctx:
+            checks.slots(ctx, checked, self.local.num_pages * self.page_size)
         wide = as_tensor(checked, slots)
         return torch.where((wide >= 0) & (self.rank_of(wide) == self.rank), self.held(wide), -1)
 

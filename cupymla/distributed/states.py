@@ -13,9 +13,9 @@ import cupymla
 
 from .. import runtime
 from ..kvcache.cache import pool_of
-from ..runtime import Side
+from ..runtime import ExecContext
 from ..specs import checks
-from ..specs.metadata import Paging
+from ..specs.metadata import AttentionMetadata
 from ..specs.trees import LARGEST_TREE
 from .groups import as_tensor, place_in, require_tensor
 from .pages import SpreadCache, spread
@@ -29,7 +29,7 @@ def merge_ranks(out: Tensor, lse: Tensor, group: Any = None) -> tuple[Tensor, Te
     require_tensor(out, "out")
     require_tensor(lse, "lse")
     values = checks.floats(out, "out", ("tokens", "heads", "width"))
-    Side({"out": values, "lse": checks.floats(lse, "lse", values.shape[:2], "float32")})  # both on one device
+    ExecContext({"out": values, "lse": checks.floats(lse, "lse", values.shape[:2], "float32")})  # both on one device
     out, lse = out.detach(), lse.detach()
     everyone = lse.new_empty((place_in(group)[1], *lse.shape))
     dist.all_gather(list(everyone), lse.contiguous(), group)
@@ -47,11 +47,11 @@ def decode(
     require_tensor(q_latent, "q_latent")
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", spread(cache).local.latent_dim))
     sources = block_table, seq_lens, cu_q_lens, tree_mask
-    checked = Paging.read(*sources)
-    with Side({"q_latent": q, "cache": pool_of(cache.local).latent, **checked._asdict()}) as side:
+    checked = AttentionMetadata.read(*sources)
+    with ExecContext({"q_latent": q, "cache": pool_of(cache.local).latent, **checked._asdict()}) as ctx:
         # On whole sequences, so that all ranks raise or none does.
         wide: Any = SimpleNamespace(page_size=cache.page_size, num_pages=cache.local.num_pages)
-        checked.check(side, wide, q.shape[0], "q_latent")
+        checked.check(ctx, wide, q.shape[0], "q_latent")
 
     device = q_latent.device if any(isinstance(each, runtime.Array) for each in checked) else "cpu"
     table, lens, totals, masks = (

@@ -61,8 +61,8 @@ class Attention:
         if x.dtype != binding.dtype and torch.is_autocast_enabled(x.device.type):
             x = x.to(binding.dtype)
         positions = position_ids if binding.query_grows else None
-        rotation = position_embeddings if config.rotates else None
-        cache, step, angles = cupymla_batch.for_layer(self.index, binding.dtype, rotation, positions)
+        cos_sin = position_embeddings if config.rotates else None
+        cache, step, angles = cupymla_batch.for_layer(self.index, binding.dtype, cos_sin, positions)
         selection = prev_topk_indices if layer.needs_selection else None
         binding.refill()
         out, selection = layer._call(x, cache, step, selection, self.hands_on_selection, angles)

@@ -66,16 +66,22 @@ class Batch:
         return tokens.view(*self._shape, tokens.shape[1])
 
     def for_layer(
-        self, index: int, dtype: torch.dtype, rotation: Any, positions: torch.Tensor | None
+        self, index: int, dtype: torch.dtype, position_embeddings: Any, positions: torch.Tensor | None
     ) -> tuple[PagedCache, Step, Sequence[Any]]:
-        """A layer's cache, the step, and cos and sin from the model's own `rotation`, if it has one."""
+        """A layer's cache, the step, and cos and sin from the model's own RoPE, if it has one."""
         device = self._store.kinds[index].device
         if (device, dtype) not in self._prepared:
             step = self._steps[device]
             if positions is not None:
                 step = replace(step, positions=self.pack(positions.to(device, torch.int64)))
-            if isinstance(rotation, torch.Tensor):  # one complex number for each pair
-                rotation = [torch.cat([part, part], -1) for part in (rotation.real, rotation.imag)]
-            angles = [self.pack(each.to(device, dtype)) for each in rotation] if rotation else (None, None)
+            if isinstance(position_embeddings, torch.Tensor):  # one complex number for each pair
+                position_embeddings = [
+                    torch.cat([part, part], -1) for part in (position_embeddings.real, position_embeddings.imag)
+                ]
+            angles = (
+                [self.pack(each.to(device, dtype)) for each in position_embeddings]
+                if position_embeddings
+                else (None, None)
+            )
             self._prepared[device, dtype] = step, angles
         return self._store.pages[device].caches[index], *self._prepared[device, dtype]

@@ -10,7 +10,7 @@ import numpy as np
 from .. import runtime
 from ..cuda import cache as cuda
 from ..reference import cache as reference
-from ..runtime import Array, Integers, Side
+from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
 from ..specs import pool as pools
 from ..specs.formats import format_named
@@ -139,26 +139,26 @@ class PagedCache:
         checks.shape(slots, "slots", latent.shape[:1])
         for part in pool.parts:
             checks.writable(part, "cache")
-        with Side({"latent": latent, "rope": rope, "slots": slots, "cache": pool.latent}) as side:
-            checks.slots(side, slots, pool.num_pages * pool.page_size)
-            if side.on_host:
+        with ExecContext({"latent": latent, "rope": rope, "slots": slots, "cache": pool.latent}) as ctx:
+            checks.slots(ctx, slots, pool.num_pages * pool.page_size)
+            if ctx.on_host:
                 reference.write(pool, latent.numpy(), rope.numpy(), slots)
             else:
-                cuda.write(side, pool, latent, rope, slots)
+                cuda.write(ctx, pool, latent, rope, slots)
 
     def read(self, slots: Any, *, dtype: Any = None) -> tuple[Any, Any]:
         """The dequantised (latent, rope) of `slots [T]`. A negative slot gives zeros."""
         pool = self._pool
         slots = runtime.integers(slots, "slots")
         dtype = self._read_dtype(dtype)
-        with Side({"cache": pool.latent, "slots": slots}, shared=True) as side:
-            checks.slots(side, slots, pool.num_pages * pool.page_size)
-            latent, rope = self._empty_rows(side, slots.shape[0], dtype)
-            if side.on_host:
+        with ExecContext({"cache": pool.latent, "slots": slots}, shared=True) as ctx:
+            checks.slots(ctx, slots, pool.num_pages * pool.page_size)
+            latent, rope = self._empty_rows(ctx, slots.shape[0], dtype)
+            if ctx.on_host:
                 reference.read(pool, slots, latent.numpy(), rope.numpy())
             else:
-                cuda.read(side, pool, slots, latent, rope)
-            return side.result(latent), side.result(rope)
+                cuda.read(ctx, pool, slots, latent, rope)
+            return ctx.result(latent), ctx.result(rope)
 
     def gather(
         self, block_table: Any, cu_lens: Any, offsets: Any, *, dtype: Any = None, out: tuple[Any, Any] | None = None
@@ -178,27 +178,27 @@ class PagedCache:
         arguments = {**given, "cache": pool.latent, "block_table": table, "cu_lens": cu_lens, "offsets": offsets}
         for name, each in given.items():
             checks.apart(name, each, {**arguments, **pool.named, name: None})
-        with Side(arguments, shared=out is None) as side:
+        with ExecContext(arguments, shared=out is None) as ctx:
             if out is None:
-                totals = side.download(cu_lens, "cu_lens")
+                totals = ctx.download(cu_lens, "cu_lens")
                 self._check_gather(
-                    side, table, totals, offsets, table.shape[0] * checks.table_capacity(table, pool.page_size)
+                    ctx, table, totals, offsets, table.shape[0] * checks.table_capacity(table, pool.page_size)
                 )
-                latent, rope = self._empty_rows(side, int(totals[-1]), dtype)
+                latent, rope = self._empty_rows(ctx, int(totals[-1]), dtype)
             else:
                 latent, rope = given.values()
-                self._check_gather(side, table, checks.known(side, cu_lens, "cu_lens"), offsets, latent.shape[0])
-            if side.on_host:
+                self._check_gather(ctx, table, checks.known(ctx, cu_lens, "cu_lens"), offsets, latent.shape[0])
+            if ctx.on_host:
                 reference.gather(pool, table, cu_lens, offsets, latent.numpy(), rope.numpy())
             else:
-                cuda.gather(side, pool, table, cu_lens, offsets, latent, rope)
-            return (side.result(latent), side.result(rope)) if out is None else (out[0], out[1])
+                cuda.gather(ctx, pool, table, cu_lens, offsets, latent, rope)
+            return (ctx.result(latent), ctx.result(rope)) if out is None else (out[0], out[1])
 
     def _read_dtype(self, dtype: object) -> str:
         return self.dtype if dtype is None else checks.float_dtype(dtype, "dtype")
 
-    def _empty_rows(self, side: Side, rows: int, dtype: str) -> tuple[Array, Array]:
-        return side.empty((rows, self.latent_dim), dtype), side.empty((rows, self.rope_dim), dtype)
+    def _empty_rows(self, ctx: ExecContext, rows: int, dtype: str) -> tuple[Array, Array]:
+        return ctx.empty((rows, self.latent_dim), dtype), ctx.empty((rows, self.rope_dim), dtype)
 
     def _output_rows(self, out: Any, dtype: object) -> dict[str, Array]:
         if not isinstance(out, tuple | list) or len(out) != 2:
@@ -210,18 +210,18 @@ class PagedCache:
         return {"out[0]": checks.writable(latent, "out[0]"), "out[1]": checks.writable(rope, "out[1]")}
 
     def _check_gather(
-        self, side: Side, table: Integers, totals: np.ndarray | None, offsets: Integers, room: int
+        self, ctx: ExecContext, table: Integers, totals: np.ndarray | None, offsets: Integers, room: int
     ) -> None:
         if totals is None:
             return
         counts, capacity = checks.totals(totals, "cu_lens", room), checks.table_capacity(table, self.page_size)
-        starts = checks.known(side, offsets, "offsets")
+        starts = checks.known(ctx, offsets, "offsets")
         if starts is None:
             return
         starts = np.where(counts > 0, starts, 0)
         checks.within(starts, "offsets", 0, capacity, "what a row of block_table holds")
         checks.within(starts + counts, "offsets plus lengths", 0, capacity, "what a row of block_table holds")
-        if (entries := checks.known(side, table, "block_table")) is not None:
+        if (entries := checks.known(ctx, table, "block_table")) is not None:
             checks.pages(entries, starts, starts + counts, self.page_size, self.num_pages)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from .. import runtime
-from ..runtime import Side
+from ..runtime import ExecContext
 from ..specs import checks, trees
 from ..specs.trees import Tree
 from . import mirror
@@ -106,10 +106,10 @@ class BlockManager:
         """
         sizes = {"batch": batch, "tokens": tokens, "max_length": max_length}
         batch, tokens, max_length = (checks.count(size, name, 1, checks.LONGEST) for name, size in sizes.items())
-        with self._side("fixed_step") as side:
-            fixed = FixedStep(side, batch, tokens, max_length, Stamp(self._identity, self._page_size), bool(trees))
-            step = fixed.new_step(side)
-            side.synchronize()  # the graph may be captured and replayed on any stream
+        with self._context("fixed_step") as ctx:
+            fixed = FixedStep(ctx, batch, tokens, max_length, Stamp(self._identity, self._page_size), bool(trees))
+            step = fixed.new_step(ctx)
+            ctx.synchronize()  # the graph may be captured and replayed on any stream
         self._fixed[step] = fixed
         return step
 
@@ -129,16 +129,16 @@ class BlockManager:
         self._require(needed)
         growth = Growth(sequences, lengths, counts, shapes, self._page_size)
         stamp = fixed.stamp if fixed else Stamp(self._identity, self._page_size)
-        with self._side("advance") as side:
+        with self._context("advance") as ctx:
             self._changed()
-            self._wait_for_caches(side)
-            self._unshare(side, shared)
+            self._wait_for_caches(ctx)
+            self._unshare(ctx, shared)
             try:
                 for sequence, pages in growing:
                     sequence.pages.extend(self._take(pages))
                 if fixed:
-                    fixed.refill(side, growth)
-                step = into or self._steps.make(side, growth, stamp)
+                    fixed.refill(ctx, growth)
+                step = into or self._steps.make(ctx, growth, stamp)
             except BaseException:  # such as a device that is out of memory
                 for sequence, _ in reversed(growing):
                     self._release(sequence, sequence.length)
@@ -185,13 +185,13 @@ class BlockManager:
         if moves := [(base + index, base + place) for place, index in enumerate(kept) if index != place]:
             shared = self._shared((sequence, index) for index in sorted({target // size for _, target in moves}))
             self._require(len(shared))
-            with self._side("keep") as side:
+            with self._context("keep") as ctx:
                 self._changed()
-                self._wait_for_caches(side)
+                self._wait_for_caches(ctx)
                 self._identity.moved_rows = True
-                self._unshare(side, shared)
+                self._unshare(ctx, shared)
                 slots = [[sequence.pages[token // size] * size + token % size for token in move] for move in moves]
-                mirror.move_rows(side, self._pools, slots)
+                mirror.move_rows(ctx, self._pools, slots)
         self.truncate(seq_id, base + len(kept))
         sequence.new = 0
 
@@ -199,18 +199,18 @@ class BlockManager:
         if self._latest:
             self._latest.stale, self._latest = True, None
 
-    def _wait_for_caches(self, side: Side) -> None:
+    def _wait_for_caches(self, ctx: ExecContext) -> None:
         """Pages, the table and the last step's arrays are about to be reused, and any stream may be reading them."""
         for pool in self._pools:
             pool.manager = self._identity
             if pool.latent.lease:
-                pool.latent.lease.wait(side.stream)
+                pool.latent.lease.wait(ctx.stream)
 
-    def _side(self, call: str) -> Side:
-        side = Side({"cache": self._pools[0].latent}, shared=True)
-        if side.capturing:
+    def _context(self, call: str) -> ExecContext:
+        ctx = ExecContext({"cache": self._pools[0].latent}, shared=True)
+        if ctx.capturing:
             raise RuntimeError(f"{call} cannot be captured in a graph: call it before, and capture a fixed_step")
-        return side
+        return ctx
 
     def _find(self, seq_id: Hashable, name: str) -> _Sequence:
         if seq_id not in self._sequences:
@@ -279,12 +279,12 @@ class BlockManager:
             if not self._users[page]:
                 self._free.append(page)
 
-    def _unshare(self, side: Side, shared: _Places) -> None:
+    def _unshare(self, ctx: ExecContext, shared: _Places) -> None:
         """Give the sequences pages of their own there. The copies come first, in case they fail."""
         if shared:
             self._identity.moved_rows = True
             sources = [sequence.pages[index] for sequence, index in shared]
-            mirror.copy_pages(side, self._pools, list(zip(sources, reversed(self._free), strict=False)))
+            mirror.copy_pages(ctx, self._pools, list(zip(sources, reversed(self._free), strict=False)))
             for (sequence, index), source, page in zip(shared, sources, self._take(len(shared)), strict=True):
                 self._users[source] -= 1
                 sequence.replace(index, page)

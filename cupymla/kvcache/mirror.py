@@ -17,7 +17,7 @@ from ..cuda import blocks as cuda_blocks
 from ..cuda import cache as cuda_cache
 from ..reference import blocks as reference_blocks
 from ..reference import cache as reference_cache
-from ..runtime import ITEM_BYTES, Array, Side
+from ..runtime import ITEM_BYTES, Array, ExecContext
 from ..runtime.libraries import NUMPY
 from ..specs.pool import Pool
 
@@ -26,29 +26,29 @@ _SMALL_TABLE = 2**22
 _table_numbers = itertools.count()
 
 
-def copy_pages(side: Side, pools: Sequence[Pool], pairs: Sequence[tuple[int, int]]) -> None:
+def copy_pages(ctx: ExecContext, pools: Sequence[Pool], pairs: Sequence[tuple[int, int]]) -> None:
     """Copy pages (from, to) in every cache. No target is also a source."""
     size = pools[0].page_size
     sources, targets = (np.array(pairs, np.int64).T[:, :, None] * size + np.arange(size)).reshape(2, -1)
-    _move(side, pools, sources, targets, 1)
+    _move(ctx, pools, sources, targets, 1)
 
 
-def move_rows(side: Side, pools: Sequence[Pool], pairs: Sequence[Sequence[int]]) -> None:
+def move_rows(ctx: ExecContext, pools: Sequence[Pool], pairs: Sequence[Sequence[int]]) -> None:
     """Copy slots (from, to) in every cache. A target may be the source of an earlier pair."""
     sources, targets = np.array(pairs, np.int64).T
-    _move(side, pools, sources, targets, len(pairs))
+    _move(ctx, pools, sources, targets, len(pairs))
 
 
-def _move(side: Side, pools: Sequence[Pool], sources: np.ndarray, targets: np.ndarray, chain: int) -> None:
-    if side.on_host:
+def _move(ctx: ExecContext, pools: Sequence[Pool], sources: np.ndarray, targets: np.ndarray, chain: int) -> None:
+    if ctx.on_host:
         for pool in pools:
             reference_cache.move(pool, sources, targets)
     else:
-        cuda_cache.move(side, pools, sources, targets, chain)
+        cuda_cache.move(ctx, pools, sources, targets, chain)
 
 
-def _needs_copies(side: Side) -> bool:
-    return not (side.on_host and (side.library is NUMPY or side.library.foreign))
+def _needs_copies(ctx: ExecContext) -> bool:
+    return not (ctx.on_host and (ctx.library is NUMPY or ctx.library.foreign))
 
 
 def _read_only(values: np.ndarray) -> np.ndarray:
@@ -101,11 +101,11 @@ class _Changes:
     """Three numbers for each row that shifted: its old place, its new place, and the entries that still hold."""
 
 
-def _copy_runs(side: Side, table: Array, packed: Array, places: Array, offsets: Array, to_table: bool) -> None:
-    if side.on_host:
+def _copy_runs(ctx: ExecContext, table: Array, packed: Array, places: Array, offsets: Array, to_table: bool) -> None:
+    if ctx.on_host:
         reference_blocks.copy_runs(table.numpy(), packed.numpy(), places.numpy(), offsets.numpy(), to_table)
     else:
-        cuda_blocks.copy_runs(side, table, packed, places, offsets, to_table)
+        cuda_blocks.copy_runs(ctx, table, packed, places, offsets, to_table)
 
 
 class Table:
@@ -163,16 +163,16 @@ class Table:
     def on_host(self, shape: tuple[int, int]) -> np.ndarray:
         return _read_only(self._entries[: shape[0], : shape[1]])
 
-    def send_edits(self, side: Side, vectors: Sequence[np.ndarray] = ()) -> list[Array]:
+    def send_edits(self, ctx: ExecContext, vectors: Sequence[np.ndarray] = ()) -> list[Array]:
         """Brings the copy up to date, and returns copies of `vectors`, which travel with the edits."""
         sent: list[Array] = []
-        if _needs_copies(side):
-            self._copy = self._copy or side.zeros(self.shape, "int32")
-            sent = self._send(side, self._copy, self._unsent or _Changes(), vectors)
+        if _needs_copies(ctx):
+            self._copy = self._copy or ctx.zeros(self.shape, "int32")
+            sent = self._send(ctx, self._copy, self._unsent or _Changes(), vectors)
         self._unsent = None
         return sent
 
-    def _send(self, side: Side, copy: Array, changes: _Changes, vectors: Sequence[np.ndarray]) -> list[Array]:
+    def _send(self, ctx: ExecContext, copy: Array, changes: _Changes, vectors: Sequence[np.ndarray]) -> list[Array]:
         arrays = list(vectors)
         if changes.places:
             arrays += np.frombuffer(changes.pages, np.int32), np.array(changes.places), np.array(changes.offsets)
@@ -180,45 +180,45 @@ class Table:
             old, new, counts = np.array(changes.moves).reshape(-1, 3).T
             offsets = np.concatenate([[0], counts.cumsum()])
             arrays += old, new, offsets
-        sent = side.upload(arrays) if arrays else []
+        sent = ctx.upload(arrays) if arrays else []
         if changes.moves:  # rows may swap places, so they go through a spare array
-            spare = side.empty((int(offsets[-1]),), "int32")
-            _copy_runs(side, copy, spare, sent[-3], sent[-1], to_table=False)
-            _copy_runs(side, copy, spare, sent[-2], sent[-1], to_table=True)
+            spare = ctx.empty((int(offsets[-1]),), "int32")
+            _copy_runs(ctx, copy, spare, sent[-3], sent[-1], to_table=False)
+            _copy_runs(ctx, copy, spare, sent[-2], sent[-1], to_table=True)
         if changes.places:
             pages, places, starts = sent[len(vectors) :][:3]
-            _copy_runs(side, copy, pages, places, starts, to_table=True)
+            _copy_runs(ctx, copy, pages, places, starts, to_table=True)
         return sent[: len(vectors)]
 
-    def publish(self, side: Side, shape: tuple[int, int], vectors: Sequence[np.ndarray]) -> list[Any]:
+    def publish(self, ctx: ExecContext, shape: tuple[int, int], vectors: Sequence[np.ndarray]) -> list[Any]:
         """That corner of the table, and `vectors`, in the caches' kind of array; nothing if that is NumPy."""
-        sent = self.send_edits(side, vectors)
+        sent = self.send_edits(ctx, vectors)
         if self._copy is None:
             return []
         if self._wrapped[0] != shape:
-            self._wrapped = shape, side.wrap(replace(self._copy, shape=shape))
-        return [self._wrapped[1], *map(side.wrap, sent)]
+            self._wrapped = shape, ctx.wrap(replace(self._copy, shape=shape))
+        return [self._wrapped[1], *map(ctx.wrap, sent)]
 
 
 class Vectors:
     """Vectors of fixed (size, dtype), side by side, so that one transfer fills the copies of all."""
 
-    def __init__(self, side: Side, layout: Sequence[tuple[int, str]]) -> None:
+    def __init__(self, ctx: ExecContext, layout: Sequence[tuple[int, str]]) -> None:
         *starts, size = itertools.accumulate((-(-n * ITEM_BYTES[dtype] // 16) * 16 for n, dtype in layout), initial=0)
         self._places = [(start, *each) for start, each in zip(starts, layout, strict=True)]
         self._bytes = np.zeros(size, np.uint8)
         self._vectors = [self._bytes[start:].view(dtype)[:count] for start, count, dtype in self._places]
-        self._copy = side.empty((size,), "uint8") if _needs_copies(side) else None
+        self._copy = ctx.empty((size,), "uint8") if _needs_copies(ctx) else None
 
-    def fill(self, side: Side, values: Sequence[np.ndarray], paddings: Sequence[int]) -> None:
+    def fill(self, ctx: ExecContext, values: Sequence[np.ndarray], paddings: Sequence[int]) -> None:
         for vector, given, padding in zip(self._vectors, values, paddings, strict=False):
             vector[: len(given)], vector[len(given) :] = given, padding
         if self._copy:
-            side.fill(self._copy, self._bytes)
+            ctx.fill(self._copy, self._bytes)
 
     def on_host(self) -> list[np.ndarray]:
         return [_read_only(vector) for vector in self._vectors]
 
-    def mirrored(self, side: Side) -> list[Any]:
+    def mirrored(self, ctx: ExecContext) -> list[Any]:
         assert self._copy
-        return [side.wrap(self._copy.columns(*place)) for place in self._places]
+        return [ctx.wrap(self._copy.columns(*place)) for place in self._places]

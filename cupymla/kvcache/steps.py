@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime import Side
+from ..runtime import ExecContext
 from ..specs.pool import Pool
 from ..specs.trees import LARGEST_TREE, Tree
 from .mirror import PageList, Table, Vectors
@@ -142,14 +142,14 @@ class NewSteps:
         self._table = Table(0, 0)
         self._last: Step | None = None
 
-    def make(self, side: Side, growth: Growth, stamp: Stamp) -> Step:
+    def make(self, ctx: ExecContext, growth: Growth, stamp: Stamp) -> Step:
         shape = len(growth.lists), max(-(-max(growth.lengths, default=0) // growth.page_size), 1)
         table = self._table.with_room(*shape)
         table.lay_out(growth.lists)
         entries = table.on_host(shape)
         vectors, shared_prefix = growth.vectors(entries), growth.shared_prefix(entries)
         step = _step(entries, vectors, stamp, None, shared_prefix)
-        if mirrored := table.publish(side, shape, vectors):
+        if mirrored := table.publish(ctx, shape, vectors):
             step = _step(mirrored[0], mirrored[1:], stamp, step, shared_prefix)
         # Work on another library's stream may read a step until the next one orders the streams.
         self._table, self._last = table, step
@@ -159,20 +159,20 @@ class NewSteps:
 class FixedStep:
     """Fills the same padded arrays at every step."""
 
-    def __init__(self, side: Side, batch: int, tokens: int, max_length: int, stamp: Stamp, trees: bool) -> None:
+    def __init__(self, ctx: ExecContext, batch: int, tokens: int, max_length: int, stamp: Stamp, trees: bool) -> None:
         self.stamp, page_size = stamp, stamp.page_size
         self._limits, self.has_trees = (batch, tokens, LARGEST_TREE, max_length), trees
         shape = batch, -(-max_length // page_size)
         layout = [(batch, "int32"), (batch + 1, "int32"), (tokens, "int64"), (tokens, "int64"), (tokens, "uint64")]
-        self._table, self._vectors = Table(*shape), Vectors(side, layout if trees else layout[:-1])
-        self._fill(side, Growth([], [], [], [] if trees else None, page_size))
+        self._table, self._vectors = Table(*shape), Vectors(ctx, layout if trees else layout[:-1])
+        self._fill(ctx, Growth([], [], [], [] if trees else None, page_size))
 
-    def new_step(self, side: Side) -> Step:
+    def new_step(self, ctx: ExecContext) -> Step:
         """A Step over these arrays."""
         shape = self._table.shape
         host = _step(self._table.on_host(shape), self._vectors.on_host(), self.stamp)
-        mirrored = self._table.publish(side, shape, [])
-        return _step(mirrored[0], self._vectors.mirrored(side), self.stamp, host) if mirrored else host
+        mirrored = self._table.publish(ctx, shape, [])
+        return _step(mirrored[0], self._vectors.mirrored(ctx), self.stamp, host) if mirrored else host
 
     def check(self, lengths: list[int], counts: list[int], has_trees: bool) -> None:
         if has_trees and not self.has_trees:
@@ -183,11 +183,11 @@ class FixedStep:
             if size > limit:
                 raise ValueError(f"new_tokens: expected at most {limit} {name} for the fixed step, got {size}")
 
-    def refill(self, side: Side, growth: Growth) -> None:
-        self._fill(side, growth)
-        self._table.send_edits(side)
+    def refill(self, ctx: ExecContext, growth: Growth) -> None:
+        self._fill(ctx, growth)
+        self._table.send_edits(ctx)
 
-    def _fill(self, side: Side, growth: Growth) -> None:
+    def _fill(self, ctx: ExecContext, growth: Growth) -> None:
         self._table.lay_out(growth.lists)
         vectors = growth.vectors(self._table.on_host(self._table.shape))
-        self._vectors.fill(side, vectors, (0, vectors[1][-1], -1, 0, 0))
+        self._vectors.fill(ctx, vectors, (0, vectors[1][-1], -1, 0, 0))

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from ..kvcache.cache import PagedCache, pool_of
 from ..models.config import NORM_EPS, Config
 from ..ops import internal
-from ..runtime import Array, Integers, Side
-from ..specs.metadata import Paging
+from ..runtime import Array, ExecContext, Integers
+from ..specs.metadata import AttentionMetadata
 from ..specs.projections import KeyNorm, Tokens
 
 TENSORS = tuple(
@@ -31,19 +31,23 @@ class Indexer:
         self._matrices = [each.split(0, 1).transposed() for each in (w_q, w_k, w_heads)]
         self._norm = KeyNorm(gamma, beta, NORM_EPS, config.get("indexer_rope_interleave", bool, False))
 
-    def prepare(self, side: Side, tokens: Tokens, c: Array, keys: PagedCache, slots: Integers) -> tuple[Array, Array]:
+    def prepare(
+        self, ctx: ExecContext, tokens: Tokens, c: Array, keys: PagedCache, slots: Integers
+    ) -> tuple[Array, Array]:
         """Caches the tokens' keys, and returns their queries and the weights of their heads.
 
         The models also scale both by positive constants, which cannot change what is chosen.
         """
         count, dtype = c.shape[0], c.dtype
-        q, new_keys = side.empty((count, self.heads * self.width), dtype), side.empty((count, self.width), dtype)
-        weights = side.empty((count, self.heads), "float32")
+        q, new_keys = ctx.empty((count, self.heads * self.width), dtype), ctx.empty((count, self.width), dtype)
+        weights = ctx.empty((count, self.heads), "float32")
         for rows, matrix, out in zip((c, tokens.x, tokens.x), self._matrices, (q, new_keys, weights), strict=True):
-            internal.product(side, rows.split(1, 1), matrix, out.split(1, 1))
-        internal.prepare_indexer(side, q.split(1, self.heads), new_keys, tokens, self._norm, pool_of(keys), slots)
+            internal.gemm(ctx, rows.split(1, 1), matrix, out.split(1, 1))
+        internal.prepare_indexer(ctx, q.split(1, self.heads), new_keys, tokens, self._norm, pool_of(keys), slots)
         return q.split(1, self.heads), weights
 
-    def select(self, side: Side, queries: tuple[Array, Array], keys: PagedCache, paging: Paging) -> Array:
-        k = min(self.top_k, paging.block_table.shape[1] * keys.page_size)
-        return internal.select_slots(side, *queries, pool_of(keys), paging, k)
+    def select(
+        self, ctx: ExecContext, queries: tuple[Array, Array], keys: PagedCache, metadata: AttentionMetadata
+    ) -> Array:
+        k = min(self.top_k, metadata.block_table.shape[1] * keys.page_size)
+        return internal.select_slots(ctx, *queries, pool_of(keys), metadata, k)

@@ -9,9 +9,9 @@ import numpy as np
 
 from .. import runtime
 from ..kvcache.steps import Step
-from ..runtime import Array, Integers, Side
+from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
-from ..specs.metadata import Paging
+from ..specs.metadata import AttentionMetadata
 from ..specs.trees import LARGEST_TREE
 
 
@@ -30,8 +30,8 @@ class Inputs(NamedTuple):
     @staticmethod
     def sources(x: object, step: Step, selection: object, angles: Sequence[object]) -> tuple[Any, ...]:
         """The caller's arrays, in the order of the fields."""
-        paging = step.block_table, step.seq_lens, step.cu_q_lens, step.tree_mask
-        return x, step.slots, step.positions, *paging, selection, *angles
+        metadata = step.block_table, step.seq_lens, step.cu_q_lens, step.tree_mask
+        return x, step.slots, step.positions, *metadata, selection, *angles
 
     @classmethod
     def checked(cls, sources: Sequence[Any], hidden: int, rope: int, dtype: str) -> Inputs:
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
         selection = None if given.selection is None else runtime.integers(given.selection, "selection", 2)
         if selection is not None:
             checks.shape(selection, "selection", (count, selection.shape[1]))
-        table, seq_lens, cu_q_lens, tree_mask = Paging.read(*given.paging)
+        table, seq_lens, cu_q_lens, tree_mask = AttentionMetadata.read(*given.metadata)
         if cu_q_lens is None:
             raise TypeError("cu_q_lens: expected an array or list of integers, got NoneType")
         return cls(
@@ -61,8 +61,8 @@ class Inputs(NamedTuple):
         )
 
     @property
-    def paging(self) -> Paging:
-        return Paging(self.block_table, self.seq_lens, self.cu_q_lens, self.tree_mask)
+    def metadata(self) -> AttentionMetadata:
+        return AttentionMetadata(self.block_table, self.seq_lens, self.cu_q_lens, self.tree_mask)
 
 
 class Lengths(NamedTuple):
@@ -84,11 +84,11 @@ def plainly_few(tokens: int, step: Step) -> bool:
     return isinstance(totals, np.ndarray) and totals.ndim == 1 and _few(totals)
 
 
-def prompt_lengths(side: Side, tokens: int, step: Step) -> Lengths | None:
+def prompt_lengths(ctx: ExecContext, tokens: int, step: Step) -> Lengths | None:
     """The step's lengths if it has a prompt; None if all its sequences have few new tokens."""
 
     def fetched(name: str) -> np.ndarray:
-        return side.download(runtime.integers(getattr(step.host, name), "step"), "step")
+        return ctx.download(runtime.integers(getattr(step.host, name), "step"), "step")
 
     if plainly_few(tokens, step) or _few(totals := fetched("cu_q_lens")):
         return None

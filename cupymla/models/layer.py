@@ -23,7 +23,7 @@ from ..ops.internal import Recordings
 from ..ops.prefill import prefill
 from ..ops.prolog import PrologWeights, project, quantise_channels, weights_of
 from ..ops.sparse import sparse_decode
-from ..runtime import Array, Side
+from ..runtime import Array, ExecContext
 from ..runtime.libraries import library_of
 from ..runtime.switches import options
 from ..specs import checks
@@ -33,7 +33,7 @@ from . import tensors as layer_tensors
 from .checkpoint import Checkpoint
 from .config import NORM_EPS, Config
 from .geometry import geometry_of
-from .rope import rotation_of
+from .rope import rope_of
 from .settings import is_positive
 
 _INT8 = {None: (), "w_uq": ("uq",), "all": ("dq", "uq", "dkv")}
@@ -84,8 +84,8 @@ class MLALayer:
             revision: a branch, tag or commit on the hub.
         """
         number, config, tensors, k_scale = read_layer(path_or_hub_id, layer, dtype, device, int8, revision)
-        with Side.on(number) as side:
-            return cls(config, {name: side.adopt(values) for name, values in tensors.items()}, int8, k_scale)
+        with ExecContext.on(number) as ctx:
+            return cls(config, {name: ctx.adopt(values) for name, values in tensors.items()}, int8, k_scale)
 
     def __init__(
         self, config: Config, tensors: Mapping[str, Array], int8: str | None = None, k_scale: float = 1.0
@@ -120,10 +120,10 @@ class MLALayer:
             self._indexer = indexer.Indexer(config, tensors, self.hidden_size, q_rank or self.hidden_size, rope)
         self.needs_selection = config.is_sparse and not self._indexer
 
-        rotation = rotation_of(config, nope, rope)
-        with Side({"weights": both}) as side:
+        rotation = rope_of(config, nope, rope)
+        with ExecContext({"weights": both}) as ctx:
             self._rotary = Rotary(
-                side.adopt(rotation.frequencies), rotation.amplitude, rotation.original, rotation.growth
+                ctx.adopt(rotation.frequencies), rotation.amplitude, rotation.original, rotation.growth
             )
         self.scale, self._query_factor = (nope + rope) ** -0.5 * rotation.score_factor, 1.0
         if config.rescales_query:
@@ -215,27 +215,27 @@ class MLALayer:
         kept = {"the layer": self._w_uk, "its prolog": self._weights.w_uk, "cache": pool.latent}
         if self._indexer and cache.index_keys:
             kept["cache.index_keys"] = pool_of(cache.index_keys).latent
-        layouts, addresses = runtime.glance(*sources)
+        layouts, addresses = runtime.layout_key(*sources)
         key = None
         if layouts and x is not None and x.ndim and not options.debug and plainly_few(x.shape[0], step):
             key = layouts, selects, self.scale, cache.index_keys, _switches(options)
             recordings = self._recordings.get(cache) or self._recordings.setdefault(cache, Recordings())
-            side = Side.on(self._w_uk.device, library_of(x))
-            side.takes(kept.values(), sources)
-            if results := recordings.replay(side, key, addresses):
+            ctx = ExecContext.on(self._w_uk.device, library_of(x))
+            ctx.takes(kept.values(), sources)
+            if results := recordings.replay(ctx, key, addresses):
                 return results[0], results[1] if selection is None else selection
 
         given = Inputs.checked(sources, self.hidden_size, self._weights.rope, self.dtype)
         self._check_sparse(cache, selection)
-        with Side({"x": given.x, **kept, **given._asdict()}) as side:
-            self._check_limits(side, cache, given)
-            lengths = prompt_lengths(side, given.x.shape[0], step)
+        with ExecContext({"x": given.x, **kept, **given._asdict()}) as ctx:
+            self._check_limits(ctx, cache, given)
+            lengths = prompt_lengths(ctx, given.x.shape[0], step)
 
-            def chain(side: Side, inputs: Sequence[Any]) -> tuple[Array, Array | None]:
-                return self._run(side, Inputs(*inputs), cache, lengths, selects)
+            def chain(ctx: ExecContext, inputs: Sequence[Any]) -> tuple[Array, Array | None]:
+                return self._run(ctx, Inputs(*inputs), cache, lengths, selects)
 
-            results = recordings.record(side, key, given, chain) if key else None  # type: ignore[arg-type]
-            out, chosen = results or [each and side.result(each) for each in chain(side, given)]
+            results = recordings.record(ctx, key, given, chain) if key else None  # type: ignore[arg-type]
+            out, chosen = results or [each and ctx.result(each) for each in chain(ctx, given)]
             return out, chosen if selection is None else selection
 
     def _check_sparse(self, cache: PagedCache, selection: object) -> None:
@@ -245,18 +245,18 @@ class MLALayer:
             wanted = "an earlier layer's, since this one has no indexer" if self.needs_selection else "None"
             raise ValueError(f"selection: expected {wanted}, got {type(selection).__name__}")
 
-    def _check_limits(self, side: Side, cache: PagedCache, given: Inputs) -> None:
+    def _check_limits(self, ctx: ExecContext, cache: PagedCache, given: Inputs) -> None:
         """What attention would refuse only after the prolog has written the step's rows."""
         pool = pool_of(cache)
-        internal.check_widths(side, pool)
+        internal.check_widths(ctx, pool)
         if self._indexer:
-            internal.check_keys(side, pool_of(cache.index_keys), self.dtype, self._indexer.heads)
+            internal.check_keys(ctx, pool_of(cache.index_keys), self.dtype, self._indexer.heads)
         if given.selection is not None:
-            checks.slots(side, given.selection, pool.num_pages * pool.page_size)
-        given.paging.check(side, pool, given.x.shape[0], "x")
+            checks.slots(ctx, given.selection, pool.num_pages * pool.page_size)
+        given.metadata.check(ctx, pool, given.x.shape[0], "x")
 
     def _run(
-        self, side: Side, given: Inputs, cache: PagedCache, lengths: Lengths | None, selects: bool
+        self, ctx: ExecContext, given: Inputs, cache: PagedCache, lengths: Lengths | None, selects: bool
     ) -> tuple[Array, Array | None]:
         """The output, and the layer's own selection if it is wanted. Only a step with a prompt has `lengths`."""
         (count, _), (heads, _, value), pool = given.x.shape, self._w_uv.shape, pool_of(cache)
@@ -264,35 +264,35 @@ class MLALayer:
         sparse = self.needs_selection or bool(
             self._indexer and (not lengths or lengths.seq_lens.max() > self._indexer.top_k)
         )
-        tokens = self._tokens(side, given)
-        made = project(side, tokens, self._weights, pool, given.slots, sparse or not lengths, bool(self._indexer))
-        own = self._index(side, given, tokens, made, cache, sparse or selects)
+        tokens = self._tokens(ctx, given)
+        made = project(ctx, tokens, self._weights, pool, given.slots, sparse or not lengths, bool(self._indexer))
+        own = self._index(ctx, given, tokens, made, cache, sparse or selects)
 
-        merged, scale = side.empty((count, heads * value), self.dtype), self.scale * self._query_factor
+        merged, scale = ctx.empty((count, heads * value), self.dtype), self.scale * self._query_factor
         q, values = (made.q, made.q_rope), merged.split(1, heads)
         if sparse:
             sparse_decode(*q, cache, own or given.selection, scale=scale, out=made.q)
         elif lengths:
             prefill(*q, self._w_uk, self._w_uv, cache, given.block_table, *lengths, scale=scale, out=values)
         else:
-            internal.decode(side, *q, pool, given.paging, scale)
+            internal.decode(ctx, *q, pool, given.metadata, scale)
         if made.absorbed:
-            internal.product(side, made.q, self._w_uv, values)
-        out = side.empty((count, self.hidden_size), self.dtype)
-        internal.product(side, merged.split(1, 1), self._w_out, out.split(1, 1), self._out_bias)
+            internal.gemm(ctx, made.q, self._w_uv, values)
+        out = ctx.empty((count, self.hidden_size), self.dtype)
+        internal.gemm(ctx, merged.split(1, 1), self._w_out, out.split(1, 1), self._out_bias)
         return out, own if selects else None
 
-    def _tokens(self, side: Side, given: Inputs) -> Tokens:
+    def _tokens(self, ctx: ExecContext, given: Inputs) -> Tokens:
         if given.cos and given.sin and not self._rotary.growth:
             return Tokens(given.x, given.cos, given.sin)
-        own = internal.with_angles(side, given.x, self._rotary, given.positions, given.seq_lens, given.cu_q_lens)
+        own = internal.with_angles(ctx, given.x, self._rotary, given.positions, given.seq_lens, given.cu_q_lens)
         return own._replace(cos=given.cos or own.cos, sin=given.sin or own.sin)
 
     def _index(
-        self, side: Side, given: Inputs, tokens: Tokens, made: Results, cache: PagedCache, selects: bool
+        self, ctx: ExecContext, given: Inputs, tokens: Tokens, made: Results, cache: PagedCache, selects: bool
     ) -> Array | None:
         """Caches the indexer's keys, if the layer has one, and perhaps selects."""
         if not (self._indexer and cache.index_keys):
             return None
-        queries = self._indexer.prepare(side, tokens, made.plain_c or made.c, cache.index_keys, given.slots)
-        return self._indexer.select(side, queries, cache.index_keys, given.paging) if selects else None
+        queries = self._indexer.prepare(ctx, tokens, made.plain_c or made.c, cache.index_keys, given.slots)
+        return self._indexer.select(ctx, queries, cache.index_keys, given.metadata) if selects else None

@@ -1,4 +1,4 @@
-"""A model's rotation, from its settings in either spelling: default, YaRN or LongRoPE."""
+"""A model's RoPE, from its settings in either spelling: default, YaRN or LongRoPE."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _KINDS = {"default": "default", "yarn": "yarn", "deepseek_yarn": "yarn", "longro
 _ORIGINAL = "original_max_position_embeddings"
 
 
-class Rotation(NamedTuple):
+class Rope(NamedTuple):
     """A `Rotary` on the host, and what it adds to the scale of the scores."""
 
     frequencies: np.ndarray
@@ -29,7 +29,7 @@ def _magnitude(stretch: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(stretch, 1))
 
 
-def _yarn(settings: Settings, periods: np.ndarray, theta: float, stretch: float, original: int) -> Rotation:
+def _yarn(settings: Settings, periods: np.ndarray, theta: float, stretch: float, original: int) -> Rope:
     """Pairs that turn often within the original context keep their frequency, and slow ones are stretched."""
     if theta <= 1:
         raise ValueError(f"rope_theta: expected more than 1 with YaRN, got {theta}")
@@ -47,10 +47,10 @@ def _yarn(settings: Settings, periods: np.ndarray, theta: float, stretch: float,
     stretched = np.clip((np.arange(len(periods), dtype=np.float32) - fast) / (slow - fast or 0.001), 0, 1)
     own, shared = (settings.number(key, 0, may_be_zero=True) for key in ("mscale", "mscale_all_dim"))
     amplitude = _magnitude(stretch, own) / _magnitude(stretch, shared) if own and shared else _magnitude(stretch)
-    return Rotation((stretched / (stretch * periods) + (1 - stretched) / periods)[None], amplitude)
+    return Rope((stretched / (stretch * periods) + (1 - stretched) / periods)[None], amplitude)
 
 
-def _longrope(settings: Settings, periods: np.ndarray, stretch: float, original: int) -> Rotation:
+def _longrope(settings: Settings, periods: np.ndarray, stretch: float, original: int) -> Rope:
     if original == 1:
         raise ValueError(f"{_ORIGINAL}: expected more than 1 with LongRoPE, got 1")
     rows = []
@@ -59,7 +59,7 @@ def _longrope(settings: Settings, periods: np.ndarray, stretch: float, original:
         if len(factors) != len(periods) or not all(map(is_positive, factors)):
             raise ValueError(f"{key} in {settings.name}: expected {len(periods)} positive numbers, got {factors}")
         rows.append(1 / (np.array(factors, np.float32) * periods))
-    return Rotation(np.stack(rows), math.sqrt(1 + math.log(stretch) / math.log(original)) if stretch > 1 else 1.0)
+    return Rope(np.stack(rows), math.sqrt(1 + math.log(stretch) / math.log(original)) if stretch > 1 else 1.0)
 
 
 def _check(config: Config, settings: Settings, nope: int, rope: int) -> None:
@@ -84,7 +84,7 @@ def _original(*sources: tuple[Settings, str]) -> int:
     return length
 
 
-def _stretched(config: Config, settings: Settings, rope: int) -> Rotation:
+def _stretched(config: Config, settings: Settings, rope: int) -> Rope:
     kind = settings.get(settings.spelling("rope_type", "type"), str, "default")
     if kind not in _KINDS:
         raise ValueError(f"rope_type in {settings.name}: expected 'default', 'yarn' or 'longrope', got {kind!r}")
@@ -94,43 +94,43 @@ def _stretched(config: Config, settings: Settings, rope: int) -> Rotation:
     # Rounded as the models round them: far into a sequence, a frequency's last bit shows.
     periods = (theta ** (np.arange(0, rope, 2, dtype=np.float32) / rope).astype(np.float64)).astype(np.float32)
     if kind == "default":
-        return Rotation((1 / periods)[None])
+        return Rope((1 / periods)[None])
     original = _original((config, _ORIGINAL), (settings, _ORIGINAL), (config, "max_position_embeddings"))
     stretch = settings.number("factor") if "factor" in settings else config.number("max_position_embeddings") / original
-    rotation = (
+    embedding = (
         _yarn(settings, periods, theta, stretch, original)
         if _KINDS[kind] == "yarn"
         else _longrope(settings, periods, stretch, original)
     )
-    return rotation._replace(
+    return embedding._replace(
         original=original,
-        amplitude=settings.number("attention_factor", rotation.amplitude),
+        amplitude=settings.number("attention_factor", embedding.amplitude),
         score_factor=_magnitude(stretch, settings.number("mscale_all_dim", 0, may_be_zero=True)) ** 2,
     )
 
 
-def _with_growth(rotation: Rotation, config: Config, settings: Settings) -> Rotation:
+def _with_growth(embedding: Rope, config: Config, settings: Settings) -> Rope:
     """Queries that grow with position, in transformers' spelling or in Mistral's own."""
     if growth := settings.number("llama_4_scaling_beta", 0, may_be_zero=True):
         original = _original((config, _ORIGINAL), (settings, _ORIGINAL), (config, "max_position_embeddings"))
     elif (own := config.section("llama_4_scaling")).values:
         growth, original = own.number("beta", may_be_zero=True), _original((own, _ORIGINAL))
     else:
-        return rotation
-    if len(rotation.frequencies) > 1 and original != rotation.original:
-        raise ValueError(f"{_ORIGINAL} in llama_4_scaling: expected LongRoPE's {rotation.original}, got {original}")
-    return rotation._replace(original=original, growth=growth)
+        return embedding
+    if len(embedding.frequencies) > 1 and original != embedding.original:
+        raise ValueError(f"{_ORIGINAL} in llama_4_scaling: expected LongRoPE's {embedding.original}, got {original}")
+    return embedding._replace(original=original, growth=growth)
 
 
-def rotation_of(config: Config, nope: int, rope: int) -> Rotation:
+def rope_of(config: Config, nope: int, rope: int) -> Rope:
     settings = config.section("rope_scaling" if config.get("rope_scaling", dict) else "rope_parameters")
     if not config.rotates:
-        return _with_growth(Rotation(np.zeros((1, rope // 2), np.float32)), config, settings)
+        return _with_growth(Rope(np.zeros((1, rope // 2), np.float32)), config, settings)
     _check(config, settings, nope, rope)
     with np.errstate(all="ignore"):
-        rotation = _stretched(config, settings, rope)
-    if not np.isfinite(rotation.frequencies).all():
+        embedding = _stretched(config, settings, rope)
+    if not np.isfinite(embedding.frequencies).all():
         raise ValueError(f"rope_theta and the factors in {settings.name} give frequencies that overflow float32")
-    if not (is_positive(rotation.score_factor) and is_positive(rotation.amplitude**2)):
+    if not (is_positive(embedding.score_factor) and is_positive(embedding.amplitude**2)):
         raise ValueError(f"mscale, mscale_all_dim and attention_factor in {settings.name} scale scores out of float32")
-    return _with_growth(rotation, config, settings)
+    return _with_growth(embedding, config, settings)

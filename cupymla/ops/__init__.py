@@ -1,1 +1,1 @@
-"""The operations: each checks its arguments and chooses a side."""
+"""The operations: each checks its arguments and chooses NumPy or CUDA."""

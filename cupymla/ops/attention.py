@@ -7,7 +7,7 @@ from typing import Any
 from .. import runtime
 from ..cuda import attention as cuda
 from ..reference import attention as reference
-from ..runtime import Integers, Side
+from ..runtime import ExecContext, Integers
 from ..specs import checks
 
 
@@ -40,14 +40,14 @@ def attention(
 
     inputs: dict[str, Integers] = {"q": q, "k": k, "v": v, "cu_q_lens": q_totals, "cu_kv_lens": kv_totals}
     checks.apart("out", given, inputs)
-    with Side({**inputs, "out": given}) as side:
+    with ExecContext({**inputs, "out": given}) as ctx:
         for totals, name, array in ((q_totals, "cu_q_lens", q), (kv_totals, "cu_kv_lens", k)):
-            if (values := checks.known(side, totals, name)) is not None:
+            if (values := checks.known(ctx, totals, name)) is not None:
                 checks.totals(values, name, array.shape[0])
-        result, lse = given or side.empty(shape, q.dtype), side.empty(shape[:2], "float32")
-        if side.on_host:
+        result, lse = given or ctx.empty(shape, q.dtype), ctx.empty(shape[:2], "float32")
+        if ctx.on_host:
             data = q.numpy(), k.numpy(), v.numpy()
             reference.attention(*data, q_totals, kv_totals, scale, causal, result.numpy(), lse.numpy())
         else:
-            cuda.attention(side, (q, None), (k, None), v, q_totals, kv_totals, scale, causal, result, lse)
-        return out if given else side.result(result), side.result(lse)
+            cuda.attention(ctx, (q, None), (k, None), v, q_totals, kv_totals, scale, causal, result, lse)
+        return out if given else ctx.result(result), ctx.result(lse)

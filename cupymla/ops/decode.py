@@ -8,10 +8,10 @@ from .. import runtime
 from ..cuda import decode as cuda
 from ..kvcache.cache import PagedCache, pool_of
 from ..reference import decode as reference
-from ..runtime import Repeat, Side
+from ..runtime import ExecContext, Repeat
 from ..runtime.switches import options
 from ..specs import checks
-from ..specs.metadata import Paging
+from ..specs.metadata import AttentionMetadata
 
 _MOST_LAYOUTS = 256
 
@@ -63,7 +63,7 @@ def decode(
     if rounds and pool.format.name != "fp8":
         raise ValueError(f"fp8_queries: expected False, since the cache's format is {pool.format.name}, got True")
     sources = q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, out
-    layouts, addresses = runtime.glance(*sources)
+    layouts, addresses = runtime.layout_key(*sources)
     repeats = layouts and not (prefix or options.debug)
     key = (layouts, causal, invariant, rounds, options.portable) if repeats else None
     if (earlier := pool.decodes.get(key)) and (results := earlier.again(sources, addresses, scale)):
@@ -72,22 +72,22 @@ def decode(
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", pool.latent_dim))
     rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
     given = checks.output(out, "out", q.dtype, q.shape)
-    paging = Paging.read(block_table, seq_lens, cu_q_lens, tree_mask)
+    metadata = AttentionMetadata.read(block_table, seq_lens, cu_q_lens, tree_mask)
 
-    inputs = {"q_latent": q, "q_rope": rope, **paging._asdict()}
+    inputs = {"q_latent": q, "q_rope": rope, **metadata._asdict()}
     checks.apart("out", given, inputs | pool.named, ["q_latent"])
-    with Side({**inputs, "cache": pool.latent, "out": given}) as side:
-        paging.check(side, pool, q.shape[0], "q_latent")
+    with ExecContext({**inputs, "cache": pool.latent, "out": given}) as ctx:
+        metadata.check(ctx, pool, q.shape[0], "q_latent")
         if prefix:
-            paging.check_prefix(side, pool, q.shape[0], prefix)
-        result, lse = given or side.empty(q.shape, q.dtype), side.empty(q.shape[:2], "float32")
-        arguments = side, q, rope, pool, *paging, scale, causal, result, lse
-        if side.on_host:
-            reference.decode(q.numpy(), rope.numpy(), pool, *paging, scale, causal, result.numpy(), lse.numpy())
+            metadata.check_prefix(ctx, pool, q.shape[0], prefix)
+        result, lse = given or ctx.empty(q.shape, q.dtype), ctx.empty(q.shape[:2], "float32")
+        arguments = ctx, q, rope, pool, *metadata, scale, causal, result, lse
+        if ctx.on_host:
+            reference.decode(q.numpy(), rope.numpy(), pool, *metadata, scale, causal, result.numpy(), lse.numpy())
         elif prefix:
             cuda.decode_on_prefix(*arguments, prefix=prefix, fp8_queries=rounds)
         elif (call := cuda.decode(*arguments, invariant=invariant, fp8_queries=rounds)) and key and not earlier:
             if len(pool.decodes) >= _MOST_LAYOUTS:
                 pool.decodes.clear()
-            call.repeat, pool.decodes[key] = Repeat(side, [q, rope, *paging, given], pool.parts, result, lse), call
-        return out if given else side.result(result), side.result(lse)
+            call.repeat, pool.decodes[key] = Repeat(ctx, [q, rope, *metadata, given], pool.parts, result, lse), call
+        return out if given else ctx.result(result), ctx.result(lse)

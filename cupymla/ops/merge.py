@@ -7,7 +7,7 @@ from typing import Any
 from .. import runtime
 from ..cuda import merge as cuda
 from ..reference import merge as reference
-from ..runtime import Side
+from ..runtime import ExecContext
 from ..specs import checks
 from ..specs.chunks import KEEP, TAKE
 
@@ -58,15 +58,15 @@ def merge_states(
     inputs = {**data, "cu_q_lens": totals, "ops": choices}
     checks.apart("out", given, inputs, ["out_a", "out_b"])
     checks.apart("lse_out", given_lse, {**inputs, "out": given}, ["lse_a", "lse_b"])
-    with Side({**inputs, "out": given, "lse_out": given_lse}) as side:
-        if (values := checks.known(side, totals, "cu_q_lens")) is not None:
+    with ExecContext({**inputs, "out": given, "lse_out": given_lse}) as ctx:
+        if (values := checks.known(ctx, totals, "cu_q_lens")) is not None:
             checks.totals(values, "cu_q_lens", a.shape[0])
-        if (values := checks.known(side, choices, "ops")) is not None:
+        if (values := checks.known(ctx, choices, "ops")) is not None:
             checks.within(values, "ops", KEEP, TAKE, "keep a, merge, take b")
-        result, lse = given or side.empty(a.shape, a.dtype), given_lse or side.empty(of_a.shape, "float32")
-        if side.on_host:
+        result, lse = given or ctx.empty(a.shape, a.dtype), given_lse or ctx.empty(of_a.shape, "float32")
+        if ctx.on_host:
             sides = a.numpy(), of_a.numpy(), b.numpy(), of_b.numpy()
             reference.merge_states(*sides, totals, choices, result.numpy(), lse.numpy())
         else:
-            cuda.merge_states(side, a, of_a, b, of_b, totals, choices, result, lse)
-        return out if given else side.result(result), lse_out if given_lse else side.result(lse)
+            cuda.merge_states(ctx, a, of_a, b, of_b, totals, choices, result, lse)
+        return out if given else ctx.result(result), lse_out if given_lse else ctx.result(lse)

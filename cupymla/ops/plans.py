@@ -9,7 +9,7 @@ import numpy as np
 from .. import runtime
 from ..cuda import plans as cuda
 from ..reference import plans as reference
-from ..runtime import Integers, Side
+from ..runtime import ExecContext, Integers
 from ..specs import checks, chunks
 
 _INT32 = 2**31 - 1
@@ -43,10 +43,10 @@ class ChunkPlan(NamedTuple):
     """[R + 1], each round's longest part."""
 
 
-def _lengths(cached_lens: Any, new_lens: Any) -> tuple[Integers, Integers, Side]:
+def _lengths(cached_lens: Any, new_lens: Any) -> tuple[Integers, Integers, ExecContext]:
     cached, new = runtime.integers(cached_lens, "cached_lens"), runtime.integers(new_lens, "new_lens")
     checks.shape(new, "new_lens", cached.shape)
-    return cached, new, Side.of_metadata({"cached_lens": cached, "new_lens": new}, cached_lens)
+    return cached, new, ExecContext.of_metadata({"cached_lens": cached, "new_lens": new}, cached_lens)
 
 
 def _check_lengths(cached: np.ndarray | None, new: np.ndarray | None, longest: int, why: str) -> None:
@@ -67,20 +67,20 @@ def plan_tiles(cached_lens: Any, new_lens: Any, max_cached_len: int, tile_size: 
     A sequence with no new token counts as having no cached token either. The lists have room for
     B * ceil(max_cached_len / tile_size) tiles.
     """
-    cached, new, side = _lengths(cached_lens, new_lens)
+    cached, new, ctx = _lengths(cached_lens, new_lens)
     longest = min(checks.count(max_cached_len, "max_cached_len"), checks.LONGEST)
     tile_size, batch = min(checks.count(tile_size, "tile_size", 1), checks.LONGEST), cached.shape[0]
     if (room := batch * -(-longest // tile_size)) > _INT32:
         raise ValueError(f"max_cached_len: expected room for under 2**31 tiles, got {room}")
-    with side:
-        known = checks.known(side, cached, "cached_lens"), checks.known(side, new, "new_lens")
+    with ctx:
+        known = checks.known(ctx, cached, "cached_lens"), checks.known(ctx, new, "new_lens")
         _check_lengths(*known, longest, "max_cached_len")
-        plan = [side.empty((size,), "int32") for size in (batch + 1, room, room, 1, 1)]
-        if side.on_host:
+        plan = [ctx.empty((size,), "int32") for size in (batch + 1, room, room, 1, 1)]
+        if ctx.on_host:
             reference.plan_tiles(cached, new, tile_size, [each.numpy() for each in plan])
         else:
-            cuda.plan_tiles(side, cached, new, longest, tile_size, plan)
-        return TilePlan(*map(side.result, plan))
+            cuda.plan_tiles(ctx, cached, new, longest, tile_size, plan)
+        return TilePlan(*map(ctx.result, plan))
 
 
 def plan_chunks(cached_lens: Any, new_lens: Any, budget: int) -> ChunkPlan:
@@ -89,10 +89,10 @@ def plan_chunks(cached_lens: Any, new_lens: Any, budget: int) -> ChunkPlan:
     A sequence with no new token counts as having no cached token either. The plan is made on the host,
     so device lengths synchronise once.
     """
-    cached, new, side = _lengths(cached_lens, new_lens)
+    cached, new, ctx = _lengths(cached_lens, new_lens)
     budget = checks.count(budget, "budget", 1)
-    with side:
-        cached, new = side.download(cached, "cached_lens"), side.download(new, "new_lens")
+    with ctx:
+        cached, new = ctx.download(cached, "cached_lens"), ctx.download(new, "new_lens")
         _check_lengths(cached, new, checks.LONGEST, "the longest sequence")
         rounds = list(chunks.rounds(cached, new, min(budget, _INT32)))
         counts, offsets, ops = np.zeros((3, len(rounds), len(new)), np.int32)
@@ -100,4 +100,4 @@ def plan_chunks(cached_lens: Any, new_lens: Any, budget: int) -> ChunkPlan:
             place = row, each.sequences
             counts[place], offsets[place], ops[place] = each.counts, each.offsets, each.ops
         cu_lens = np.pad(counts, ((0, 0), (1, 0))).cumsum(axis=1, dtype=np.int32)
-        return ChunkPlan(*(side.result(side.place(each)) for each in (cu_lens, offsets, ops, counts.max(1, initial=0))))
+        return ChunkPlan(*(ctx.result(ctx.place(each)) for each in (cu_lens, offsets, ops, counts.max(1, initial=0))))

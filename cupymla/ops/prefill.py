@@ -10,7 +10,7 @@ from .. import runtime
 from ..cuda import prefill as cuda
 from ..kvcache.cache import PagedCache, pool_of
 from ..reference import prefill as reference
-from ..runtime import ITEM_BYTES, Side
+from ..runtime import ITEM_BYTES, ExecContext
 from ..specs import checks, chunks
 
 FORMS = ("expanded", "absorbed")
@@ -77,20 +77,20 @@ def prefill(
     data = {"q_nope": q, "q_rope": rope, "w_uk": w_uk, "w_uv": w_uv}
     inputs = {**data, "block_table": table, "seq_lens": lens, "cu_q_lens": totals}
     checks.apart("out", given, inputs | pool.named)
-    with Side({**inputs, "cache": pool.latent, "out": given}) as side:
-        lengths, new = side.download(lens, "seq_lens"), side.download(totals, "cu_q_lens")
+    with ExecContext({**inputs, "cache": pool.latent, "out": given}) as ctx:
+        lengths, new = ctx.download(lens, "seq_lens"), ctx.download(totals, "cu_q_lens")
         new = checks.totals(new, "cu_q_lens", tokens)
-        checks.sequences(side, table, lengths, pool.page_size, pool.num_pages)
+        checks.sequences(ctx, table, lengths, pool.page_size, pool.num_pages)
         for index in np.flatnonzero(lengths < new)[:1]:
             raise ValueError(
                 f"seq_lens: expected at least the {new[index]} new tokens at index {index}, got {lengths[index]}"
             )
-        rates = reference.RATES if side.on_host else cuda.rates(side, pool, geometry, q.dtype)
+        rates = reference.RATES if ctx.on_host else cuda.rates(ctx, pool, geometry, q.dtype)
         runs = chunks.runs(lengths - new, new, geometry, budget, rates, form) if heads else []
-        result, lse = given or side.empty(shape, q.dtype), side.empty(shape[:2], "float32")
-        if side.on_host:
+        result, lse = given or ctx.empty(shape, q.dtype), ctx.empty(shape[:2], "float32")
+        if ctx.on_host:
             values = q.numpy(), rope.numpy(), w_uk.numpy(), w_uv.numpy()
             reference.prefill(*values, pool, table, runs, scale, budget, result.numpy(), lse.numpy())
         else:
-            cuda.prefill(side, q, rope, w_uk, w_uv, pool, table, runs, scale, budget, result, lse)
-        return out if given else side.result(result), side.result(lse)
+            cuda.prefill(ctx, q, rope, w_uk, w_uv, pool, table, runs, scale, budget, result, lse)
+        return out if given else ctx.result(result), ctx.result(lse)

@@ -13,7 +13,7 @@ from ..cuda import prolog as cuda
 from ..cuda import quantise as cuda_quantise
 from ..kvcache.cache import PagedCache, pool_of
 from ..reference import prolog as reference
-from ..runtime import Array, Integers, Side
+from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
 from ..specs.pool import Pool
 from ..specs.projections import Projection, Results, Tokens, Weights
@@ -93,9 +93,9 @@ class PrologWeights:
             None if smooth is None else read.vector(smooth, "smooth", q_rank),
         )
         self._weights = Weights(dq, uq, dkv, read.w_uk, *vectors, _epsilons(eps), rope_pairs == "interleaved")
-        with Side(read.seen) as side:
-            if not side.on_host:
-                self._weights = cuda.lay_out(side, self._weights)
+        with ExecContext(read.seen) as ctx:
+            if not ctx.on_host:
+                self._weights = cuda.lay_out(ctx, self._weights)
 
     def __copy__(self) -> PrologWeights:
         """As for an array, a copy has memory of its own."""
@@ -158,15 +158,15 @@ def quantise_channels(matrix: Any) -> tuple[Any, Any]:
     source = checks.floats(matrix, "matrix", ("in", "out")).transposed()
     if 0 in source.shape:
         raise ValueError(f"matrix: expected no empty axis, got shape {source.shape[::-1]}")
-    with Side({"matrix": source}) as side:
-        values, scales = side.empty(source.shape, "int8"), side.empty(source.shape[:1], "float32")
-        if side.on_host:
+    with ExecContext({"matrix": source}) as ctx:
+        values, scales = ctx.empty(source.shape, "int8"), ctx.empty(source.shape[:1], "float32")
+        if ctx.on_host:
             for start in range(0, source.shape[0], reference.TOKENS):
                 span = slice(start, start + reference.TOKENS)
                 values.numpy()[span], scales.numpy()[span, None] = reference.quantise_rows(source.numpy()[span])
         else:
-            cuda_quantise.quantise_rows(side, source, values, scales)
-        return side.result(values).T, side.result(scales)
+            cuda_quantise.quantise_rows(ctx, source, values, scales)
+        return ctx.result(values).T, ctx.result(scales)
 
 
 def prolog(x: Any, weights: PrologWeights, cos: Any, sin: Any, cache: PagedCache, slots: Any) -> Queries:
@@ -187,17 +187,23 @@ def prolog(x: Any, weights: PrologWeights, cos: Any, sin: Any, cache: PagedCache
     cosines = checks.floats(cos, "cos", (rows.shape[0], own.rope))
     sines = checks.floats(cosines if sin is None and not own.rope else sin, "sin", cosines.shape, cosines.dtype)
     places = runtime.integers(slots, "slots")
-    with Side(
+    with ExecContext(
         {"x": rows, "weights": own.w_uk, "cos": cosines, "sin": sines, "cache": pool.latent, "slots": places}
-    ) as side:
-        made = project(side, Tokens(rows, cosines, sines), own, pool, places)
-        return Queries(*(each and side.result(each) for each in (made.q, made.q_rope, made.c, made.c_scale)))
+    ) as ctx:
+        made = project(ctx, Tokens(rows, cosines, sines), own, pool, places)
+        return Queries(*(each and ctx.result(each) for each in (made.q, made.q_rope, made.c, made.c_scale)))
 
 
 def project(
-    side: Side, tokens: Tokens, weights: Weights, pool: Pool, slots: Integers, absorb: bool = True, keep_c: bool = False
+    ctx: ExecContext,
+    tokens: Tokens,
+    weights: Weights,
+    pool: Pool,
+    slots: Integers,
+    absorb: bool = True,
+    keep_c: bool = False,
 ) -> Results:
-    """The prolog on tokens that have been checked. Without `absorb`, it leaves out the product with `w_uk`."""
+    """The prolog on tokens that have been checked. Without `absorb`, it leaves out the GEMM with `w_uk`."""
     count, heads, int8 = tokens.x.shape[0], weights.heads, weights.uq.int8
     if (pool.latent_dim, pool.rope_dim) != (weights.latent, weights.rope):
         raise ValueError(
@@ -206,17 +212,17 @@ def project(
     for part in pool.parts:
         checks.writable(part, "cache")
     checks.shape(slots, "slots", (count,))
-    checks.slots(side, slots, pool.num_pages * pool.page_size)
+    checks.slots(ctx, slots, pool.num_pages * pool.page_size)
     results = Results(
-        side.empty((count, heads, weights.latent if absorb else weights.nope), weights.dtype),
-        side.empty((count, heads, weights.rope), weights.dtype),
-        side.empty((count, weights.q_rank), weights.uq.matrix.dtype),
-        side.empty((count, 1), "float32") if int8 else None,
-        side.empty((count, weights.q_rank), weights.dtype) if int8 and keep_c else None,
+        ctx.empty((count, heads, weights.latent if absorb else weights.nope), weights.dtype),
+        ctx.empty((count, heads, weights.rope), weights.dtype),
+        ctx.empty((count, weights.q_rank), weights.uq.matrix.dtype),
+        ctx.empty((count, 1), "float32") if int8 else None,
+        ctx.empty((count, weights.q_rank), weights.dtype) if int8 and keep_c else None,
         absorb,
     )
-    if side.on_host:
+    if ctx.on_host:
         reference.prolog(tokens, weights, pool, slots, results)
     elif count:
-        cuda.prolog(side, tokens, weights, pool, slots, results)
+        cuda.prolog(ctx, tokens, weights, pool, slots, results)
     return results

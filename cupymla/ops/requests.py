@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import runtime
-from ..runtime import Array, Integers, Side
+from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
 from ..specs.requests import Requests, Setting
 
@@ -98,13 +98,13 @@ class Batch:
         step = values.strides[0] if values.shape else 0
         return _reshaped(values, shape, (shape[1] * step, step))
 
-    def side(self, **others: Integers | None) -> Side:
-        return Side({"logits": self.logits, "uniforms": self.uniforms, **self.settings, **others})
+    def ctx(self, **others: Integers | None) -> ExecContext:
+        return ExecContext({"logits": self.logits, "uniforms": self.uniforms, **self.settings, **others})
 
-    def requests(self, side: Side) -> Requests:
+    def requests(self, ctx: ExecContext) -> Requests:
         """Checks the values that are known."""
         for name, (wanted, holds) in _RULES.items():
-            values = checks.known(side, self.uniforms if name == "uniforms" else self.settings[name], name)
+            values = checks.known(ctx, self.uniforms if name == "uniforms" else self.settings[name], name)
             if values is not None and not np.all(good := holds(values)):
                 raise ValueError(f"{name}: expected values {wanted}, got {values[~good].flat[0]}")
         settings = {name: each for name, each in self.settings.items() if name in Requests._fields}

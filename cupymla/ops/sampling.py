@@ -10,7 +10,7 @@ import numpy as np
 from .. import runtime
 from ..cuda import sampling as cuda
 from ..reference import sampling as reference
-from ..runtime import ITEM_BYTES, Integers, Side
+from ..runtime import ITEM_BYTES, ExecContext, Integers
 from ..specs import checks
 from ..specs.requests import Drafts, Verdict
 from ..specs.trees import LARGEST_TREE
@@ -36,13 +36,13 @@ def softmax(logits: Any, temperature: Any = 1.0, *, top_k: Any = None, top_p: An
     """The float32 probabilities from which `sample` draws, in the shape of `logits`. The settings are as there."""
     given = logits_of(logits)
     batch = Batch(given, None, None, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    with batch.side() as side:
-        requests, out = batch.requests(side), side.empty(given.shape, "float32")
-        if side.on_host:
+    with batch.ctx() as ctx:
+        requests, out = batch.requests(ctx), ctx.empty(given.shape, "float32")
+        if ctx.on_host:
             reference.softmax(requests, out.numpy().reshape(math.prod(out.shape[:-1]), out.shape[-1]))
         else:
-            cuda.softmax(side, requests, out)
-        return side.result(out)
+            cuda.softmax(ctx, requests, out)
+        return ctx.result(out)
 
 
 def sample(
@@ -73,14 +73,14 @@ def sample(
     given = logits_of(logits)
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     batch = Batch(given, None, uniforms, seeds=seeds, offsets=offsets, **filters)
-    with batch.side() as side:
-        requests, tokens = batch.requests(side), side.empty(given.shape[:-1], "int64")
-        logprobs = side.empty(tokens.shape, "float32") if return_logprobs else None
-        if side.on_host:
+    with batch.ctx() as ctx:
+        requests, tokens = batch.requests(ctx), ctx.empty(given.shape[:-1], "int64")
+        logprobs = ctx.empty(tokens.shape, "float32") if return_logprobs else None
+        if ctx.on_host:
             reference.sample(requests, tokens.numpy().reshape(-1), logprobs.numpy().reshape(-1) if logprobs else None)
         else:
-            cuda.sample(side, requests, tokens, logprobs)
-        return (side.result(tokens), side.result(logprobs)) if logprobs else side.result(tokens)
+            cuda.sample(ctx, requests, tokens, logprobs)
+        return (ctx.result(tokens), ctx.result(logprobs)) if logprobs else ctx.result(tokens)
 
 
 def accept(
@@ -126,24 +126,24 @@ def accept(
         given, count, uniforms, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, greedy=greedy,
         seeds=seeds, offsets=offsets, verify_lens=verify_lens, prefix_lens=prefix_lens,
     )  # fmt: skip
-    with batch.side(candidates=tokens, draft_probs=drafted, parents=tree) as side:
-        requests = batch.requests(side)
+    with batch.ctx(candidates=tokens, draft_probs=drafted, parents=tree) as ctx:
+        requests = batch.requests(ctx)
         if tree is not None:
-            _check_tree(side, tree, tokens.shape)
+            _check_tree(ctx, tree, tokens.shape)
         drafts = Drafts(tokens, drafted, tree, batch.settings["verify_lens"], batch.settings["prefix_lens"])
         length_dtype = _integer_dtype(prefix_lens)
-        _check_room(side, drafts.prefix_lens, length_dtype, width)
+        _check_room(ctx, drafts.prefix_lens, length_dtype, width)
         verdict = Verdict(
-            *(side.empty((count,), dtype) for dtype in ("int32", "int64", "int32", "int32")),  # type: ignore[arg-type]
-            seq_lens=None if prefix_lens is None else side.empty((count,), length_dtype),
-            path=None if tree is None else side.empty(tokens.shape, "int32"),
-            logprobs=side.empty(tokens.shape, "float32") if return_logprobs else None,
+            *(ctx.empty((count,), dtype) for dtype in ("int32", "int64", "int32", "int32")),  # type: ignore[arg-type]
+            seq_lens=None if prefix_lens is None else ctx.empty((count,), length_dtype),
+            path=None if tree is None else ctx.empty(tokens.shape, "int32"),
+            logprobs=ctx.empty(tokens.shape, "float32") if return_logprobs else None,
         )  # type: ignore[misc]
-        if side.on_host:
+        if ctx.on_host:
             reference.accept(requests, drafts, verdict)
         else:
-            cuda.accept(side, requests, drafts, verdict)
-        *results, logprobs = (each and side.result(each) for each in verdict)
+            cuda.accept(ctx, requests, drafts, verdict)
+        *results, logprobs = (each and ctx.result(each) for each in verdict)
         return (Accepted(*results), logprobs) if return_logprobs else Accepted(*results)
 
 
@@ -152,20 +152,20 @@ def _integer_dtype(source: object) -> str:
     return dtype if "int" in dtype else "int64"
 
 
-def _check_room(side: Side, prefix_lens: Integers, dtype: str, width: int) -> None:
+def _check_room(ctx: ExecContext, prefix_lens: Integers, dtype: str, width: int) -> None:
     """`seq_lens` must not wrap around. In 32 bits no sequence is long enough, so the device need not be asked."""
-    fetches = ITEM_BYTES[dtype] < 4 and not side.capturing
-    values = side.download(prefix_lens, "prefix_lens") if fetches else checks.known(side, prefix_lens, "prefix_lens")
+    fetches = ITEM_BYTES[dtype] < 4 and not ctx.capturing
+    values = ctx.download(prefix_lens, "prefix_lens") if fetches else checks.known(ctx, prefix_lens, "prefix_lens")
     if values is not None:
         why = f"so that {width} more tokens fit in {dtype}"
         checks.within(values.ravel(), "prefix_lens", 0, min(np.iinfo(dtype).max, 2**63 - 1) - width, why)
 
 
-def _check_tree(side: Side, parents: Integers, shape: tuple[int, ...]) -> None:
+def _check_tree(ctx: ExecContext, parents: Integers, shape: tuple[int, ...]) -> None:
     checks.shape(parents, "parents", shape)
     if shape[1] > LARGEST_TREE:
         raise ValueError(f"parents: expected at most {LARGEST_TREE} candidates in a tree, got {shape[1]}")
-    if (values := checks.known(side, parents, "parents")) is not None:
+    if (values := checks.known(ctx, parents, "parents")) is not None:
         columns = np.arange(shape[1])
         for row, column in np.argwhere((values >= columns) | (values < np.minimum(columns - 1, 0)))[:1]:
             wanted = "an earlier candidate" if column else "-1"

@@ -9,9 +9,9 @@ from ..cuda import decode as cuda_decode
 from ..cuda import sparse as cuda
 from ..kvcache.cache import PagedCache, pool_of
 from ..reference import sparse as reference
-from ..runtime import Side
+from ..runtime import ExecContext
 from ..specs import checks
-from ..specs.metadata import Paging
+from ..specs.metadata import AttentionMetadata
 
 
 def select_top_k(scores: Any, k: int, *, lens: Any = None) -> Any:
@@ -23,15 +23,15 @@ def select_top_k(scores: Any, k: int, *, lens: Any = None) -> Any:
     limits = None if lens is None else runtime.integers(lens, "lens")
     if limits is not None:
         checks.shape(limits, "lens", given.shape[:1])
-    with Side({"scores": given, "lens": limits}) as side:
-        if (values := checks.known(side, limits, "lens")) is not None:
+    with ExecContext({"scores": given, "lens": limits}) as ctx:
+        if (values := checks.known(ctx, limits, "lens")) is not None:
             checks.within(values, "lens", 0, given.shape[1], "the length of a row")
-        out = side.empty((given.shape[0], k), "int32")
-        if side.on_host:
+        out = ctx.empty((given.shape[0], k), "int32")
+        if ctx.on_host:
             reference.select_top_k(given.numpy(), limits, out.numpy())
         else:
-            cuda.select_top_k(side, given, limits, out)
-        return side.result(out)
+            cuda.select_top_k(ctx, given, limits, out)
+        return ctx.result(out)
 
 
 def select_slots(
@@ -61,15 +61,15 @@ def select_slots(
     queries = checks.floats(q, "q", ("tokens", "heads", pool.latent_dim))
     checks.count(queries.shape[1], "q's heads", 1)
     of_heads = checks.floats(weights, "weights", queries.shape[:2], "float32")
-    paging = Paging.read(block_table, seq_lens, cu_q_lens, tree_mask)
-    with Side({"q": queries, "weights": of_heads, "cache": pool.latent, **paging._asdict()}) as side:
-        paging.check(side, pool, queries.shape[0], "q")
-        out = side.empty((queries.shape[0], k), "int32")
-        if side.on_host:
-            reference.select_slots(queries.numpy(), of_heads.numpy(), pool, *paging, out.numpy())
+    metadata = AttentionMetadata.read(block_table, seq_lens, cu_q_lens, tree_mask)
+    with ExecContext({"q": queries, "weights": of_heads, "cache": pool.latent, **metadata._asdict()}) as ctx:
+        metadata.check(ctx, pool, queries.shape[0], "q")
+        out = ctx.empty((queries.shape[0], k), "int32")
+        if ctx.on_host:
+            reference.select_slots(queries.numpy(), of_heads.numpy(), pool, *metadata, out.numpy())
         else:
-            cuda.select_slots(side, queries, of_heads, pool, *paging, out)
-        return side.result(out)
+            cuda.select_slots(ctx, queries, of_heads, pool, *metadata, out)
+        return ctx.result(out)
 
 
 def sparse_decode(
@@ -83,11 +83,11 @@ def sparse_decode(
     checks.shape(chosen, "slots", (q.shape[0], chosen.shape[1]))
     inputs = {"q_latent": q, "q_rope": rope, "slots": chosen}
     checks.apart("out", given, inputs | pool.named, ["q_latent"])
-    with Side({**inputs, "cache": pool.latent, "out": given}) as side:
-        checks.slots(side, chosen, pool.num_pages * pool.page_size)
-        result, lse = given or side.empty(q.shape, q.dtype), side.empty(q.shape[:2], "float32")
-        if side.on_host:
+    with ExecContext({**inputs, "cache": pool.latent, "out": given}) as ctx:
+        checks.slots(ctx, chosen, pool.num_pages * pool.page_size)
+        result, lse = given or ctx.empty(q.shape, q.dtype), ctx.empty(q.shape[:2], "float32")
+        if ctx.on_host:
             reference.sparse_decode(q.numpy(), rope.numpy(), pool, chosen, scale, result.numpy(), lse.numpy())
         else:
-            cuda_decode.decode(side, q, rope, pool, chosen, None, None, None, scale, False, result, lse, sparse=True)
-        return out if given else side.result(result), side.result(lse)
+            cuda_decode.decode(ctx, q, rope, pool, chosen, None, None, None, scale, False, result, lse, sparse=True)
+        return out if given else ctx.result(result), ctx.result(lse)

@@ -1,4 +1,4 @@
-"""Plain matrix products, which widen only a part of the matrices at a time."""
+"""Plain GEMMs, which widen only a part of the matrices at a time."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def by_head(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def product(rows: np.ndarray, matrices: np.ndarray, out: np.ndarray, bias: np.ndarray | None = None) -> None:
+def gemm(rows: np.ndarray, matrices: np.ndarray, out: np.ndarray, bias: np.ndarray | None = None) -> None:
     step = max(16 * ELEMENTS // (len(matrices) * max(matrices.shape[1:])), 1)
     for start in range(0, len(rows), step):
         sums = by_head(rows[start : start + step], matrices)

@@ -1,4 +1,4 @@
-"""What the indexer does between its products and its scores."""
+"""What the indexer does between its GEMMs and its scores."""
 
 from __future__ import annotations
 

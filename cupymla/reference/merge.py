@@ -14,9 +14,9 @@ ELEMENTS = 2**20
 
 def _state(statistics: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(max, sum), with a side that is empty or unused as (-inf, 0)."""
-    top, total = np.moveaxis(statistics, -1, 0) if statistics.ndim == 3 else (statistics, np.float32(1))
-    present = used[:, None] & (top != -np.inf) & (total != 0)
-    return np.where(present, top, np.float32(-np.inf)), np.where(present, total, np.float32(0))
+    row_max, total = np.moveaxis(statistics, -1, 0) if statistics.ndim == 3 else (statistics, np.float32(1))
+    present = used[:, None] & (row_max != -np.inf) & (total != 0)
+    return np.where(present, row_max, np.float32(-np.inf)), np.where(present, total, np.float32(0))
 
 
 @np.errstate(all="ignore")
@@ -39,7 +39,7 @@ def merge_states(
     for block in (slice(start, start + step) for start in range(0, len(out), step)):
         sides = _state(lse_a[block], uses_a[block]), _state(lse_b[block], uses_b[block])
         peak = np.maximum(sides[0][0], sides[1][0])
-        weights = [np.where(total == 0, total, total * np.exp(top - peak)) for top, total in sides]
+        weights = [np.where(total == 0, total, total * np.exp(row_max - peak)) for row_max, total in sides]
         merged_total = weights[0] + weights[1]
         out[block] = sum(
             np.where(total[..., None] == 0, 0, (weight / merged_total)[..., None] * values[block].astype(np.float32))

@@ -15,7 +15,7 @@ from .decode import decode
 from .gemm import by_head
 from .merge import merge_states
 
-RATES = Rates(product=8e4, attention=6e4, decode=1e5, round_us=300)
+RATES = Rates(gemm=8e4, attention=6e4, decode=1e5, round_us=300)
 """As measured on two cores."""
 
 

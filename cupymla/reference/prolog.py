@@ -10,7 +10,7 @@ from ..runtime import DTYPES, Array
 from ..specs.pool import Pool
 from ..specs.projections import Projection, Results, Tokens, Weights
 from . import cache
-from .gemm import by_head, product
+from .gemm import by_head, gemm
 
 TOKENS = 256
 """Taken at once, which bounds the working memory."""
@@ -70,7 +70,7 @@ def prolog(tokens: Tokens, weights: Weights, pool: Pool, slots: Any, results: Re
         q_nope, q_rope = np.split(rounded(q).reshape(len(x), weights.heads, -1), [weights.nope], axis=2)
         results.q_rope.numpy()[span] = rotate(q_rope, cos[:, None], sin[:, None], weights.interleaved)
         if results.absorbed:
-            product(q_nope, weights.w_uk.numpy(), results.q.numpy()[span])
+            gemm(q_nope, weights.w_uk.numpy(), results.q.numpy()[span])
         else:
             results.q.numpy()[span] = q_nope
 

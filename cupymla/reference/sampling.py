@@ -48,18 +48,18 @@ def target(requests: Requests, owners: np.ndarray, rows: np.ndarray) -> Target:
     logits = np.fmax(requests.logits.numpy()[owners, rows].astype(np.float64), -np.inf)  # NaN counts as -inf
     reals = requests.temperature, requests.top_p, requests.min_p
     temperature, top_p, min_p = (_of(each, owners).astype(np.float32).astype(np.float64) for each in reals)
-    top_k, top = _of(requests.top_k, owners), logits.max(axis=1, keepdims=True)
-    broken = ~np.isfinite(top)
+    top_k, row_max = _of(requests.top_k, owners), logits.max(axis=1, keepdims=True)
+    broken = ~np.isfinite(row_max)
     greedy = broken | ((temperature == 0) | (_of(requests.greedy, owners) != 0))[:, None]
 
-    exponents = (logits - top) / np.where(greedy, 1, temperature[:, None])
+    exponents = (logits - row_max) / np.where(greedy, 1, temperature[:, None])
     dropped = exponents < np.log(min_p)[:, None]
     if (top_k > 0).any() or (top_p < 1).any():
         dropped |= logits < _floor(logits, exponents, top_k, top_p)[:, None]
     exponents[dropped & ~greedy] = -np.inf
     logs = exponents - np.log(np.exp(exponents).sum(axis=1, keepdims=True))
     best = np.arange(logits.shape[1]) == logits.argmax(axis=1)[:, None]
-    return Target(np.where(greedy, best, np.exp(logs)), np.where(broken, np.minimum(top, 0), logs), greedy[:, 0])
+    return Target(np.where(greedy, best, np.exp(logs)), np.where(broken, np.minimum(row_max, 0), logs), greedy[:, 0])
 
 
 def draw(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:

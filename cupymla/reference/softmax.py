@@ -17,20 +17,22 @@ class RunningAttention:
     """For rows of queries of any leading shape. Call it with NumPy's floating-point warnings off."""
 
     def __init__(self, rows: tuple[int, ...], width: int) -> None:
-        self.top = np.full((*rows, 1), np.finfo(np.float32).min)  # finite, so that an empty row never meets inf - inf
+        self.row_max = np.full(
+            (*rows, 1), np.finfo(np.float32).min
+        )  # finite, so that an empty row never meets inf - inf
         self.total, self.weighted = np.zeros((*rows, 1), np.float32), np.zeros((*rows, width), np.float32)
 
     def add(self, scores: np.ndarray, visible: np.ndarray, values: np.ndarray) -> None:
         """`scores [..., rows, keys]`, already scaled, are overwritten."""
         np.copyto(scores, -np.inf, where=~visible)
-        peak = np.maximum(self.top, scores.max(axis=-1, keepdims=True))
-        weights, rescale = np.exp(np.subtract(scores, peak, out=scores), out=scores), np.exp(self.top - peak)
+        peak = np.maximum(self.row_max, scores.max(axis=-1, keepdims=True))
+        weights, rescale = np.exp(np.subtract(scores, peak, out=scores), out=scores), np.exp(self.row_max - peak)
         self.total = self.total * rescale + weights.sum(axis=-1, keepdims=True)
         self.weighted = self.weighted * rescale + _weighted_sum(weights, visible, values)
-        self.top = peak
+        self.row_max = peak
 
     def out(self) -> np.ndarray:
         return np.where(self.total == 0, np.float32(0), self.weighted / self.total)
 
     def lse(self) -> np.ndarray:
-        return np.asarray(self.top + np.log(self.total))[..., 0]
+        return np.asarray(self.row_max + np.log(self.total))[..., 0]

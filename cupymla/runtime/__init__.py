@@ -1,12 +1,12 @@
 """The only place that knows NumPy, CuPy, torch, JAX, DLPack and streams.
 
-`view` describes any library's array as an `Array`; a `Side` is where one call runs.
+`view` describes any library's array as an `Array`; a `ExecContext` is where one call runs.
 """
 
 from . import copies  # noqa: F401 (it tells pickle how to treat an Array)
 from .array import DTYPES, HOST, ITEM_BYTES, Array, dtype_name, parse_device, place_name
-from .cached_launch import Repeat, glance
-from .context import Side
+from .cached_launch import Repeat, layout_key
+from .context import ExecContext
 from .leases import leased
 from .libraries import view
 from .metadata import Integers, bit_masks, integers, reals, whole_numbers
@@ -16,13 +16,13 @@ __all__ = [
     "HOST",
     "ITEM_BYTES",
     "Array",
+    "ExecContext",
     "Integers",
     "Repeat",
-    "Side",
     "bit_masks",
     "dtype_name",
-    "glance",
     "integers",
+    "layout_key",
     "leased",
     "parse_device",
     "place_name",

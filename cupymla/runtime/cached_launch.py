@@ -12,13 +12,13 @@ from typing import Any
 
 from . import streams
 from .array import Array
-from .context import Side, this_thread
+from .context import ExecContext, this_thread
 from .toolkit import cupy
 
 _CUPY_ARRAY = cupy.ndarray if cupy else None
 
 
-def glance(*sources: Any) -> tuple[Hashable, list[int]]:
+def layout_key(*sources: Any) -> tuple[Hashable, list[int]]:
     """The layouts and the addresses of CuPy arrays, torch tensors and Nones. Anything else makes the layouts None."""
     layouts: list[object] = []
     addresses, tensor = [], getattr(sys.modules.get("torch"), "Tensor", None)
@@ -46,18 +46,18 @@ def glance(*sources: Any) -> tuple[Hashable, list[int]]:
 
 
 class Repeat:
-    """Stands in for the `Side` of later calls like the one that took `arguments` and made `outputs`.
+    """Stands in for the `ExecContext` of later calls like the one that took `arguments` and made `outputs`.
 
     The last argument is the caller's `out`, or None. `kept` are arrays that every such call uses: a cache's parts.
     """
 
-    def __init__(self, side: Side, arguments: Sequence[Any], kept: Sequence[Array], *outputs: Array) -> None:
-        self.device, self.library = side.device, side.library
-        self.makers = [side.library.maker(each.shape, each.dtype) for each in outputs]
+    def __init__(self, ctx: ExecContext, arguments: Sequence[Any], kept: Sequence[Array], *outputs: Array) -> None:
+        self.device, self.library = ctx.device, ctx.library
+        self.makers = [ctx.library.maker(each.shape, each.dtype) for each in outputs]
         """Each returns a new array for the caller, and its address."""
         self._capturing = cupy.cuda.runtime.streamIsCapturing
         self._lease = kept[0].lease
-        self._other_libraries = {each.library for each in arguments if each} - {side.library}
+        self._other_libraries = {each.library for each in arguments if each} - {ctx.library}
         *inputs, out = arguments
         self._kept = [each.ptr for each in kept]
         self._ranges = [(index, _meeting(out, each)) for index, each in enumerate([*inputs, *kept]) if out and each]
@@ -71,7 +71,7 @@ class Repeat:
         return [(index, others[index] - out) for index, meeting in self._ranges if others[index] - out in meeting]
 
     def prepare(self, addresses: Sequence[int], workspace_bytes: int) -> tuple[int, int] | None:
-        """The stream and a workspace; or None if the call needs a `Side`, or the checks, after all."""
+        """The stream and a workspace; or None if the call needs a `ExecContext`, or the checks, after all."""
         stream = self.library.stream(self.device)
         device, its_stream, size, address, _ = this_thread.workspace
         if (
@@ -88,7 +88,7 @@ class Repeat:
         return stream, address
 
     def finish(self, sources: Sequence[Any], stream: int) -> None:
-        """As a `Side` does, holds arrays whose own allocator would reuse them without waiting for `stream`."""
+        """As a `ExecContext` does, holds arrays whose own allocator would reuse them without waiting for `stream`."""
         for library in self._other_libraries:
             if library.stream(self.device) != stream:
                 streams.keep_alive(sources, stream)

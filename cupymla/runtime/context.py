@@ -27,8 +27,8 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-class Side:
-    """The context of one call. All of its device work goes inside `with side:`.
+class ExecContext:
+    """The context of one call. All of its device work goes inside `with ctx:`.
 
     `arguments` are the call's arrays by name; host metadata and None are ignored. The first chooses
     the kind of the results, and the stream: its library's current one, or CuPy's if it has none.
@@ -89,12 +89,12 @@ class Side:
                 self._held.append(array)  # its own allocator would reuse it without waiting for this stream
 
     @classmethod
-    def on(cls, device: int, library: Library | None = None) -> Side:
+    def on(cls, device: int, library: Library | None = None) -> ExecContext:
         """For a call that has no array yet."""
         return cls({"": Array(0, (), (), "uint8", device, library or native_library(device), None)})
 
     @classmethod
-    def of_metadata(cls, arguments: dict[str, Integers], first_source: object) -> Side:
+    def of_metadata(cls, arguments: dict[str, Integers], first_source: object) -> ExecContext:
         """For a call that has only metadata: where any of it is on a device, or else on the host."""
         on_device: dict[str, Integers | None] = {name: each for name, each in arguments.items() if type(each) is Array}
         return cls(on_device) if on_device else cls.on(HOST, library_of(first_source))
@@ -115,7 +115,7 @@ class Side:
     def capturing(self) -> bool:
         return streams.capturing(self.stream)
 
-    def __enter__(self) -> Side:
+    def __enter__(self) -> ExecContext:
         if self.device == HOST:
             return self
         runtime = cupy.cuda.runtime
@@ -187,7 +187,7 @@ class Side:
         return workspaces[self.stream][0]
 
     def upload(self, values: Sequence[np.ndarray]) -> list[Array]:
-        """Copy host arrays to this side, all at once and through pinned memory, without waiting."""
+        """Copy host arrays to where the call runs, all at once and through pinned memory, without waiting."""
         starts = list(itertools.accumulate([-(-each.nbytes // 16) * 16 for each in values], initial=0))
         size = max(starts.pop(), 16)
         target = self.empty((size,), "uint8")
@@ -200,7 +200,7 @@ class Side:
         return arrays
 
     def wrap(self, array: Array) -> Any:
-        """A part of what this side made, as an array of its library."""
+        """A part of what this context made, as an array of its library."""
         if array.library is not CUPY:
             return array.library.wrap(array)
         start = array.owner.data  # the device is current and the memory is the pool's, which makes this quick
@@ -223,17 +223,17 @@ class Side:
             runtime.memcpyAsync(target.ptr, pinned.ptr, size, runtime.memcpyHostToDevice, self.stream)
 
     def fill(self, target: Array, values: np.ndarray) -> None:
-        """Overwrite a dense array of this side with a host array of its size, without waiting."""
+        """Overwrite a dense array with a host array of its size, without waiting."""
         self._send([values], [0], target, values.nbytes)
 
     def place(self, values: np.ndarray) -> Array:
-        """A host array's copy on this side, fit for `result`."""
+        """A host array's copy where the call runs, fit for `result`."""
         made = self.empty(values.shape, values.dtype.name)
         self.fill(made, values)
         return made
 
     def adopt(self, values: np.ndarray) -> Array:
-        """A large host array on this side, to keep: itself, or a copy that takes no pinned memory and may wait."""
+        """A large host array to keep: on the host itself, or else a copy that takes no pinned memory and may wait."""
         values = np.ascontiguousarray(values)
         if self.on_host:
             return NUMPY.view(values, "")

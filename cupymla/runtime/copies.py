@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .array import DTYPES, HOST, ITEM_BYTES, Array, parse_device, place_name
-from .context import Side
+from .context import ExecContext
 from .libraries import library_named
 
 
@@ -29,13 +29,13 @@ def _reduce(array: Array) -> tuple[Any, ...]:
         raise TypeError("cannot copy or pickle memory that a compiler has lent for one call")
     strides, size = _packed_strides(array)
     data = np.zeros(size, np.uint8)
-    with Side({"array": array}, shared=True) as side:
-        if side.capturing:
+    with ExecContext({"array": array}, shared=True) as ctx:
+        if ctx.capturing:
             raise TypeError("cannot copy or pickle device memory while a graph is captured")
         if array.lease:
-            array.lease.wait(side.stream)
+            array.lease.wait(ctx.stream)
         if size:
-            np.ndarray(array.shape, DTYPES[array.dtype], data, 0, strides)[...] = side.fetch(array)
+            np.ndarray(array.shape, DTYPES[array.dtype], data, 0, strides)[...] = ctx.fetch(array)
     return _restore, (data, array.shape, strides, array.dtype, place_name(array.device), array.library.name)
 
 
@@ -43,8 +43,8 @@ def _restore(
     data: np.ndarray, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str, place: str, library: str
 ) -> Array:
     device = parse_device(place)
-    with Side.on(device, library_named(library, device)) as side:
-        made = side.place(data) if device == HOST else side.adopt(data)
+    with ExecContext.on(device, library_named(library, device)) as ctx:
+        made = ctx.place(data) if device == HOST else ctx.adopt(data)
     return Array(made.ptr, shape, strides, dtype, device, made.library, made.owner)
 
 

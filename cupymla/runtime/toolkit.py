@@ -22,7 +22,7 @@ import_errors: dict[str, Exception] = {}
 def _optional(name: str) -> Any:
     try:
         return importlib.import_module(name)
-    except Exception as error:  # a broken install must not take the host side down with it
+    except Exception as error:  # a broken install must not take the NumPy references down with it
         import_errors[name] = error
         return None
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import runtime
-from ..runtime import ITEM_BYTES, Array, Integers, Side
+from ..runtime import ITEM_BYTES, Array, ExecContext, Integers
 from ..runtime.switches import options
 from .formats import FLOATS
 
@@ -127,10 +127,10 @@ def writable(array: Array, name: str) -> Array:
     return in_place(mutable(array, name), name)
 
 
-def known(side: Side, values: Integers | None, name: str) -> np.ndarray | None:
+def known(ctx: ExecContext, values: Integers | None, name: str) -> np.ndarray | None:
     """Metadata's values, if they are on the host or the debug switch fetches them."""
     if type(values) is Array:
-        return side.download(values, name) if options.debug else None
+        return ctx.download(values, name) if options.debug else None
     return values  # type: ignore[return-value]
 
 
@@ -189,16 +189,16 @@ def batch(table: Integers, seq_lens: Integers, cu_q_lens: Integers | None) -> in
     return size
 
 
-def sequences(side: Side, table: Integers, seq_lens: Integers, page_size: int, num_pages: int) -> None:
+def sequences(ctx: ExecContext, table: Integers, seq_lens: Integers, page_size: int, num_pages: int) -> None:
     """Check that the table holds sequences of these lengths, as far as the values are known."""
-    if (lengths := known(side, seq_lens, "seq_lens")) is not None:
+    if (lengths := known(ctx, seq_lens, "seq_lens")) is not None:
         within(lengths, "seq_lens", 0, table_capacity(table, page_size), "what a row of block_table holds")
-        if (entries := known(side, table, "block_table")) is not None:
+        if (entries := known(ctx, table, "block_table")) is not None:
             pages(entries, 0, lengths, page_size, num_pages)
 
 
-def slots(side: Side, given: Integers, size: int) -> None:
+def slots(ctx: ExecContext, given: Integers, size: int) -> None:
     """Check that slots are padding or lie in a cache of `size` rows, as far as the values are known."""
-    values = known(side, given, "slots")
+    values = known(ctx, given, "slots")
     if values is not None and values.max(initial=-1) >= size:
         raise ValueError(f"slots: expected values under {size}, the size of the cache, got {values.max()}")

@@ -48,10 +48,10 @@ def rounds(cached: np.ndarray, new: np.ndarray, budget: int) -> Iterator[Round]:
 
 
 class Rates(NamedTuple):
-    """What the steps of prefill cost on one side. Only their ratios matter."""
+    """What the steps of prefill cost on the host or on a GPU. Only their ratios matter."""
 
-    product: float
-    """FLOP a microsecond: of a plain matrix product,"""
+    gemm: float
+    """FLOP a microsecond: of a plain GEMM,"""
     attention: float
     """of `attention`,"""
     decode: float
@@ -77,7 +77,7 @@ class Geometry(NamedTuple):
         keys, tiles = cached + new / 2, self.heads * np.ceil(new / rates.query_tile)
         share = np.minimum(keys / max(min(budget, keys.sum()), 1), 1)  # of a round, which may leave workers idle
         tiles = np.maximum(tiles, rates.workers * share)
-        token_us = 2 * self.heads * self.latent * (self.nope + self.value) / rates.product
+        token_us = 2 * self.heads * self.latent * (self.nope + self.value) / rates.gemm
         attention_us = 2 * (self.nope + self.rope + self.value) * tiles * rates.query_tile * keys / rates.attention
         decode_us = 2 * (2 * self.latent + self.rope) * self.heads * new * keys / rates.decode
         expanded = (cached + new) * token_us + attention_us + cached / budget * rates.round_us

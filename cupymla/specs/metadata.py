@@ -7,20 +7,20 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import runtime
-from ..runtime import Integers, Side
+from ..runtime import ExecContext, Integers
 from . import checks
 from .pool import Pool
 from .trees import LARGEST_TREE
 
 
-class Paging(NamedTuple):
+class AttentionMetadata(NamedTuple):
     block_table: Integers
     seq_lens: Integers
     cu_q_lens: Integers | None
     tree_mask: Integers | None
 
     @classmethod
-    def read(cls, block_table: object, seq_lens: object, cu_q_lens: object, tree_mask: object) -> Paging:
+    def read(cls, block_table: object, seq_lens: object, cu_q_lens: object, tree_mask: object) -> AttentionMetadata:
         return cls(
             runtime.integers(block_table, "block_table", 2, lenient=True),
             runtime.integers(seq_lens, "seq_lens"),
@@ -28,21 +28,21 @@ class Paging(NamedTuple):
             None if tree_mask is None else runtime.bit_masks(tree_mask, "tree_mask"),
         )
 
-    def check(self, side: Side, pool: Pool, tokens: int, name: str) -> None:
+    def check(self, ctx: ExecContext, pool: Pool, tokens: int, name: str) -> None:
         """For that many tokens in the argument `name`, as far as the values are known."""
         batch = checks.batch(self.block_table, self.seq_lens, self.cu_q_lens)
         if self.cu_q_lens is None and (tokens % batch if batch else tokens):
             raise ValueError(
                 f"{name}: expected as many tokens for each of {batch} sequences, or cu_q_lens, got {tokens}"
             )
-        new = self._new_tokens(side, tokens)
+        new = self._new_tokens(ctx, tokens)
         if self.tree_mask is not None:
             checks.shape(self.tree_mask, "tree_mask", (tokens,))
             if new is not None and (most := new.max(initial=0)) > LARGEST_TREE:
                 raise ValueError(f"tree_mask: expected at most {LARGEST_TREE} new tokens a sequence, got {most}")
-        checks.sequences(side, self.block_table, self.seq_lens, pool.page_size, pool.num_pages)
+        checks.sequences(ctx, self.block_table, self.seq_lens, pool.page_size, pool.num_pages)
 
-    def check_prefix(self, side: Side, pool: Pool, tokens: int, prefix: int) -> None:
+    def check_prefix(self, ctx: ExecContext, pool: Pool, tokens: int, prefix: int) -> None:
         """The first sequence, and every one that has queries, must start with the same `prefix` older tokens."""
 
         def at_most(limit: int, why: str) -> None:
@@ -50,20 +50,20 @@ class Paging(NamedTuple):
                 raise ValueError(f"shared_prefix: expected at most {limit}, {why}, got {prefix}")
 
         at_most(checks.table_capacity(self.block_table, pool.page_size), "what a row of block_table holds")
-        new = self._new_tokens(side, tokens)
+        new = self._new_tokens(ctx, tokens)
         if new is None or not new.size:
             return
         rows = np.union1d([0], np.flatnonzero(new))
-        if (lengths := checks.known(side, self.seq_lens, "seq_lens")) is not None:
+        if (lengths := checks.known(ctx, self.seq_lens, "seq_lens")) is not None:
             at_most((lengths - new)[rows].min(), "the fewest tokens before new ones")
-        if (table := checks.known(side, self.block_table, "block_table")) is not None:
+        if (table := checks.known(ctx, self.block_table, "block_table")) is not None:
             pages = table[rows, : prefix // pool.page_size]
             for column, row in np.argwhere((pages != pages[0]).T)[:1]:
                 at_most(column * pool.page_size, f"where sequences 0 and {rows[row]} part")
 
-    def _new_tokens(self, side: Side, tokens: int) -> np.ndarray | None:
+    def _new_tokens(self, ctx: ExecContext, tokens: int) -> np.ndarray | None:
         if self.cu_q_lens is None:
             batch = self.seq_lens.shape[0]
             return np.full(batch, tokens // max(batch, 1))
-        totals = checks.known(side, self.cu_q_lens, "cu_q_lens")
+        totals = checks.known(ctx, self.cu_q_lens, "cu_q_lens")
         return None if totals is None else checks.totals(totals, "cu_q_lens", tokens)

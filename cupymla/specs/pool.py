@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .. import runtime
-from ..runtime import ITEM_BYTES, Array, Side, leases
+from ..runtime import ITEM_BYTES, Array, ExecContext, leases
 from . import checks
 from .formats import E4M3, FLOATS, FORMATS, Format, format_named
 
@@ -80,9 +80,9 @@ def allocate(
     read_dtype = _read_dtype(format, dtype)
     row_bytes = _rope_start(format, latent_dim) + rope_dim * ITEM_BYTES[format.rope or read_dtype]
     leases.end_leases()
-    with Side.on(device) as side:
-        rows = side.zeros((*shape, row_bytes), "uint8")
-        side.synchronize()  # the first write may come on any stream
+    with ExecContext.on(device) as ctx:
+        rows = ctx.zeros((*shape, row_bytes), "uint8")
+        ctx.synchronize()  # the first write may come on any stream
     return _split(rows, format, latent_dim, read_dtype, scale)
 
 
@@ -164,5 +164,5 @@ def from_parts(
         raise ValueError(
             f"scales: expected {expected} for format {format.name}, got {scales.shape if has_scales else None}"
         )
-    Side({"latent": latent, "rope": rope, "scales": scales})  # all on one device
+    ExecContext({"latent": latent, "rope": rope, "scales": scales})  # all on one device
     return Pool(format, latent, rope, scales, read_dtype, scale)

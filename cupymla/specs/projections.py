@@ -1,4 +1,4 @@
-"""The prolog's weights and results, as both sides see them."""
+"""The prolog's weights and results."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The rows of logits and the settings of a batch of requests, as both sides see them."""
+"""The rows of logits and the settings of a batch of requests."""
 
 from __future__ import annotations
 

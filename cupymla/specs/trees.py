@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import runtime
-from ..runtime import Side
+from ..runtime import ExecContext
 
 LARGEST_TREE = 64
 """New tokens of a sequence that a tree mask can describe."""
@@ -38,8 +38,8 @@ def _on_host(source: Any, name: str, ndim: int) -> Any:
     values = runtime.integers(source, name, ndim)
     if isinstance(values, np.ndarray):
         return values.tolist()
-    with Side({name: values}) as side:
-        return side.download(values, name).tolist()
+    with ExecContext({name: values}) as ctx:
+        return ctx.download(values, name).tolist()
 
 
 def read(parents: Any, counts: list[int]) -> list[Tree]:

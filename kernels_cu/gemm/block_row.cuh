@@ -5,13 +5,13 @@
 #include "common/numbers.cuh"
 
 // Rows for the next product: [tokens, width] of T, or of int8 with a scale each.
-struct Factor {
+struct QuantisedRows {
   Matrix rows;
   float* scales;
 };
 
 // What a product left, and what it still needs.
-struct Product {
+struct GemmSums {
   Tensor sums;  // [splits, tokens, width], float32 or int32, in rows that are aligned to 16 bytes
   i64 splits;
   const float* token_scales;  // of an int8 product, as are the next
@@ -45,7 +45,7 @@ template <int WIDTH> struct Row {
   }
 
   // Awaits the product of a Weight matrix, and rounds it. AT_ONCE splits are loaded together.
-  template <class Weight, int AT_ONCE> DEVICE void finish(const Product& product, i64 token) {
+  template <class Weight, int AT_ONCE> DEVICE void finish(const GemmSums& product, i64 token) {
     using Sum = Either<same<Weight, int8>, int, float>;
     Row channels, bias;
     channels.load(product.channel_scales, 1.f), bias.load(product.bias, 0.f);
@@ -81,7 +81,7 @@ template <int WIDTH> struct Row {
   }
 
   // For a product with a Weight matrix.
-  template <class Weight> DEVICE void store(const Factor& to, i64 token) {
+  template <class Weight> DEVICE void store(const QuantisedRows& to, i64 token) {
     if constexpr (same<Weight, int8>) {
       u32 top = 0;
 #pragma unroll

@@ -14,10 +14,10 @@
 constexpr int C_WIDTH = Q_RANK ? Q_RANK : HIDDEN, KV_WIDTH = LATENT + ROPE;
 
 struct RowsArgs {
-  Product q, kv;
+  GemmSums q, kv;
   Matrix x, cos, sin;
   Floats gamma_q, gamma_kv, smooth;
-  Factor c;
+  QuantisedRows c;
   Matrix plain_c;  // beside an int8 one, if it has data
   Integers slots;
   float q_eps, kv_eps, latent_factor;

@@ -5,7 +5,7 @@
 
 struct QuantiseArgs {
   Matrix rows;
-  Factor out;
+  QuantisedRows out;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantise_rows(const __grid_constant__ QuantiseArgs args) {

@@ -4,7 +4,7 @@
 // Parameters: T. No shared memory.
 #include "common/numbers.cuh"
 
-struct RotaryArgs {
+struct RopeArgs {
   Integers positions, seq_lens, cu_q_lens;
   const float* frequencies;  // [2, pairs]: for sequences of up to `original` tokens, and for longer ones
   T *cos, *sin;              // [tokens, 2 * pairs]
@@ -14,7 +14,7 @@ struct RotaryArgs {
   int has_long;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) rotary(const __grid_constant__ RotaryArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS) rope_angles(const __grid_constant__ RopeArgs args) {
   await_earlier_kernels();
   const i64 item = i64(blockIdx.x) * THREADS + threadIdx.x, token = item / args.pairs, pair = item % args.pairs;
   if (token >= args.tokens) return;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cupymla import BlockManager, OutOfPages, PagedCache
-from cupymla.runtime import Side
+from cupymla.runtime import ExecContext
 from cupymla.runtime.toolkit import cupy
 from tests.support import BF16, assert_close, get, random_layer, rms
 
@@ -66,12 +66,14 @@ def test_a_step_that_does_not_fit_changes_nothing(place):
 
 
 def test_only_changes_travel(gpu, monkeypatch):
-    manager, sent, send = BlockManager(gpu.cache(8000, 1, latent_dim=16, rope_dim=0)), [], Side._send
+    manager, sent, send = BlockManager(gpu.cache(8000, 1, latent_dim=16, rope_dim=0)), [], ExecContext._send
     steps = [manager.fixed_step(batch, batch, 2000) for batch in (4, 8)]
     manager.advance(dict.fromkeys(range(4), 1500))
     for step in steps:
         manager.advance(dict.fromkeys(range(4), 1), into=step)
-    monkeypatch.setattr(Side, "_send", lambda side, values, *rest: sent.extend(values) or send(side, values, *rest))
+    monkeypatch.setattr(
+        ExecContext, "_send", lambda ctx, values, *rest: sent.extend(values) or send(ctx, values, *rest)
+    )
     for step in steps:
         assert fields(manager.advance(dict.fromkeys(range(4), 1), into=step)) == fields(step.host)
     assert 0 < sum(each.nbytes for each in sent) < 600

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from cupymla import BlockManager, OutOfPages, PagedCache, decode
-from cupymla.runtime import Side
+from cupymla.runtime import ExecContext
 from tests.support import FORMATS, assert_close, get
 
 FIELDS = ("block_table", "seq_lens", "cu_q_lens", "slots", "positions", "tree_mask")
@@ -217,9 +217,9 @@ def test_the_shared_prefix():
 
 
 def test_only_changes_travel(gpu, monkeypatch):
-    manager, sent, upload = BlockManager(gpu.cache(8000, 1, latent_dim=16, rope_dim=0)), [], Side.upload
+    manager, sent, upload = BlockManager(gpu.cache(8000, 1, latent_dim=16, rope_dim=0)), [], ExecContext.upload
     manager.advance(dict.fromkeys(range(4), 1500))
-    monkeypatch.setattr(Side, "upload", lambda side, values: sent.extend(values) or upload(side, values))
+    monkeypatch.setattr(ExecContext, "upload", lambda ctx, values: sent.extend(values) or upload(ctx, values))
     step = manager.advance(dict.fromkeys(range(4), 1))
     assert 0 < sum(each.nbytes for each in sent) < 200
     np.testing.assert_array_equal(get(step.block_table), step.host.block_table)

@@ -11,7 +11,7 @@ import pytest
 from cupymla import BlockManager, attention, decode, merge_states, plan_tiles
 from cupymla.cuda.blocks import DEFAULT
 from cupymla.cuda.jit.loader import Module
-from cupymla.runtime import Side, streams
+from cupymla.runtime import ExecContext, streams
 from cupymla.runtime.libraries import library_of
 from cupymla.runtime.toolkit import cupy
 from tests.ops.test_attention import Problem
@@ -240,7 +240,7 @@ def test_repeated_calls_follow_their_arrays(gpu, rng, library, request, monkeypa
 
     for keywords in ({}, {"into": True}, {"causal": False}, {"shift": 1}, {"shift": 1}):
         call(**keywords)
-    monkeypatch.setattr(Side, "__enter__", None)
+    monkeypatch.setattr(ExecContext, "__enter__", None)
     for keywords in ({}, {"into": True}, {"causal": False}, {"scale": 0.05}, {"shift": 8}):
         call(**keywords)
 
