@@ -172,9 +172,10 @@ def rounding_to(dtype):
     return lambda values: values.astype(dtype).astype(np.float64)
 
 
-def random_layer(folder, device, dtype="bfloat16", top_k=None):
+def random_layer(folder, device, dtype="bfloat16", top_k=None, int8=None, **settings):
     """Of DeepSeek-V3's widths, and with `top_k` of V3.2's, on 320 hidden states. It needs no transformers."""
-    rng, shapes = np.random.default_rng(0), Geometry(320, 5, 208, 512, 128, 64, 128).shapes(False)
+    rng = np.random.default_rng(0)
+    shapes = Geometry(320, 5, 208, 512, 128, 64, 128).shapes(settings.get("attention_bias", False))
     config = {"model_type": "deepseek_v32" if top_k else "deepseek_v3", "num_attention_heads": 5, "index_topk": top_k}
     if top_k:
         own = {"wq_b.weight": (64 * 128, 208), "wk.weight": (128, 320), "weights_proj.weight": (64, 320)}
@@ -188,5 +189,5 @@ def random_layer(folder, device, dtype="bfloat16", top_k=None):
     }
     save_file(tensors, f"{folder}/model.safetensors")
     with open(f"{folder}/config.json", "w", encoding="utf-8") as file:
-        json.dump(config, file)
-    return cupymla.MLALayer.from_pretrained(folder, dtype=dtype, device=device)
+        json.dump(config | settings, file)
+    return cupymla.MLALayer.from_pretrained(folder, dtype=dtype, device=device, int8=int8)

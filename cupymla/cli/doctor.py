@@ -47,7 +47,7 @@ def _cublas(machine: Machine) -> str | Problem:
 
 
 def _headers(machine: Machine) -> str | Problem:
-    ours = f"{len(list(compiler.SOURCES.glob('*.cuh')))} of ours in {compiler.SOURCES}"
+    ours = f"{len(list(compiler.SOURCES.glob('*/*.cuh')))} of ours in {compiler.SOURCES}"
     try:
         folder = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory("cudart")
     except (ImportError, AttributeError, RuntimeError):

@@ -7,7 +7,7 @@ import functools
 import importlib
 import threading
 import weakref
-from ctypes import c_float, c_int, c_longlong, c_size_t, c_void_p
+from ctypes import c_float, c_int
 from dataclasses import replace
 from typing import Any
 
@@ -24,45 +24,25 @@ _IN_FLOAT32, _IN_INT32 = (68, c_float(0), c_float(1)), (72, c_int(0), c_int(1))
 """A type to sum in, with its zero and its one."""
 
 
-def _raise_on_failure(status: int, function: Any, arguments: object) -> None:
-    if status:
-        raise RuntimeError(f"{function.__name__} failed with status {status}")
-
-
 @functools.cache
 def _library() -> Any:
-    found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
-    library, matrix = ctypes.CDLL(found.abs_path), (c_void_p, c_int, c_int, c_longlong)
-    for name, types in {
-        "cublasGetProperty": (c_int, c_void_p),
-        "cublasCreate_v2": (c_void_p,),
-        "cublasSetMathMode": (c_void_p, c_int),
-        "cublasSetStream_v2": (c_void_p, c_void_p),
-        "cublasSetWorkspace_v2": (c_void_p, c_void_p, c_size_t),
-        "cublasGemmStridedBatchedEx": (c_void_p, *[c_int] * 5, c_void_p, *matrix * 2, c_void_p, *matrix, *[c_int] * 3),
-    }.items():
-        function = getattr(library, name)
-        function.argtypes, function.errcheck = types, _raise_on_failure
-    return library
+    return importlib.import_module("nvmath.bindings.cublas")
 
 
 def version() -> tuple[int, int]:
-    major, minor = c_int(), c_int()
-    for index, part in enumerate((major, minor)):
-        _library().cublasGetProperty(index, ctypes.byref(part))
-    return major.value, minor.value
+    return _library().get_property(0), _library().get_property(1)
 
 
 def problem() -> Problem | None:
     """Kept apart from the machine's others, since this loads a large library that only a prolog or a layer needs."""
     try:
         found = version()
-    except (ImportError, RuntimeError, OSError) as error:
+    except Exception as error:  # nvmath has classes of its own for a missing driver and a missing library
         return Problem(f"cuBLAS cannot be loaded ({first_line(error)})", toolkit.machine().install)
     return toolkit.machine().of_library(f"cuBLAS {dotted(found)}", found[0])
 
 
-_spare_handles: dict[int, list[c_void_p]] = {}
+_spare_handles: dict[int, list[int]] = {}
 """Of threads that have ended. Destroying one waits for the device, which would invalidate any thread's capture."""
 
 
@@ -72,11 +52,10 @@ class _Handle:
         try:
             self.pointer = spare.pop()
         except IndexError:
-            self.pointer = c_void_p()
             with outside_capture_rules():
                 toolkit.report(problem())
-                _library().cublasCreate_v2(ctypes.byref(self.pointer))
-            _library().cublasSetMathMode(self.pointer, _NO_REDUCED_PRECISION_REDUCTION)
+                self.pointer = _library().create()
+            _library().set_math_mode(self.pointer, _NO_REDUCED_PRECISION_REDUCTION)
         weakref.finalize(self, spare.append, self.pointer)
 
 
@@ -127,15 +106,15 @@ def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array, bias: Array
     (heads, inner, width), stored = matrices.shape, matrices.transposed() if flipped else matrices
     arguments = (
         flipped, 0, width, out.shape[0], inner,
-        ctypes.byref(one), *_describe(stored, 1, 0), *_describe(rows, 0, 1),
-        ctypes.byref(zero if bias is None else one), *_describe(out, 0, 1),
+        ctypes.addressof(one), *_describe(stored, 1, 0), *_describe(rows, 0, 1),
+        ctypes.addressof(zero if bias is None else one), *_describe(out, 0, 1),
         heads, sum_type, _DEFAULT_ALGORITHM,
     )  # fmt: skip
 
     def launch() -> None:
-        library.cublasSetStream_v2(handle.pointer, stream)
-        library.cublasSetWorkspace_v2(handle.pointer, workspace, _WORKSPACE_BYTES)
-        library.cublasGemmStridedBatchedEx(handle.pointer, *arguments)
+        library.set_stream(handle.pointer, stream)
+        library.set_workspace(handle.pointer, workspace, _WORKSPACE_BYTES)
+        library.gemm_strided_batched_ex(handle.pointer, *arguments)
 
     launch()
     if loader.tape.launches is not None:

@@ -76,7 +76,7 @@ def _route(device: int, pool: Pool, dtype: str, alignment: int, sparse: bool, fp
     choices = kind.variants()
     loader.build_together(*{module for variant in choices for module in variant})
     by_tma = kind.name == HOPPER and not kind.by_rows
-    maps = tensor_maps.pool_maps(pool) if by_tma else pool_struct  # which is not read
+    maps = tensor_maps.pool_maps(pool) if by_tma else Block(bytes(448))  # which is not read
     return _Route([_load(variant, device) for variant in choices], pool_struct, maps)
 
 

@@ -10,9 +10,9 @@ struct Span {
 };
 
 struct ReplayArgs {
-  const char* from[ARRAYS];
-  char* to[ARRAYS];
-  Span spans[ARRAYS];
+  const char* from[10];
+  char* to[10];
+  Span spans[10];
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) copy_arrays(const __grid_constant__ ReplayArgs args) {

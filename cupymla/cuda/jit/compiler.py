@@ -1,25 +1,25 @@
-"""From a .cu file and its parameters to a cubin, through NVRTC. No GPU is needed.
+"""From a .cu file to a cubin, through cuda.core and NVRTC. No GPU is needed.
 
-NVRTC is called directly because CuPy would add its own `-arch`, which cannot name sm_90a, and `-ftz`.
+CuPy's own compiler would add its own `-arch`, which cannot name sm_90a, and `-ftz`.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
+import io
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ...runtime import toolkit
 from ...runtime.diagnosis import LEAST_NVRTC, dotted
-from ...runtime.toolkit import check, nvrtc
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 SOURCES = _PACKAGE / "kernels_cu" if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent / "kernels_cu"
 """Inside the package once it is installed, and beside it in a checkout."""
 
-OPTIONS = ("--std=c++17", "-default-device", "--ptxas-options=-v")
+OPTIONS = {"std": "c++17", "device_as_default_execution_space": True, "ptxas_options": "-v"}
 _INCLUDE = re.compile(r'#include "(.+)"')
 
 
@@ -44,13 +44,9 @@ def _inline(root: Path, file: str, seen: set[str]) -> list[str]:
 
 
 @functools.cache
-def _with_headers(root: Path, file: str) -> str:
-    return "\n".join(_inline(root, file, set()))
-
-
-def source(file: str, parameters: Mapping[str, object]) -> str:
+def with_headers(root: Path, file: str) -> str:
     """All that the compiler reads, in one string, so that a hash of it notices a changed header."""
-    return "".join(f"#define {name} {value}\n" for name, value in parameters.items()) + _with_headers(SOURCES, file)
+    return "\n".join(_inline(root, file, set()))
 
 
 def version() -> tuple[int, int]:
@@ -63,18 +59,11 @@ def version() -> tuple[int, int]:
 
 def compile_source(text: str, name: str, arch: str) -> Compiled:
     # NVRTC's own cache, new in 12.9, would only hold second copies, and gives no report on a hit.
-    uncached = ["--no-cache"] if version() >= (12, 9) else []
-    program = check(nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), 0, [], []))
+    uncached = version() >= (12, 9) or None
+    core, log = importlib.import_module("cuda.core"), io.StringIO()  # 0.2 s, which a cached kernel is spared
+    options = core.ProgramOptions(name=name, arch=arch, no_cache=uncached, **OPTIONS)
     try:
-        options = [each.encode() for each in (f"--gpu-architecture={arch}", *OPTIONS, *uncached)]
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        buffer = bytearray(check(nvrtc.nvrtcGetProgramLogSize(program)))
-        check(nvrtc.nvrtcGetProgramLog(program, buffer))
-        log = buffer.decode(errors="replace").strip("\0")
-        if failed:
-            raise RuntimeError(f"NVRTC {dotted(version())} cannot compile {name} for {arch}:\n{log}")
-        buffer = bytearray(check(nvrtc.nvrtcGetCUBINSize(program)))
-        check(nvrtc.nvrtcGetCUBIN(program, buffer))
-        return Compiled(bytes(buffer), log)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        cubin = core.Program(text, "c++", options).compile("cubin", logs=log).code
+    except Exception as error:  # of a class that cuda.core does not export
+        raise RuntimeError(f"NVRTC {dotted(version())} cannot compile {name} for {arch}:\n{error}") from None
+    return Compiled(bytes(cubin), log.getvalue())

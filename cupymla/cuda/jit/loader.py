@@ -16,7 +16,7 @@ from ...runtime import toolkit
 from ...runtime.streams import outside_capture_rules
 from ...runtime.switches import options
 from ...runtime.toolkit import check, cupy, driver
-from . import compiler, disk_cache
+from . import compiler, disk_cache, structs
 
 HOPPER_SHARED_BYTES = 227 * 1024
 PORTABLE_SHARED_BYTES = 99 * 1024
@@ -49,7 +49,9 @@ class Module:
     def __init__(self, file: str, target: Target, parameters: dict[str, Any]) -> None:
         self.file, self.target, self.parameters = file, target, parameters
         self.name = Path(file).stem
-        self.source = compiler.source(file, {"PORTABLE": int(target.portable), **parameters})
+        macros, root = {"PORTABLE": int(target.portable), **parameters}, compiler.SOURCES
+        self.source = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        self.source += compiler.with_headers(root, file) + structs.assertions(root, file)
         key = self.source, target.arch, compiler.OPTIONS, toolkit.nvrtc_version()
         digest = hashlib.sha256(repr(key).encode()).hexdigest()
         self._path = disk_cache.directory() / f"{self.name}-{target.arch}-{digest[:32]}.cubin"

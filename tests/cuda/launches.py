@@ -1,0 +1,218 @@
+"""Calls that reach every launcher, and what they launch as text. Sizes differ, so that no two can be swapped unseen.
+
+After a change to a launcher or to a kernel's parameters, pass the GPU tests, rewrite the recordings with
+`python -m tests.cuda.launches`, and read their diff.
+"""
+
+import itertools
+import tempfile
+import textwrap
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import cupymla
+from tests.cuda.recording_gpu import RecordingGpu
+from tests.support import every_prefix_shared, random_layer
+
+FOLDER = Path(__file__).with_name("recorded")
+CALLS = {}
+
+
+def on(*capabilities):
+    def register(function):
+        CALLS.update({f"{function.__name__}_sm{each}": (function, each) for each in capabilities})
+        return function
+
+    return register
+
+
+def new_cache(gpu, name="cache", pages=50, page_size=64, **settings):
+    cache = cupymla.PagedCache(pages, page_size, device=gpu.device, **settings)
+    gpu.name(cache.latent.data.ptr, name)
+    return cache
+
+
+def queries(gpu, tokens, heads, dtype="bfloat16"):
+    return gpu.array("q_latent", tokens, heads, 512, dtype=dtype), gpu.array("q_rope", tokens, heads, 64, dtype=dtype)
+
+
+def metadata(gpu, batch=3):
+    return gpu.array("block_table", batch, 9, dtype="int32")[:, :7], gpu.array("seq_lens", batch, dtype="int64")
+
+
+def ragged(gpu, tokens, batch=3):
+    totals, masks = gpu.array("cu_q_lens", batch + 1, dtype="int32"), gpu.array("tree_mask", tokens, dtype="uint64")
+    return {"cu_q_lens": totals, "tree_mask": masks}
+
+
+@on(90, 80)
+def decode(gpu):
+    cache = new_cache(gpu)
+    cupymla.decode(*queries(gpu, 6, 5), cache, *metadata(gpu), scale=0.25)
+    out = gpu.array("out", 11, 128, 512)
+    cupymla.decode(*queries(gpu, 11, 128), cache, *metadata(gpu), scale=0.5, out=out, **ragged(gpu, 11))
+
+
+@on(90)
+def decode_options(gpu):
+    cache = new_cache(gpu, format="fp8", scale=0.125)
+    table = gpu.array("block_table", 3, 40, dtype="int32")
+    keywords = {"scale": 0.25, "batch_invariant": True, "fp8_queries": True, "causal": False}
+    cupymla.decode(*queries(gpu, 6, 40), cache, table, gpu.array("seq_lens", 3, dtype="int16"), **keywords)
+    with every_prefix_shared():
+        for prefix in (130, 5):
+            cupymla.decode(*queries(gpu, 6, 5), cache, [[4, 2, 1]] * 3, [140, 150, 160], scale=1, shared_prefix=prefix)
+
+
+@on(90, 80)
+def sparse_decode(gpu):
+    cache = new_cache(gpu, format="fp8_grouped")
+    cupymla.sparse_decode(*queries(gpu, 6, 5), cache, gpu.array("slots", 6, 200, dtype="int32"), scale=0.25)
+
+
+@on(80)
+def float32(gpu):
+    cupymla.decode(*queries(gpu, 6, 5, "float32"), new_cache(gpu, format="float32"), *metadata(gpu), scale=0.25)
+    q, k, v = (gpu.array(name, count, 5, 32, dtype="float32") for name, count in zip("qkv", (7, 11, 11), strict=True))
+    cupymla.attention(q, k, v, [0, 7], [0, 11], scale=0.5)
+
+
+@on(90, 80)
+def attention(gpu):
+    q, k, v = gpu.array("q", 70, 5, 192), gpu.array("k", 300, 5, 192), gpu.array("v", 300, 5, 128)
+    totals = gpu.array("cu_q_lens", 4, dtype="int32"), gpu.array("cu_kv_lens", 4, dtype="int64")
+    cupymla.attention(q, k, v, *totals, scale=0.25, out=gpu.array("out", 70, 5, 136)[..., :128])
+
+
+@on(90)
+def prefill(gpu):
+    q = gpu.array("q_nope", 14, 5, 128), gpu.array("q_rope", 14, 5, 64)
+    weights = gpu.array("w_uk", 5, 128, 512), gpu.array("w_uv", 5, 128, 512).swapaxes(1, 2)
+    arguments = *q, *weights, new_cache(gpu), metadata(gpu, 2)[0], [100, 30], [0, 9, 12]
+    cupymla.prefill(*arguments, scale=0.25, budget=200, form="expanded")
+    cupymla.prefill(*arguments, scale=0.25, form="absorbed", out=gpu.array("out", 14, 5, 129)[..., 1:])
+
+
+@on(90)
+def merge_and_plans(gpu):
+    states = [gpu.array("out_a", 9, 5, 96, dtype="float32"), gpu.array("lse_a", 9, 5, 2, dtype="float32")]
+    states += gpu.array("out_b", 9, 5, 96), gpu.array("lse_b", 5, 9, 2, dtype="float32").swapaxes(0, 1)
+    totals, ops = gpu.array("cu_q_lens", 4, dtype="int32"), gpu.array("ops", 3, dtype="int64")
+    cupymla.merge_states(*states, cu_q_lens=totals, ops=ops, out=gpu.array("out", 9, 5, 96, dtype="float16"))
+    cupymla.plan_tiles(gpu.array("cached", 3, dtype="int32"), gpu.array("new", 3, dtype="int64"), 1000, 4)
+    cupymla.quantise_channels(gpu.array("matrix", 320, 5))
+
+
+@on(90)
+def cache(gpu):
+    cache = new_cache(gpu, page_size=16, format="int8_grouped")
+    cache.write(gpu.array("latent", 21, 512), gpu.array("rope", 21, 64), gpu.array("slots", 21, dtype="int64"))
+    cache.read(gpu.array("slots", 13, dtype="int32"), dtype="float32")
+    places = metadata(gpu)[0], gpu.array("cu_lens", 4, dtype="int32"), gpu.array("offsets", 3, dtype="int64")
+    cache.gather(*places, out=(gpu.array("latent", 30, 512), gpu.array("rope", 30, 64)))
+    manager = cupymla.BlockManager(cache)
+    manager.advance({"a": 20, "b": 3})
+    manager.fork("a", "c")
+    manager.advance({"b": 0, "c": 4}, parents=[[], [-1, 0, 0, 2]])
+    manager.keep("c", [0, 2, 3])
+
+
+def _prolog(gpu, tokens, int8):
+    def matrix(name, inputs, outputs):
+        return gpu.array(name, outputs, inputs, dtype="int8" if name in int8 else "bfloat16").T
+
+    sizes = {"dq": (320, 208), "uq": (208, 5 * 192), "dkv": (320, 576)}
+    given = {f"w_{name}": matrix(name, *size) for name, size in sizes.items()}
+    given |= {f"{name}_scale": gpu.array(f"{name}_scale", sizes[name][1], dtype="float32") for name in int8}
+    if int8:
+        given |= {"smooth": gpu.array("smooth", 208, dtype="float32")}
+        given |= {f"{name}_bias": gpu.array(f"{name}_bias", sizes[name][1], dtype="float16") for name in ("dq", "dkv")}
+    gammas = {"gamma_q": gpu.array("gamma_q", 208), "gamma_kv": gpu.array("gamma_kv", 512, dtype="float32")}
+    weights = cupymla.PrologWeights(w_uk=gpu.array("w_uk", 5, 128, 512), eps=(0.5, 0.25), **gammas, **given)
+    angles = gpu.array("cos", tokens, 64), gpu.array("sin", tokens, 72)[:, :64]
+    slots = gpu.array("slots", tokens, dtype="int64")
+    cupymla.prolog(gpu.array("x", tokens, 320), weights, *angles, new_cache(gpu), slots)
+
+
+@on(90, 80)
+def prolog(gpu):
+    _prolog(gpu, 3, ())
+    _prolog(gpu, 300, ("uq", "dkv"))
+
+
+@on(90)
+def sparse_layer(gpu):
+    with tempfile.TemporaryDirectory() as folder:
+        layer = random_layer(folder, gpu.device, top_k=24)
+    cache = layer.new_cache(50)
+    step = cupymla.BlockManager(cache).advance({0: 4, 1: 3})
+    layer(gpu.array("x", 7, 320), cache, step, return_selection=True)
+
+
+@on(90, 80)
+def layer(gpu):
+    """With LongRoPE, queries that grow with their position, and biases."""
+    rope = {"rope_type": "longrope", "factor": 4, "short_factor": [1] * 32, "long_factor": [2] * 32}
+    rope |= {"original_max_position_embeddings": 100, "llama_4_scaling_beta": 0.125}
+    with tempfile.TemporaryDirectory() as folder:
+        layer = random_layer(folder, gpu.device, rope_parameters=rope, attention_bias=True)
+    cache = layer.new_cache(50)
+    layer(gpu.array("x", 7, 320), cache, cupymla.BlockManager(cache).advance({0: 4, 1: 3}))
+
+
+@on(90, 80)
+def selection(gpu):
+    cupymla.select_top_k(gpu.array("scores", 3, 9001, dtype="float32"), 40, lens=gpu.array("lens", 3, dtype="int32"))
+    keys = new_cache(gpu, "keys", page_size=15, latent_dim=128, rope_dim=0)
+    q, weights = gpu.array("q", 11, 32, 128), gpu.array("weights", 11, 32, dtype="float32")
+    cupymla.select_slots(q, weights, keys, *metadata(gpu), 24, **ragged(gpu, 11))
+
+
+@on(90, 80)
+def sampling(gpu):
+    logits = gpu.array("logits", 3, 2, 9001, dtype="float32")
+    cupymla.softmax(logits, 0.5, top_k=40, top_p=0.75, min_p=0.125)
+    dtypes = {"temperature": "float16", "top_k": "int32", "top_p": "float64", "min_p": "int8", "seeds": "uint64"}
+    settings = {name: gpu.array(name, 3, dtype=dtype) for name, dtype in dtypes.items()}
+    cupymla.sample(logits, offsets=np.arange(3), return_logprobs=True, **settings)
+
+
+@on(90)
+def accept(gpu):
+    candidates, logits = gpu.array("candidates", 3, 5, dtype="int64"), gpu.array("logits", 15, 9001)
+    dtypes = {"greedy": "bool", "verify_lens": "int64", "prefix_lens": "int32"}
+    settings = {name: gpu.array(name, 3, dtype=dtype) for name, dtype in dtypes.items()}
+    settings |= {"draft_probs": gpu.array("draft_probs", 3, 4, 9001, dtype="float32"), "return_logprobs": True}
+    settings |= {"uniforms": gpu.array("uniforms", 3, 5, dtype="f"), "parents": gpu.array("parents", 3, 5, dtype="i")}
+    cupymla.accept(candidates, logits, **settings)
+    cupymla.accept(candidates, logits, seeds=7, offsets=9, verify_lens=2)
+
+
+def record(name):
+    function, capability = CALLS[name]
+    with RecordingGpu(capability).installed() as gpu, mock.patch("secrets.randbits", lambda bits: 12345):
+        function(gpu)
+    return gpu
+
+
+def as_text(gpu):
+    """Members that are zero are left out."""
+    lines, latest = [], {}
+    for launch in gpu.launches:
+        lines.append(" ".join([launch.kernel, *(f"{name}={value}" for name, value in launch.settings.items())]))
+        groups = [("macros", [f"{name}={value}" for name, value in sorted(launch.macros.items())])]
+        given = [(*path.partition(".")[::2], value) for path, value in launch.values.items() if value]
+        for parameter, members in itertools.groupby(given, lambda each: each[0] if each[1] else "call"):
+            words = [f"{path or top}={gpu.describe(value).replace(' ', '')}" for top, path, value in members]
+            groups.append((parameter, words))
+        for label, words in groups:
+            text, latest[label] = "as before" if words and latest.get(label) == words else " ".join(words), words
+            lines += textwrap.wrap(text, 120, initial_indent=f"  {label}: ", subsequent_indent="    ")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    for name in CALLS:
+        (FOLDER / f"{name}.txt").write_text(as_text(record(name)), encoding="utf-8")
