@@ -1,27 +1,28 @@
 // Packed multi-head attention on the tensor cores of any GPU from sm_80 up.
 //
-// A persistent block takes items of 128 queries from attention_plan.cuh. Each of its eight warps keeps
-// 16 queries and their output in registers, and skips the tiles that they cannot see. While one tile of
-// KEYS rows [key | value] is used, the next arrives by cp.async.
+// A persistent block takes work items of 128 queries from attention_plan.cuh. Each of its eight warps keeps 16 queries
+// and their output in registers, and skips the tiles that are fully masked for them. Tiles of KEYS rows [key | value]
+// are double-buffered: while one is used, the next arrives by cp.async.
 //
 // Shared memory: 2 * KEYS * (2 * (NOPE + ROPE + VALUE) + 16) bytes, which the launcher keeps under 99 KB.
 // Limits: widths are multiples of 16, with keys and values up to 256 each; T has 16 bits.
+// Parameters: those of attention_plan.cuh; KEYS (per tile); THREADS; SHARED_BYTES.
 #include "attention/attention_plan.cuh"
 #include "common/rows_sm80.cuh"
 
 constexpr int KEY_WIDTH = NOPE + ROPE, WIDTH = KEY_WIDTH + VALUE, PITCH = 2 * WIDTH + 16;
-constexpr int ROW_THREADS = THREADS / KEYS;  // that fetch one row
+constexpr int ROW_THREADS = THREADS / KEYS;  // threads that load one row
 static_assert(ITEM_ROWS == THREADS / 2 && SHARED_BYTES == 2 * KEYS * PITCH);
 
-DEVICE void fetch(u32 tile, const AttentionArgs& args, const Item& item, int first_key) {
+DEVICE void load_tile(u32 tile, const AttentionArgs& args, const Item& item, int first_key) {
   const int row = threadIdx.x / ROW_THREADS;
   const bool exists = first_key + row < item.keys;
 #pragma unroll
   for (int first = 0; first < WIDTH; first += 8 * ROW_THREADS) {
     const int column = first + 8 * (threadIdx.x % ROW_THREADS);
     if (column < WIDTH)
-      copy_async(tile + row * PITCH + 2 * column, args.key_or_value(item, exists ? first_key + row : 0, column),
-                 exists);
+      cp_async_16(tile + row * PITCH + 2 * column, args.key_or_value(item, exists ? first_key + row : 0, column),
+                  exists);
   }
 }
 
@@ -29,12 +30,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
   extern __shared__ __align__(128) u8 memory[];
   const auto tile_of = [&](int first_key) { return shared_address(memory) + first_key / KEYS % 2 * KEYS * PITCH; };
   const int first_row = 16 * warp_id();
-  await_earlier_kernels();
+  pdl_wait();
 
   int cursor = 0;
   for (Item item; (item = args.next_for_block(cursor)).rows;) {
-    const int keys = item.seen_by(item.rows - 1), my_keys = first_row < item.rows ? item.seen_by(first_row + 15) : 0;
-    if (keys) fetch(tile_of(0), args, item, 0);
+    const int keys = item.visible_keys(item.rows - 1),
+              my_keys = first_row < item.rows ? item.visible_keys(first_row + 15) : 0;
+    if (keys) load_tile(tile_of(0), args, item, 0);
     u32 q[KEY_WIDTH / 16][4];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -50,25 +52,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
     float out[VALUE / 2] = {}, factors[2];
 
     for (int first_key = 0; first_key < keys; first_key += KEYS) {
-      await_copies();
-      __syncthreads();  // this tile is whole, and nobody reads the last one any more
-      if (first_key + KEYS < keys) fetch(tile_of(first_key + KEYS), args, item, first_key + KEYS);
+      cp_async_wait_all();
+      __syncthreads();  // this tile has arrived, and no warp reads the previous one any more
+      if (first_key + KEYS < keys) load_tile(tile_of(first_key + KEYS), args, item, first_key + KEYS);
       if (first_key >= my_keys) continue;
 
       float scores[KEYS / 2] = {};
 #pragma unroll
       for (int column = 0; column < KEY_WIDTH; column += 16)
-        add_scores<T, PITCH>(scores, q[column / 16], tile_of(first_key) + 2 * column);
+        mma_qk<T, PITCH>(scores, q[column / 16], tile_of(first_key) + 2 * column);
 #pragma unroll
       for (float& value : scores) value *= args.scale * LOG2_E;
-      if (first_key + KEYS > item.seen_by(first_row)) {
+      if (first_key + KEYS > item.visible_keys(first_row)) {
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          mask_scores_from(scores, half, item.seen_by(first_row + fragment_row(half)) - first_key);
+          mask_scores_from(scores, half, item.visible_keys(first_row + fragment_row(half)) - first_key);
       }
       softmax.update(scores, factors);
       scale_rows(out, factors);
-      add_values<T, PITCH>(out, scores, tile_of(first_key) + 2 * KEY_WIDTH, VALUE);
+      mma_pv<T, PITCH>(out, scores, tile_of(first_key) + 2 * KEY_WIDTH, VALUE);
     }
 
     softmax.normalise(out, [&](int row, float lse) { args.store_lse(item, first_row + row, lse); });

@@ -1,32 +1,32 @@
-// What the attention kernels share: their arguments, and the queue from which blocks take their work.
+// What the packed attention kernels share: their arguments, and the dynamic scheduler that hands out their work.
 //
-// An item is ITEM_ROWS queries of one head of one sequence. attention_plan sorts the sequences by their
-// keys, longest first, and numbers their items; persistent blocks then draw numbers until none is left.
-// Within a sequence the heads come in sections that occupy the GPU about twice over, so that a
-// section's keys stay in L2, and within a section the last queries, which see most keys, come first.
+// A work item is ITEM_ROWS queries of one head of one sequence. The attention_plan kernel sorts the sequences by key
+// count, longest first, and numbers their items; persistent blocks then claim numbers from an atomic counter until none
+// is left. Within a sequence the heads are grouped into "sections" of about two waves of the GPU, so that a section's
+// keys stay in L2. Within a section the last queries, which see the most keys, come first.
 //
-// Queries and keys each come in two parts, NOPE and ROPE wide. The rope keys have no head axis.
-// Parameters: those widths, VALUE (the values' width), T, OUT_ALIGN and ITEM_ROWS.
+// Queries and keys each come in two parts, NOPE and ROPE wide. The RoPE keys have no head axis.
+// Parameters: those widths, VALUE (the values' width), T (element type), OUT_ALIGN (the output's alignment), ITEM_ROWS.
 #pragma once
 #include "common/numbers.cuh"
 
 struct Sequence {
   int first_query, queries, first_key, keys;
-  int end_item;  // one past the number of its last
+  int end_item;  // one past the number of its last item
 };
 
 struct Queue {
   int next_item, unused[3];
-  Sequence sorted[1];  // batch + 1 of them: the last stands for the padding tokens, which see no key
+  Sequence sorted[1];  // batch + 1 entries: the extra one stands for the padding tokens, which see no key
 };
 
 struct Item {
   int head;
-  int first_query, rows;  // among all tokens; no rows ends a block's work
+  int first_query, rows;  // first_query counts over all tokens; rows == 0 means that no work is left
   int first_key, keys;
-  int horizon;            // row r sees the keys under min(horizon + r, keys)
+  int causal_end;  // row r sees the keys below min(causal_end + r, keys)
 
-  DEVICE int seen_by(int row) const { return max(min(horizon + row, keys), 0); }
+  DEVICE int visible_keys(int row) const { return max(min(causal_end + row, keys), 0); }
 };
 
 struct AttentionArgs {
@@ -35,16 +35,16 @@ struct AttentionArgs {
   Queue* queue;
   Integers cu_q_lens, cu_kv_lens;
   int batch, tokens, key_tokens, heads, causal;
-  int workers;  // that take items at once
+  int workers;  // blocks, or clusters, that work on items at the same time
   float scale;
 
-  DEVICE int draw() const { return atomicAdd(&queue->next_item, 1); }
+  DEVICE int claim_item() const { return atomicAdd(&queue->next_item, 1); }
 
-  // A whole warp calls this with rising numbers, and with a `cursor` that starts at 0.
+  // The item with this number. A whole warp calls this with increasing numbers, and a `cursor` that starts at 0.
   DEVICE Item find(int number, int& cursor) const {
     for (; cursor <= batch; cursor += 32) {
       const int index = cursor + lane_id();
-      if (const u32 later = __ballot_sync(ALL_LANES, index <= batch && queue->sorted[index].end_item > number)) {
+      if (const u32 later = __ballot_sync(FULL_MASK, index <= batch && queue->sorted[index].end_item > number)) {
         cursor += __ffs(later) - 1;
         break;
       }
@@ -56,16 +56,16 @@ struct AttentionArgs {
     const u32 first_head = from_end / (section * blocks) * section, within = from_end - first_head * blocks;
     const u32 its_heads = min(section, heads - first_head);
     const int first_row = within / its_heads * ITEM_ROWS;
-    const int horizon = causal ? s.keys - s.queries + first_row + 1 : s.keys;
+    const int causal_end = causal ? s.keys - s.queries + first_row + 1 : s.keys;
     return {int(first_head + within % its_heads), s.first_query + first_row, min(s.queries - first_row, ITEM_ROWS),
-            s.first_key, s.keys, horizon};
+            s.first_key, s.keys, causal_end};
   }
 
-  // The same for a whole block.
+  // Claims and finds the next item. The whole block calls this.
   DEVICE Item next_for_block(int& cursor) const {
     __shared__ int number;
     __syncthreads();
-    if (threadIdx.x == 0) number = draw();
+    if (threadIdx.x == 0) number = claim_item();
     __syncthreads();
     return find(number, cursor);
   }
@@ -74,7 +74,7 @@ struct AttentionArgs {
     if (row < item.rows) lse[i64(item.first_query + row) * heads + item.head] = lse_base2 * LN_2;
   }
 
-  // Where a column of the row [key | rope key | value] lies.
+  // The address of a column of the row [key | RoPE key | value].
   DEVICE const char* key_or_value(const Item& item, int key, int column) const {
     const i64 token = item.first_key + key;
     if (column < NOPE) return k.at(token, item.head) + column * sizeof(T);
@@ -83,7 +83,7 @@ struct AttentionArgs {
   }
 };
 
-// Totals are clamped here, and nothing downstream trusts the caller's.
+// The caller's cumulative lengths are clamped here, and no other code reads them.
 DEVICE Sequence read_sequence(const AttentionArgs& args, int index) {
   const bool real = index < args.batch;
   const int first_query = clamp(args.cu_q_lens.at(index), 0, args.tokens);
@@ -93,30 +93,30 @@ DEVICE Sequence read_sequence(const AttentionArgs& args, int index) {
   return {first_query, end_query - first_query, first_key, end_key - first_key, 0};
 }
 
-// One block. A counting sort into four classes of length for each power of two; the order within a
-// class varies from run to run, which changes no result.
+// Runs as one block. A counting sort by key count, with four buckets for each power of two. The order within a bucket
+// varies from run to run, which changes no result.
 extern "C" __global__ void __launch_bounds__(THREADS) attention_plan(const __grid_constant__ AttentionArgs args) {
-  constexpr int CLASSES = 128;
-  static_assert(THREADS >= CLASSES);
-  __shared__ int places[CLASSES];
-  const auto class_of = [](const Sequence& s) {
-    return CLASSES - 1 - int((__float_as_uint(s.keys + 1.f) >> 21) - 4 * 127);
+  constexpr int BUCKETS = 128;
+  static_assert(THREADS >= BUCKETS);
+  __shared__ int bucket_offsets[BUCKETS];
+  const auto bucket_of = [](const Sequence& s) {
+    return BUCKETS - 1 - int((__float_as_uint(s.keys + 1.f) >> 21) - 4 * 127);
   };
   Sequence* sorted = args.queue->sorted;
-  if (threadIdx.x < CLASSES) places[threadIdx.x] = 0;
+  if (threadIdx.x < BUCKETS) bucket_offsets[threadIdx.x] = 0;
   __syncthreads();
-  await_earlier_kernels();
+  pdl_wait();
 
   for (int index = threadIdx.x; index <= args.batch; index += THREADS)
-    atomicAdd(&places[class_of(read_sequence(args, index))], 1);
+    atomicAdd(&bucket_offsets[bucket_of(read_sequence(args, index))], 1);
   __syncthreads();
   int all;
-  const int count = threadIdx.x < CLASSES ? places[threadIdx.x] : 0, end = block_running_sum(count, all);
-  if (threadIdx.x < CLASSES) places[threadIdx.x] = end - count;
+  const int count = threadIdx.x < BUCKETS ? bucket_offsets[threadIdx.x] : 0, end = block_prefix_sum(count, all);
+  if (threadIdx.x < BUCKETS) bucket_offsets[threadIdx.x] = end - count;
   __syncthreads();
   for (int index = threadIdx.x; index <= args.batch; index += THREADS) {
     const Sequence s = read_sequence(args, index);
-    sorted[min(atomicAdd(&places[class_of(s)], 1), args.batch)] = s;
+    sorted[min(atomicAdd(&bucket_offsets[bucket_of(s)], 1), args.batch)] = s;
   }
   __syncthreads();
 
@@ -124,8 +124,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_plan(const __gri
   for (int first = 0; first <= args.batch; first += THREADS, before += added) {
     const int index = first + threadIdx.x;
     const i64 items = index <= args.batch ? i64(ceil_div(sorted[index].queries, ITEM_ROWS)) * args.heads : 0;
-    const i64 end_item = before + block_running_sum(items, added);
-    if (index <= args.batch) sorted[index].end_item = int(least<i64>(end_item, INT32_TOP / 2));
+    const i64 end_item = before + block_prefix_sum(items, added);
+    if (index <= args.batch) sorted[index].end_item = int(min_of<i64>(end_item, MAX_INT32 / 2));
   }
   if (threadIdx.x == 0) args.queue->next_item = 0;
 }

@@ -1,5 +1,8 @@
-// Copies runs of entries between the device's block table and an array in which they lie end to end: one block a run.
-// No shared memory. The runs come from the block manager, so they are in range, and distinct.
+// Copies runs of entries between the device's block table and an array in which they lie end to end. Each block copies
+// one run.
+//
+// Shared memory: none. Parameters: THREADS.
+// Limits: runs are not checked. They come from the block manager, so they are in range and disjoint.
 #include "common/common.cuh"
 
 struct CopyRunsArgs {
@@ -10,7 +13,7 @@ struct CopyRunsArgs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) copy_runs(const __grid_constant__ CopyRunsArgs args) {
-  await_earlier_kernels();
+  pdl_wait();
   const i64 offset = args.offsets[blockIdx.x], count = args.offsets[blockIdx.x + 1] - offset;
   int *in_table = args.table + args.places[blockIdx.x], *packed = args.packed + offset;
   int *source = args.to_table ? packed : in_table, *target = args.to_table ? in_table : packed;

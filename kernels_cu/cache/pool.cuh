@@ -1,73 +1,78 @@
-// The memory of a paged cache: where a token's row lies, and how it is read and written in any format.
+// The memory of a paged KV cache: where a token's row lies, and how it is read and written in any format. A row is
+// [latent | RoPE], and its slot is page * page_size + row.
 //
 // Parameters: LATENT and ROPE (widths), LATENT_T and ROPE_T (stored types), GROUP (latent columns
 // that share a float32 scale, or 0) and POOL_ALIGN (what all row addresses are a multiple of).
 #pragma once
 #include "common/numbers.cuh"
 
-// A row of the pool. One that does not exist has page -1, and reads as zeros.
-struct Place {
+// The page, and the row within it, of one token. A row that does not exist has page -1, and reads as zeros.
+struct RowLocation {
   int page, row;
   DEVICE bool exists() const { return page >= 0; }
 };
-constexpr Place NOWHERE = {-1, 0};
+constexpr RowLocation NO_ROW = {-1, 0};
 
-constexpr int LATENT_OCTETS = ceil_div(LATENT, 8), ROW_OCTETS = LATENT_OCTETS + ceil_div(ROPE, 8);
+constexpr int LATENT_VECS = ceil_div(LATENT, 8), ROW_VECS = LATENT_VECS + ceil_div(ROPE, 8);
 
 struct Pool {
   Tensor latent, rope, scales;
   int pages, page_size;
-  float scale;  // of the whole cache; 1 in every format but fp8
+  float scale;  // per-tensor scale; 1 in every format but fp8
 
-  // `Slot` may be u32 where the launcher sees that the pool has under 2^32.
-  template <class Slot = i64> DEVICE Place find(i64 slot) const {
-    if (slot < 0 || slot >= i64(pages) * page_size) return NOWHERE;
+  // `Slot` may be u32 where the launcher has checked that the pool has under 2^32 slots.
+  template <class Slot = i64> DEVICE RowLocation find(i64 slot) const {
+    if (slot < 0 || slot >= i64(pages) * page_size) return NO_ROW;
     return {int(Slot(slot) / Slot(page_size)), int(Slot(slot) % Slot(page_size))};
   }
 
-  // Eight columns of a row, with their group's scale but without the cache's. There is no branch, so
-  // several loads can be in flight: a row that does not exist reads page 0, and drops what it finds.
-  template <bool OF_ROPE> DEVICE void load(Octet& values, Place place, int column) const {
-    const int page = max(place.page, 0);
+  // Loads eight columns of a row, times their group's scale but not the per-tensor scale. There is no branch, so
+  // several loads can be in flight: for a row that does not exist it reads page 0, and discards the values.
+  template <bool OF_ROPE> DEVICE void load(Vec8& values, RowLocation location, int column) const {
+    const int page = max(location.page, 0);
     float group_scale[1] = {1.f};
-    if constexpr (OF_ROPE) load_octet<ROPE_T, ROPE, POOL_ALIGN>(values, rope.at(page, place.row), column);
-    else load_octet<LATENT_T, LATENT, POOL_ALIGN>(values, latent.at(page, place.row), column);
+    if constexpr (OF_ROPE) load_vec8<ROPE_T, ROPE, POOL_ALIGN>(values, rope.at(page, location.row), column);
+    else load_vec8<LATENT_T, LATENT, POOL_ALIGN>(values, latent.at(page, location.row), column);
 #if GROUP
-    if (!OF_ROPE) load_floats<float, POOL_ALIGN>(group_scale, scales.at(page, place.row) + u32(column) / GROUP * 4);
+    if (!OF_ROPE) load_floats<float, POOL_ALIGN>(group_scale, scales.at(page, location.row) + u32(column) / GROUP * 4);
 #endif
 #pragma unroll
-    for (float& value : values) value = place.exists() ? value * group_scale[0] : 0.f;
+    for (float& value : values) value = location.exists() ? value * group_scale[0] : 0.f;
   }
 
-  // The same for octet `index` of the row [latent | rope].
-  DEVICE void load(Octet& values, Place place, int index) const {
-    if (index < LATENT_OCTETS) load<false>(values, place, 8 * index);
-    else load<true>(values, place, 8 * (index - LATENT_OCTETS));
+  // The same for vec `index` of the whole row [latent | RoPE].
+  DEVICE void load(Vec8& values, RowLocation location, int index) const {
+    if (index < LATENT_VECS) load<false>(values, location, 8 * index);
+    else load<true>(values, location, 8 * (index - LATENT_VECS));
   }
 
-  // A value as it is stored, but for its rounding and its group's scale.
-  DEVICE float unscaled(float value) const { return same<LATENT_T, float8_e4m3fn> && !GROUP ? value / scale : value; }
+  // Divides by the per-tensor scale, if the format has one. Group scaling and rounding come after.
+  DEVICE float unscaled(float value) const {
+    return is_same<LATENT_T, float8_e4m3fn> && !GROUP ? value / scale : value;
+  }
 
-  // A whole warp stores 256 latent columns from a multiple of 256, eight a lane, so that neighbours hold a group.
-  // Values past the row's end must be zeros.
-  DEVICE void store_latent(Place place, int column, Octet& values) const {
+  // A whole warp stores 256 latent columns from a multiple of 256, eight per lane, so that adjacent lanes hold a
+  // quantisation group. Values past the row's end must be zeros.
+  DEVICE void store_latent(RowLocation location, int column, Vec8& values) const {
 #pragma unroll
     for (float& value : values) value = unscaled(value);
 #if GROUP
-    const float group_scale[1] = {quantise<LATENT_T>(values, __uint_as_float(lanes_max<GROUP / 8>(top_bits(values))))};
+    const float group_scale[1] = {
+        quantise<LATENT_T>(values, __uint_as_float(warp_reduce_max<GROUP / 8>(amax_bits(values))))};
     if (column < LATENT && column % GROUP == 0)
-      store_floats<float, POOL_ALIGN>(scales.at(place.page, place.row) + column / GROUP * 4, group_scale);
+      store_floats<float, POOL_ALIGN>(scales.at(location.page, location.row) + column / GROUP * 4, group_scale);
 #endif
-    if (column < LATENT) store_octet<LATENT_T, LATENT, POOL_ALIGN>(latent.at(place.page, place.row), column, values);
+    if (column < LATENT)
+      store_vec8<LATENT_T, LATENT, POOL_ALIGN>(latent.at(location.page, location.row), column, values);
   }
 };
 
 // The pages of each sequence, [sequences, width].
 struct BlockTable : Table {
-  // `token` must be under width * page_size. A page number outside the pool gives NOWHERE.
-  template <Reading HOW = SETTLED> DEVICE Place find(const Pool& pool, int sequence, u32 token) const {
+  // `token` must be under width * page_size. A page number outside the pool gives NO_ROW.
+  template <LoadKind KIND = PLAIN> DEVICE RowLocation find(const Pool& pool, int sequence, u32 token) const {
     const u32 column = token / u32(pool.page_size);
-    const i64 page = at<HOW>(sequence, column);
+    const i64 page = at<KIND>(sequence, column);
     return {u64(page) < u64(pool.pages) ? int(page) : -1, int(token - column * pool.page_size)};
   }
 };

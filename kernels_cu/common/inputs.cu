@@ -1,6 +1,7 @@
-// Copies an array that the other kernels cannot take as it lies, at any strides: one thread an element.
+// Copies an array of up to three axes at any strides, for inputs whose layout or integer type the other kernels do not
+// take. Each thread copies one element, since neither side need be contiguous or aligned.
 //
-// Parameters: FROM_T and TO_T, integer types. No shared memory.
+// Shared memory: none. Limits: three axes. Parameters: FROM_T and TO_T (integer types), THREADS.
 #include "common/common.cuh"
 
 struct Strided {
@@ -15,7 +16,7 @@ struct CopyArgs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) copy_strided(const __grid_constant__ CopyArgs args) {
-  await_earlier_kernels();
+  pdl_wait();
   const i64 item = i64(blockIdx.x) * THREADS + threadIdx.x, row = item / args.shape[2];
   const i64 i = row / args.shape[1], j = row % args.shape[1], k = item % args.shape[2];
   if (i >= args.shape[0]) return;

@@ -1,12 +1,15 @@
-// The rotation of a rope part. Parameters: ROTATED (its width), INTERLEAVED, ANGLE_T (the type of cos and sin).
+// RoPE on pairs of columns.
+//
+// Parameters: ROTATED (the columns that RoPE applies to), INTERLEAVED (whether a pair's inputs are adjacent, rather
+// than ROTATED / 2 apart), ANGLE_T (the type of cos and sin).
 #pragma once
 #include "common/numbers.cuh"
 
-// Where the two entries of a pair come from. They go to columns `pair` and `pair + ROTATED / 2`.
+// The input columns of a pair. Its outputs go to columns `pair` and `pair + ROTATED / 2`.
 DEVICE constexpr int first_of(int pair) { return INTERLEAVED ? 2 * pair : pair; }
 DEVICE constexpr int second_of(int pair) { return INTERLEAVED ? 2 * pair + 1 : pair + ROTATED / 2; }
 
-// One token's cos and sin for N neighbouring pairs. They stay as loaded, so that nothing waits before their use.
+// One token's cos and sin for N adjacent pairs. They are converted only in rotate(), so that load() does not stall.
 template <int N> struct Angles {
   using Items = Vector<ANGLE_T, N, 16>;
   Items cos[2], sin[2];
@@ -27,8 +30,8 @@ template <int N> struct Angles {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const float a = first[i], b = second[i];
-      first[i] = a * widen(cos[0].items[i]) - b * widen(sin[0].items[i]);
-      second[i] = b * widen(cos[1].items[i]) + a * widen(sin[1].items[i]);
+      first[i] = a * to_float(cos[0].items[i]) - b * to_float(sin[0].items[i]);
+      second[i] = b * to_float(cos[1].items[i]) + a * to_float(sin[1].items[i]);
     }
   }
 };

@@ -1,29 +1,30 @@
 // Online softmax on tensor-core accumulators.
 //
-// mma and wgmma lay a warp's 16 rows out alike. Lane l holds rows l / 4 and l / 4 + 8, and of every
-// eight columns the two from 2 * (l % 4): register i is row half i / 2 % 2, column 8 * (i / 4) + i % 2.
+// mma and wgmma lay out a warp's 16 rows alike. Lane l holds rows l / 4 and l / 4 + 8, called its two "halves", and of
+// every eight columns the two from 2 * (l % 4): register i is half i / 2 % 2, column 8 * (i / 4) + i % 2. "Scores" are
+// S = Q K^T, and "weights" are the unnormalised probabilities P.
 #pragma once
 #include "common/numbers.cuh"
 
 // The running maximum starts finite, so that a row which sees no key never computes inf - inf.
-constexpr float NO_SCORE = -3e38f;
+constexpr float INITIAL_MAX = -3e38f;
 
 DEVICE int fragment_row(int half) { return lane_id() / 4 + 8 * half; }
 
 // 1 / sum, or 0 for a row that saw no key.
-DEVICE float normaliser(float sum) { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
+DEVICE float normaliser(float row_sum) { return row_sum == 0.f ? 0.f : __fdividef(1.f, row_sum); }
 
 template <int N> DEVICE void scale_rows(float (&values)[N], const float (&factor)[2]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] *= factor[i / 2 % 2];
 }
 
-// Late in a sequence the maximum seldom moves, and a warp can skip the rescaling.
+// Late in a sequence the maximum seldom changes, so a warp can often skip the rescaling.
 DEVICE bool changes_any_row(const float (&factor)[2]) {
-  return __any_sync(ALL_LANES, factor[0] != 1.f || factor[1] != 1.f);
+  return __any_sync(FULL_MASK, factor[0] != 1.f || factor[1] != 1.f);
 }
 
-// Sets to -inf the scores of one row half whose column's bit is clear, whatever they held.
+// In one row half, sets to -inf each score whose column's bit in `visible` is clear, even if it was NaN.
 template <int N> DEVICE void mask_scores(float (&scores)[N], int half, u64 visible) {
   visible >>= 2 * (lane_id() % 4);
 #pragma unroll
@@ -40,34 +41,34 @@ template <int N> DEVICE void mask_scores_from(float (&scores)[N], int half, int 
 }
 
 struct Softmax {
-  float top[2] = {NO_SCORE, NO_SCORE};
-  float sum[2] = {0.f, 0.f};  // this lane's columns only, until finish()
+  float row_max[2] = {INITIAL_MAX, INITIAL_MAX};
+  float row_sum[2] = {0.f, 0.f};  // this lane's columns only, until finish()
 
-  // Turns scores into the weights 2^(scale * score - top), for a positive `scale`. `rescale` is what
-  // earlier output must be multiplied by. If LAZY, `top` stays until a weight would pass 2^6.
+  // Turns scores into the weights 2^(scale * score - row_max), for a positive `scale`. The output so far must then be
+  // multiplied by `rescale`. With LAZY, row_max is raised only when a weight would exceed 2^6.
   template <bool LAZY = false, int N> DEVICE void update(float (&scores)[N], float (&rescale)[2], float scale = 1.f) {
-    float peak[2] = {scores[0], scores[2]};
+    float new_max[2] = {scores[0], scores[2]};
 #pragma unroll
-    for (int i = 0; i < N; ++i) peak[i / 2 % 2] = fmaxf(peak[i / 2 % 2], scores[i]);
+    for (int i = 0; i < N; ++i) new_max[i / 2 % 2] = fmaxf(new_max[i / 2 % 2], scores[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      peak[half] = fmaxf(top[half], lanes_max<4>(peak[half]) * scale);
-      if (LAZY && peak[half] <= top[half] + 6.f) peak[half] = top[half];
-      rescale[half] = fast_exp2(top[half] - peak[half]);
-      top[half] = peak[half];
-      sum[half] *= rescale[half];
+      new_max[half] = fmaxf(row_max[half], warp_reduce_max<4>(new_max[half]) * scale);
+      if (LAZY && new_max[half] <= row_max[half] + 6.f) new_max[half] = row_max[half];
+      rescale[half] = fast_exp2(row_max[half] - new_max[half]);
+      row_max[half] = new_max[half];
+      row_sum[half] *= rescale[half];
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      scores[i] = fast_exp2(scores[i] * scale - top[i / 2 % 2]);
-      sum[i / 2 % 2] += scores[i];
+      scores[i] = fast_exp2(scores[i] * scale - row_max[i / 2 % 2]);
+      row_sum[i / 2 % 2] += scores[i];
     }
   }
 
-  // Returns a row's normaliser, and gives its log-sum-exp in base 2.
+  // Returns 1 / sum for one row half, and sets `lse` to its log-sum-exp in base 2.
   DEVICE float finish(int half, float& lse) const {
-    const float total = lanes_sum<4>(sum[half]);
-    lse = top[half] + __log2f(total);
+    const float total = warp_reduce_sum<4>(row_sum[half]);
+    lse = row_max[half] + __log2f(total);
     return normaliser(total);
   }
 
@@ -83,13 +84,13 @@ struct Softmax {
   }
 };
 
-// Sixteen columns of weights, from column 16 * step, as the A operand of the next product.
-template <class Element, int N> DEVICE void pack_weights(u32 (&operand)[4], const float (&weights)[N], int step) {
+// Packs 16 columns of accumulators, from column 16 * step, as the A operand of the next mma or wgmma.
+template <class Element, int N> DEVICE void pack_fragment(u32 (&operand)[4], const float (&weights)[N], int step) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) operand[i] = pack<Element>(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
 }
 
-// The first `columns` columns of one row half, to a row of 16-bit Elements. All lanes call it.
+// Stores the first `columns` columns of one row half to a row of 16-bit Elements. All lanes call it.
 template <class Element, int ALIGN, int N>
 DEVICE void store_row_half(char* row, int columns, const float (&values)[N], int half) {
   const int lane = lane_id() % 4;
@@ -98,10 +99,10 @@ DEVICE void store_row_half(char* row, int columns, const float (&values)[N], int
     const float* v = &values[column / 2 + 2 * half];  // a pair, and at v[4] the pair eight columns on
     char* to = row + 2 * column;
     if constexpr (ALIGN >= 8) {
-      // Neighbouring lanes trade pairs, so that each stores four columns and a quad fills a sector.
+      // Adjacent lanes swap pairs, so that each stores four columns and four lanes fill a 32-byte sector.
       const bool odd = lane % 2;
       const u32 a = pack<Element>(v[0], v[1]), b = pack<Element>(v[4], v[5]);
-      const u32 theirs = __shfl_xor_sync(ALL_LANES, odd ? a : b, 1);
+      const u32 theirs = __shfl_xor_sync(FULL_MASK, odd ? a : b, 1);
       if (column < columns) reinterpret_cast<uint2*>(to)[2 * odd + lane / 2] = {odd ? theirs : a, odd ? b : theirs};
     } else if (column < columns) {
       store_floats<Element, ALIGN>(to + 4 * lane, {v[0], v[1]});

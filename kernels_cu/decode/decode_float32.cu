@@ -1,23 +1,25 @@
-// Decode for float32 queries, in plain arithmetic, since tensor cores would round them.
+// Decode for float32 queries, without tensor cores, which would round them.
 //
-// A persistent block takes its segments from decode_plan.cuh. All threads widen a tile of 16 cached
-// rows into shared memory; then each warp attends one query row to it.
+// A persistent block takes its segments from decode_plan.cuh. All threads convert a tile of 16 cached rows to float32
+// in shared memory; then each warp runs one query row against it.
 //
-// Shared memory: 16 * 4 * (LATENT + ROPE) bytes, at most 40 KB. Limits: widths are multiples of 16.
+// Shared memory: 16 * 4 * (LATENT + ROPE) bytes, at most 40 KB.
+// Limits: widths are multiples of 16.
+// Parameters: those of decode_args.cuh; CLUSTER (1); THREADS; SHARED_BYTES.
 #include "decode/decode_plan.cuh"
 #include "common/row_float32.cuh"
 
-using Row = PlainRow<LATENT + ROPE, 0, LATENT>;
+using Row = Float32Row<LATENT + ROPE, 0, LATENT>;
 using Tile = Row::Tile;
 constexpr int KEYS = Row::KEYS;
-static_assert(THREADS == 32 * ROWS && CLUSTER == 1 && same<T, float> && SHARED_BYTES == sizeof(Tile));
+static_assert(THREADS == 32 * ROWS && CLUSTER == 1 && is_same<T, float> && SHARED_BYTES == sizeof(Tile));
 
-DEVICE void fetch(Tile& tile, const DecodeArgs& args, const Pool& pool, const Segment& segment, int first_key) {
+DEVICE void load_tile(Tile& tile, const DecodeArgs& args, const Pool& pool, const Segment& segment, int first_key) {
   for (int key = warp_id(); key < KEYS; key += ROWS) {
-    const Place place = args.find(pool, segment, first_key + key);
-    for (int index = lane_id(); index < ROW_OCTETS; index += 32) {
-      Octet values;
-      pool.load(values, place, index);
+    const RowLocation location = args.find(pool, segment, first_key + key);
+    for (int index = lane_id(); index < ROW_VECS; index += 32) {
+      Vec8 values;
+      pool.load(values, location, index);
       store_floats<float, 16>(reinterpret_cast<char*>(&tile[key][8 * index]), values);
     }
   }
@@ -28,13 +30,13 @@ decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ 
   extern __shared__ __align__(16) u8 memory[];
   Tile& tile = *reinterpret_cast<Tile*>(memory);
   const int row = warp_id();
-  await_earlier_kernels();
+  pdl_wait();
 
   Plan<KEYS> plan;
   plan.start(args);
-  if (threadIdx.x == 0) plan.clear_slots(args);
+  if (threadIdx.x == 0) plan.clear_splits(args);
   for (Segment segment; plan.next(args, segment);) {
-    if (threadIdx.x == 0) plan.record(args, segment);
+    if (threadIdx.x == 0) plan.record_split(args, segment);
     const bool exists = row < segment.rows;
     const int global_row = args.first_row(segment) + row;
     Row state;
@@ -42,7 +44,7 @@ decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ 
 
     for (int index = segment.begin; index < segment.end; ++index) {
       __syncthreads();
-      fetch(tile, args, pool, segment, index * KEYS);
+      load_tile(tile, args, pool, segment, index * KEYS);
       __syncthreads();
       const u64 visible =
           SPARSE ? args.present_keys(pool, segment, index * KEYS) : args.visible_keys(segment, row, index * KEYS);

@@ -1,59 +1,60 @@
-// Divides decode's work evenly among the blocks of the grid, from the lengths on the device.
+// Divides decode's work evenly among the blocks of the grid (stream-K style), from the lengths on the device.
 //
-// A group is ROWS * CLUSTER rows of a sequence, which one cluster attends at once. Where every
-// sequence has several groups, a team of clusters takes as many side by side, so that they meet the
-// same keys in L2. What a team does for one sequence in one go is a pass. All passes are laid end to
-// end on a line, each as long as its tiles plus a lead for the cost of starting, and each team takes
-// an equal stretch. So only a team's first and last passes can be split, and two workspace slots a
-// block are enough at any length.
+//   group  ROWS * CLUSTER rows of a sequence, which one cluster attends at once
+//   team   where every sequence has several groups, that many clusters (or a divisor of it) take groups side by
+//          side, so that they read the same keys together and hit in L2. Otherwise a team is one cluster.
+//   pass   one team's walk over all the key tiles of a sequence. It costs its tiles plus a fixed OVERHEAD.
+//   share  all passes are laid end to end by cost, and each team takes an equal, contiguous share
 //
-// With `least_piece`, a pass is instead cut where its own length says, and a piece goes to the stretch in which it
-// starts. Each piece is then a segment, with partial rows of its own.
+// So only a team's first and last passes can be split, and two workspace slots per block are enough at any length.
 //
-// There is no planning kernel: a warp of each block reads all the lengths and finds its own stretch.
-// Lengths and totals are clamped here, and nothing downstream trusts the caller's values.
+// With `least_piece`, a pass is instead cut into pieces that depend only on its own length, and a piece goes to the
+// share in which it starts. Each piece is then a segment, with partial rows of its own.
+//
+// There is no planning kernel: one warp of each block reads all the lengths and finds its own share. Lengths and
+// cumulative lengths are clamped here, so that nothing downstream has to trust the caller's values.
 #pragma once
 #include "decode/decode_args.cuh"
 
-// The plan is one warp's chain of dependent instructions, a division most of all, and no copy starts before its end.
-// For the usual small numbers, float32 gives the exact quotient in a third of the instructions.
+// Planning is one warp's chain of dependent instructions, mostly divisions, and no load starts before it ends. For the
+// usual small numbers, float32 gives the exact quotient in a third of the instructions.
 template <class Number> DEVICE Number quotient(Number a, u32 b) {
   return a >> 20 ? a / b : u32(__fdividef(u32(a) + .5f, b));
 }
 template <class Number> DEVICE Number ceil_quotient(Number a, u32 b) { return quotient<Number>(a + b - 1, b); }
 
-// Of numbers under 2^54.
+// For numbers under 2^54.
 DEVICE u64 warp_sum(u64 value) {
-  return (u64(__reduce_add_sync(ALL_LANES, u32(value >> 27))) << 27) +
-         __reduce_add_sync(ALL_LANES, u32(value) % (1 << 27));
+  return (u64(__reduce_add_sync(FULL_MASK, u32(value >> 27))) << 27) +
+         __reduce_add_sync(FULL_MASK, u32(value) % (1 << 27));
 }
 
 struct Sequence {
   int first_token, queries, length;
 
-  // Sequence `batch` stands for the padding tokens after the last total.
-  template <Reading HOW = SETTLED> static DEVICE Sequence read(const DecodeArgs& args, int index) {
+  // Sequence `batch` stands for the padding tokens after the last of cu_q_lens.
+  template <LoadKind KIND = PLAIN> static DEVICE Sequence read(const DecodeArgs& args, int index) {
     const bool real = index < args.batch;
-    const int length = real ? args.length_of<HOW>(index) : 0;
+    const int length = real ? args.length_of<KIND>(index) : 0;
     if (SPARSE || !args.cu_q_lens.data) return {index * args.queries_each, real ? args.queries_each : 0, length};
-    const int first = clamp(args.cu_q_lens.at<HOW>(min(index, args.batch)), 0, args.tokens);
-    const int end = real ? clamp(args.cu_q_lens.at<HOW>(index + 1), first, args.tokens) : args.tokens;
+    const int first = clamp(args.cu_q_lens.at<KIND>(min(index, args.batch)), 0, args.tokens);
+    const int end = real ? clamp(args.cu_q_lens.at<KIND>(index + 1), first, args.tokens) : args.tokens;
     return {first, index > args.batch ? 0 : end - first, length};
   }
 };
 
-// Where a plan finds the sequences. See also Snapshot, in tiles_sm90.cuh.
-struct InPlace {
+// Reads a plan's sequences straight from global memory. The alternative is Snapshot, in tiles_sm90.cuh.
+struct GlobalSequences {
   DEVICE Sequence at(const DecodeArgs& args, int index) const { return Sequence::read(args, index); }
 };
 
 template <int KEYS> class Plan {
-  static constexpr int LEAD = ROWS == 64 ? 3 : 1;         // in tiles: loading queries and storing results
-  static constexpr int LEAST_SHARE =
-      ROWS < 64 && KEYS == 64 ? 1 : 2;  // shorter parts cost more to combine than they save
+  static constexpr int OVERHEAD = ROWS == 64 ? 3 : 1;  // in tiles: loading queries and storing results
+  static constexpr int MIN_SHARE =
+      ROWS < 64 && KEYS == 64 ? 1 : 2;  // shorter splits cost more to combine than they save
 
-  int team, member, share;
-  int even_span;  // of every pass, without a lead, where all are equal; otherwise 0
+  int team_size, member, share;
+  int even_cost;  // if all passes are equal, the cost of each without OVERHEAD; otherwise 0
   int sequence, pass, offset, left;
 
   static DEVICE u32 groups_of(const DecodeArgs& args, const Sequence& s) {
@@ -61,69 +62,69 @@ template <int KEYS> class Plan {
   }
   // A sequence without keys still has a tile, wholly masked, so that its rows get their zeros the usual way.
   static DEVICE int tiles_of(const Sequence& s) { return max(1u, ceil_div<u32>(s.length, KEYS)); }
-  DEVICE int span(const Sequence& s) const { return even_span ? even_span : tiles_of(s) + LEAD; }
+  DEVICE int cost(const Sequence& s) const { return even_cost ? even_cost : tiles_of(s) + OVERHEAD; }
 
-  // Sets team, share and even_span, and returns the number of teams.
-  template <class From> DEVICE u32 divide(const DecodeArgs& args, const From& from) {
-    u64 passes = 0, line = 0;
+  // Sets team_size, share and even_cost, and returns the number of teams.
+  template <class From> DEVICE u32 partition(const DecodeArgs& args, const From& from) {
+    u64 passes = 0, total_cost = 0;
     u32 fewest_tiles = ~0u, most_tiles = 0, fewest_groups = ~0u, group_bits = 0;
 #pragma unroll 1
-    for (int index = recomputed(lane_id()); index <= args.batch; index += 32) {
+    for (int index = no_hoist(lane_id()); index <= args.batch; index += 32) {
       const Sequence s = from.at(args, index);
       const u32 groups = groups_of(args, s), tiles = tiles_of(s);
       passes += groups;
-      line += u64(groups) * (tiles + LEAD);
+      total_cost += u64(groups) * (tiles + OVERHEAD);
       group_bits |= groups;
       if (groups) fewest_tiles = min(fewest_tiles, tiles), most_tiles = max(most_tiles, tiles);
       if (groups) fewest_groups = min(fewest_groups, groups);
     }
-    group_bits = __reduce_or_sync(ALL_LANES, group_bits);
-    fewest_groups = __reduce_min_sync(ALL_LANES, fewest_groups);
-    fewest_tiles = __reduce_min_sync(ALL_LANES, fewest_tiles);
-    most_tiles = __reduce_max_sync(ALL_LANES, most_tiles);
-    passes = warp_sum(passes), line = warp_sum(line);
+    group_bits = __reduce_or_sync(FULL_MASK, group_bits);
+    fewest_groups = __reduce_min_sync(FULL_MASK, fewest_groups);
+    fewest_tiles = __reduce_min_sync(FULL_MASK, fewest_tiles);
+    most_tiles = __reduce_max_sync(FULL_MASK, most_tiles);
+    passes = warp_sum(passes), total_cost = warp_sum(total_cost);
 
-    // Each lane tries a size of team. It must divide every sequence's groups, and idle at most 4% of the GPU.
+    // Each lane tries one team size. It must divide every sequence's groups, and idle at most 4% of the GPU.
     const u32 divisor = group_bits == fewest_groups ? group_bits : group_bits & -group_bits;
     const u32 clusters = gridDim.x / CLUSTER, size = lane_id() + 1, fitting = quotient(clusters, size);
     const bool suits = quotient(divisor, size) * size == divisor && (clusters - fitting * size) * 25 <= clusters;
-    team = 32 - __clz(__ballot_sync(ALL_LANES, suits));
-    const u32 teams = __shfl_sync(ALL_LANES, fitting, team - 1), working = teams * team;
-    share = int(least<u64>(most<u64>(ceil_quotient(line, working), LEAST_SHARE), INT32_TOP / 2));
+    team_size = 32 - __clz(__ballot_sync(FULL_MASK, suits));
+    const u32 teams = __shfl_sync(FULL_MASK, fitting, team_size - 1), working = teams * team_size;
+    share = int(min_of<u64>(max_of<u64>(ceil_quotient(total_cost, working), MIN_SHARE), MAX_INT32 / 2));
 
-    // Equal passes can be dealt out whole, or in equal parts. That may idle a few multiprocessors,
-    // but it spares most partial results, so it is worth a slightly longer stretch.
-    even_span = 0;
+    // Equal passes can be assigned whole, or in equal splits. That may idle a few SMs, but it avoids most partial
+    // results, so it is worth a slightly longer share.
+    even_cost = 0;
     if (fewest_tiles != most_tiles) return teams;
     const u64 each = passes > working ? ceil_quotient(passes, working) : 1;
-    const u32 part =
-        each > 1 ? most_tiles : most<u32>(ceil_quotient(most_tiles, quotient(working, passes)), LEAST_SHARE);
-    if (each * (part + LEAD) > share + min(share / 32, 8) + 1 + LEAD) return teams;
-    share = int(each) * part;
-    even_span = ceil_quotient(most_tiles, part) * part;
+    const u32 split_tiles =
+        each > 1 ? most_tiles : max_of<u32>(ceil_quotient(most_tiles, quotient(working, passes)), MIN_SHARE);
+    if (each * (split_tiles + OVERHEAD) > share + min(share / 32, 8) + 1 + OVERHEAD) return teams;
+    share = int(each) * split_tiles;
+    even_cost = ceil_quotient(most_tiles, split_tiles) * split_tiles;
     return teams;
   }
 
-  // Sets member; and sequence, pass and offset to where this team's stretch starts.
+  // Sets `member`, this cluster's index in its team, and sequence, pass and offset to the start of the team's share.
   template <class From> DEVICE void seek(const DecodeArgs& args, const From& from, u32 teams) {
-    const u32 index = quotient(blockIdx.x / CLUSTER, team);
-    member = blockIdx.x / CLUSTER - index * team;
+    const u32 index = quotient(blockIdx.x / CLUSTER, team_size);
+    member = blockIdx.x / CLUSTER - index * team_size;
     left = pass = offset = sequence = 0;
-    i64 ahead = i64(index) * share * team;  // along a line on which each member has its own passes
+    i64 ahead = i64(index) * share * team_size;  // counts the cost of each member's passes separately
     for (int first = 0; first <= args.batch && index < teams; first += 32) {
       const Sequence s = from.at(args, first + lane_id());
-      const i64 size = i64(groups_of(args, s)) * span(s), end = running_sum(size);
-      if (const u32 beyond = __ballot_sync(ALL_LANES, end > ahead)) {
+      const i64 size = i64(groups_of(args, s)) * cost(s), end = warp_prefix_sum(size);
+      if (const u32 beyond = __ballot_sync(FULL_MASK, end > ahead)) {
         const int owner = __ffs(beyond) - 1;
-        const u64 within = quotient<u64>(ahead - __shfl_sync(ALL_LANES, end - size, owner), team);
-        const u32 its_span = __shfl_sync(ALL_LANES, span(s), owner);
+        const u64 within = quotient<u64>(ahead - __shfl_sync(FULL_MASK, end - size, owner), team_size);
+        const u32 its_cost = __shfl_sync(FULL_MASK, cost(s), owner);
         sequence = first + owner;
-        pass = int(quotient(within, its_span));
-        offset = int(within - u64(pass) * its_span);
+        pass = int(quotient(within, its_cost));
+        offset = int(within - u64(pass) * its_cost);
         left = share;
         return;
       }
-      ahead -= __shfl_sync(ALL_LANES, end, 31);
+      ahead -= __shfl_sync(FULL_MASK, end, 31);
     }
   }
 
@@ -135,21 +136,22 @@ template <int KEYS> class Plan {
   }
 
   // All lanes of a warp call this.
-  template <class From = InPlace> DEVICE void start(const DecodeArgs& args, const From& from = {}) {
-    seek(args, from, divide(args, from));
+  template <class From = GlobalSequences> DEVICE void start(const DecodeArgs& args, const From& from = {}) {
+    seek(args, from, partition(args, from));
   }
 
   // Gives the block's next segment; false when there is none.
-  template <class From = InPlace> DEVICE bool next(const DecodeArgs& args, Segment& segment, const From& from = {}) {
+  template <class From = GlobalSequences>
+  DEVICE bool next(const DecodeArgs& args, Segment& segment, const From& from = {}) {
     while (left > 0 && sequence <= args.batch) {
       const Sequence s = from.at(args, sequence);
-      if (pass * team >= groups_of(args, s)) {
+      if (pass * team_size >= groups_of(args, s)) {
         ++sequence;
         pass = 0;
         continue;
       }
-      const int tiles = tiles_of(s), first = offset - (even_span ? 0 : LEAD), group = pass * team + member;
-      int taken = min(left, span(s) - offset), begin = max(first, 0), end = min(first + taken, tiles), piece = 0;
+      const int tiles = tiles_of(s), first = offset - (even_cost ? 0 : OVERHEAD), group = pass * team_size + member;
+      int taken = min(left, cost(s) - offset), begin = max(first, 0), end = min(first + taken, tiles), piece = 0;
       if (args.least_piece) {
         const int piece_tiles = args.piece_of(s.length) / KEYS;
         piece = ceil_quotient(begin, piece_tiles);
@@ -159,7 +161,7 @@ template <int KEYS> class Plan {
       }
       left -= taken;
       offset += taken;
-      if (offset == span(s)) offset = 0, ++pass;
+      if (offset == cost(s)) offset = 0, ++pass;
       if (begin >= end) continue;
 
       const int first_row = (group * CLUSTER + blockIdx.x % CLUSTER) * ROWS;
@@ -173,22 +175,22 @@ template <int KEYS> class Plan {
       if (args.causal && s.queries > 1) {  // skip the tiles that the group's last query cannot see
         const int keys = s.length - s.queries + int(ceil_quotient((group + 1) * CLUSTER * ROWS, args.heads));
         segment.end = max(begin + 1, min(end, ceil_div(keys, KEYS)));
-        segment.hidden_tiles = end - segment.end;
+        segment.masked_tiles = end - segment.end;
       }
       return true;
     }
     return false;
   }
 
-  // One thread of the block says what its slots hold: first nothing, and then each segment that has one.
-  static DEVICE void clear_slots(const DecodeArgs& args) {
-    args.parts()[2 * blockIdx.x].count = args.parts()[2 * blockIdx.x + 1].count = 0;
+  // One thread of the block describes its two workspace slots: it clears them first, then records each split.
+  static DEVICE void clear_splits(const DecodeArgs& args) {
+    args.splits()[2 * blockIdx.x].count = args.splits()[2 * blockIdx.x + 1].count = 0;
   }
-  DEVICE void record(const DecodeArgs& args, const Segment& segment) const {
+  DEVICE void record_split(const DecodeArgs& args, const Segment& segment) const {
     if (segment.partial < 0 || args.least_piece) return;
     const int index = ceil_quotient(segment.begin, share);
-    const int later = ceil_quotient(tiles_of({0, 0, segment.length}) - segment.end - segment.hidden_tiles, share);
-    args.parts()[u32(segment.partial) / ROWS] = {args.first_row(segment), segment.rows, index, index + 1 + later,
-                                                 team * CLUSTER};
+    const int later = ceil_quotient(tiles_of({0, 0, segment.length}) - segment.end - segment.masked_tiles, share);
+    args.splits()[u32(segment.partial) / ROWS] = {args.first_row(segment), segment.rows, index, index + 1 + later,
+                                                  team_size * CLUSTER};
   }
 };

@@ -7,7 +7,7 @@
 template <int N>
 DEVICE void store_output(const DecodeArgs& args, const Segment& segment, int first_row, int first_column, int columns,
                          const float (&values)[N]) {
-  const u32 lane = recomputed(threadIdx.x) % 32;
+  const u32 lane = no_hoist(threadIdx.x) % 32;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (first_row + 8 * half >= segment.rows) break;

@@ -1,124 +1,127 @@
 // Decode on Hopper for few query rows, and for 8-bit caches: ROWS (32 or 64) query rows against tiles of 64 cached
-// rows, one persistent block a multiprocessor.
+// rows, with one persistent block per SM.
 //
-// Both products are transposed, so that the cached rows are wgmma's first operand. That puts the query rows on its
-// short axis, where few cost little; and it lets 8-bit rows be widened in registers (operands_sm90.cuh). Four
-// warpgroups:
-//   scorer    multiplies a tile's keys by the queries, and leaves softmax weights in the tile
-//   2 mixers  each hold half the columns of the LATENT x ROWS float32 output, and add tile^T * weights
-//   loader    steps through the plan (decode_plan.cuh), and refills the ring of tiles (tiles_sm90.cuh)
+// Both GEMMs are transposed, so that the cached rows are wgmma's A operand. That puts the query rows on the N axis,
+// where few cost little, and lets 8-bit rows be dequantised in registers (operands_sm90.cuh). Four warpgroups:
+//   QK        computes K Q^T and the softmax for a tile, and writes the weights P into that tile
+//   2 x PV    each holds half the latent columns of the LATENT x ROWS float32 output, and adds V^T P^T
+//   producer  steps through the plan (decode_plan.cuh), and refills the KV pipeline (tiles_sm90.cuh)
 //
-// With 32 rows on whole pages, registers stay free for decode_combine. This kernel's next launch can then start
-// beside that, and plan and warm L2 while it waits.
+// With 32 rows and TMA loads, the SM has registers left for decode_combine. This kernel's next launch can then start
+// beside that (PDL), and plan and warm L2 while it waits.
 //
 // Shared memory: STAGES tiles, (LATENT + 64) * 2 bytes for each query row, and 7 KB of bookkeeping: up to 227 KB.
-// Limits: LATENT 256 or 512, ROPE up to 64, T of 16 bits.
-#define FETCHERS 4
+// Limits: LATENT is 256 or 512; ROPE up to 64; T has 16 bits.
+// Parameters: those of decode_args.cuh and tiles_sm90.cuh; REGISTERS (per thread, at launch); FP8_QUERIES (see
+// queries_sm90.cuh); CLUSTER (1); THREADS; SHARED_BYTES.
+#define PRODUCER_WARPS 4
 #include "decode/operands_sm90.cuh"
 
-constexpr int SCORER_BARRIER = 1;
-constexpr int LOADER_REGISTERS = 40, MIXER_REGISTERS = ROWS == 64 ? 176 : STARTS_EARLY ? 128 : 144;
-constexpr int SCORER_REGISTERS = 4 * REGISTERS - 2 * MIXER_REGISTERS - LOADER_REGISTERS;
+constexpr int QK_BARRIER = 1;
+constexpr int PRODUCER_REGISTERS = 40, PV_REGISTERS = ROWS == 64 ? 176 : STARTS_EARLY ? 128 : 144;
+constexpr int QK_REGISTERS = 4 * REGISTERS - 2 * PV_REGISTERS - PRODUCER_REGISTERS;
 static_assert((ROWS == 32 || ROWS == 64) && THREADS == 512 && CLUSTER == 1 && sizeof(T) == 2);
 
-// From scorer to mixers, with a tile's weights.
-struct Note {
-  float rescale[ROWS];      // of what was summed before this tile, if `raised`
-  float normalisers[ROWS];  // of what was summed with it, if it is a segment's last
+// Factors for the rows of the output, sent from the QK to the PV warpgroups with each tile's weights.
+struct RowScales {
+  float rescale[ROWS];      // applied before this tile's P V, if a row_max was `raised`
+  float normalisers[ROWS];  // applied after it, if the tile is a segment's last
   int raised;
-  Barrier sent;
+  Mbarrier full;
 };
 
 struct Shared {
   Tile tiles[STAGES];
   Queries queries;
   RowStates rows;
-  Note notes[STAGES];
-  Supply supply;
+  RowScales row_scales[STAGES];
+  KvPipeline pipeline;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// ---- Scorer
+// ---- QK warpgroup
 
 DEVICE void start_segment(Shared& shared, const DecodeArgs& args, const Segment& segment, float scale) {
-  const u32 thread = recomputed(threadIdx.x);
+  const u32 thread = no_hoist(threadIdx.x);
 #pragma unroll 1
   for (int row = thread / 4; row < ROWS; row += 32) {
     const float factor = shared.queries.load(args, segment, row, thread % 4);
-    if (thread % 4 == 0) shared.rows.factor(row) = fmaxf(factor * scale, 1e-37f), shared.rows.top(row) = NO_SCORE;
+    if (thread % 4 == 0)
+      shared.rows.factor(row) = fmaxf(factor * scale, 1e-37f), shared.rows.row_max(row) = INITIAL_MAX;
   }
-  fence_for_async_reads();
-  sync_threads(SCORER_BARRIER, 128);
+  fence_proxy_async();
+  named_barrier_sync(QK_BARRIER, 128);
 }
 
-// Sets to -inf the scores that are not visible, whatever they held. visible(row) has a bit for each key of the tile.
+// Sets masked scores to -inf, even if they were NaN. visible(row) has a bit for each key of the tile.
 template <class Visible> DEVICE void mask(Scores& scores, Visible visible) {
-  const u32 thread = recomputed(threadIdx.x);
-  u32 own = 0;  // the warp's keys, for this lane's row and the one 32 on
+  const u32 thread = no_hoist(threadIdx.x);
+  u32 own = 0;  // bits of the warp's 16 keys, for this lane's row and the row 32 further on
 #pragma unroll 1
   for (int first = 0; first < ROWS; first += 32)
     own |= u32(u16(visible(first + thread % 32) >> thread / 32 * 16)) << first / 2;
 #pragma unroll
   for (int i = 0; i < 2 * LANE_ROWS; ++i) {
-    const u32 bits = __shfl_sync(ALL_LANES, own, i / 4 % 4 * 8 + thread % 4 * 2 + i % 2) >> thread % 32 / 4;
+    const u32 bits = __shfl_sync(FULL_MASK, own, i / 4 % 4 * 8 + thread % 4 * 2 + i % 2) >> thread % 32 / 4;
     if (!(bits >> (i / 16 * 16 + i / 2 % 2 * 8) & 1)) scores[i] = minus_infinity();
   }
 }
 
 DEVICE void store_weights(Tile& tile, const Scores& weights) {
-  const u32 thread = recomputed(threadIdx.x);
+  const u32 thread = no_hoist(threadIdx.x);
   const u32 to =
       shared_address(tile.rope) + swizzled(thread % 32 / 16 * 8 + thread % 8, thread / 32 * 2 + thread / 8 % 2);
 #pragma unroll
   for (int step = 0; step < ROWS / 16; ++step) {
     Fragment packed;
-    pack_weights<Wide>(packed, weights, step);
-    store_matrices_transposed(to + step * 16 * 128, packed);
+    pack_fragment<MmaType>(packed, weights, step);
+    stmatrix_x4_trans(to + step * 16 * 128, packed);
   }
-  fence_for_async_reads();
+  fence_proxy_async();
 }
 
-DEVICE void score(Shared& shared, const DecodeArgs& args, const Pool& pool) {
-  Ring<STAGES> stage;
-  shared.supply.agenda.for_each([&](const Segment& segment) {
-    const float scale = fabsf(recomputed_float(args.scale)) * pool.scale * LOG2_E;  // the queries carry its sign
+DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, const Pool& pool) {
+  PipelineState<STAGES> stage;
+  shared.pipeline.scheduler.for_each([&](const Segment& segment) {
+    const float scale = fabsf(no_hoist_float(args.scale)) * pool.scale * LOG2_E;  // the queries carry its sign
     start_segment(shared, args, segment, scale);
-    const int begin = uniform(segment.begin), end = uniform(segment.end), length = uniform(segment.length);
-    const int doubtful_key = uniform(args.first_doubtful_key(segment));
-    TransposedSoftmax<SCORER_BARRIER> softmax = {shared.rows};
+    const int begin = warp_uniform(segment.begin), end = warp_uniform(segment.end),
+              length = warp_uniform(segment.length);
+    const int mask_from = warp_uniform(args.first_masked_key(segment));
+    TransposedSoftmax<QK_BARRIER> softmax = {shared.rows};
 
     for (int index = begin; index < end; ++index, stage.advance()) {
       Tile& tile = shared.tiles[stage.index];
-      Note& note = shared.notes[stage.index];
-      shared.supply.landed[stage.index].wait(stage.parity);
-      if (BY_ROWS) fence_for_async_reads();  // cp.async's threads cannot
+      RowScales& scales = shared.row_scales[stage.index];
+      shared.pipeline.full[stage.index].wait(stage.parity);
+      if (BY_ROWS) fence_proxy_async();  // the threads that issued cp.async cannot fence it themselves
       const int count = length - index * KEYS;
-      const Keys keys(tile, recomputed(threadIdx.x), count);
+      const Keys keys(tile, no_hoist(threadIdx.x), count);
       Scores scores;
-      keys.multiply(scores, tile, shared.queries, recomputed(threadIdx.x));
+      keys.wgmma_qk(scores, tile, shared.queries, no_hoist(threadIdx.x));
 
       if (SPARSE) {
-        const u64 present = shared.supply.present[stage.parity][stage.index];
-        if (agreed(~present)) mask(scores, [&](int) { return present; });
-      } else if ((index + 1) * KEYS > doubtful_key) {
+        const u64 present = shared.pipeline.present[stage.parity][stage.index];
+        if (warp_any(~present)) mask(scores, [&](int) { return present; });
+      } else if ((index + 1) * KEYS > mask_from) {
         mask(scores, [&](int row) { return args.visible_keys(segment, row, index * KEYS); });
       }
-      const bool raised = softmax.update(scores, keys.gains, note.rescale);  // after which no warp reads the keys
-      if (count < KEYS) tile.clear_stale_rows<Source::STALE_ROWS>(count);
+      const bool raised = softmax.update(scores, keys.key_scales, scales.rescale);  // no warp reads the keys after this
+      if (count < KEYS) tile.clear_stale_rows<Producer::STALE_ROWS>(count);
       store_weights(tile, scores);
 
-      if (threadIdx.x == 0) note.raised = raised && index > begin;
+      if (threadIdx.x == 0) scales.raised = raised && index > begin;
       if (index + 1 == end)
         softmax.finish([&](int row, float normaliser, float lse) {
-          note.normalisers[row] = normaliser * pool.scale;
+          scales.normalisers[row] = normaliser * pool.scale;
           args.store_lse(segment, row, lse);
         });
-      note.sent.arrive();
+      scales.full.arrive();
     }
   });
 }
 
-// ---- Mixers
+// ---- PV warpgroups
 
 DEVICE void scale_output(Output& out, const float (&factors)[ROWS]) {
 #pragma unroll
@@ -131,7 +134,7 @@ DEVICE void scale_output(Output& out, const float (&factors)[ROWS]) {
 }
 
 DEVICE void store_output(const DecodeArgs& args, const Segment& segment, const Output& out) {
-  const u32 thread = recomputed(threadIdx.x - 128);
+  const u32 thread = no_hoist(threadIdx.x - 128);
 #pragma unroll
   for (int i = 0; i < LANE_ROWS; ++i) {
     const int row = i / 2 * 8 + thread % 4 * 2 + i % 2;
@@ -144,32 +147,32 @@ DEVICE void store_output(const DecodeArgs& args, const Segment& segment, const O
   }
 }
 
-DEVICE void mix(Shared& shared, const DecodeArgs& args) {
-  Ring<STAGES> stage;
-  shared.supply.agenda.for_each([&](const Segment& segment) {
+DEVICE void pv_warpgroup(Shared& shared, const DecodeArgs& args) {
+  PipelineState<STAGES> stage;
+  shared.pipeline.scheduler.for_each([&](const Segment& segment) {
     Output out = {};
-    for (int left = uniform(segment.end - segment.begin); left > 0; --left, stage.advance()) {
-      Note& note = shared.notes[stage.index];
-      note.sent.wait(stage.parity);
-      if (agreed(note.raised)) scale_output(out, note.rescale);
+    for (int left = warp_uniform(segment.end - segment.begin); left > 0; --left, stage.advance()) {
+      RowScales& scales = shared.row_scales[stage.index];
+      scales.full.wait(stage.parity);
+      if (warp_any(scales.raised)) scale_output(out, scales.rescale);
 #pragma unroll
-      for (Scores& sums : out) pin(sums);
-      add_values(out, shared.tiles[stage.index], recomputed(threadIdx.x - 128));
-      if (left == 1) scale_output(out, note.normalisers);
+      for (Scores& sums : out) fence_operands(sums);
+      wgmma_pv(out, shared.tiles[stage.index], no_hoist(threadIdx.x - 128));
+      if (left == 1) scale_output(out, scales.normalisers);
       __syncwarp();
-      shared.supply.freed[stage.index].arrive(lane_id() == 0);
+      shared.pipeline.empty[stage.index].arrive(lane_id() == 0);
     }
     store_output(args, segment, out);
     __syncwarp();
   });
 }
 
-// ---- Loader
+// ---- Producer warpgroup
 
-DEVICE void load(Source& source) {
-  source.start();
-  for (Ring<STAGES> stage = {0, 1}; source.ready(); stage.advance()) source.fill(stage);
-  if (BY_ROWS) await_copies();
+DEVICE void load(Producer& producer) {
+  producer.start();
+  for (PipelineState<STAGES> stage = {0, 1}; producer.ready(); stage.advance()) producer.fill(stage);
+  if (BY_ROWS) cp_async_wait_all();
 }
 
 extern "C" __global__ void __maxnreg__(REGISTERS)
@@ -178,25 +181,25 @@ decode_transposed_sm90(const __grid_constant__ DecodeArgs args, const __grid_con
   extern __shared__ __align__(ATOM_BYTES) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = warp_id();
-  Source source = {shared.tiles, shared.supply, args, pool, maps, warp - 12};
+  Producer producer = {shared.tiles, shared.pipeline, args, pool, maps, warp - 12};
 
   if (threadIdx.x == 0) {
-    source.prepare();
-    for (Note& note : shared.notes) note.sent.init(128);
+    producer.prepare();
+    for (RowScales& scales : shared.row_scales) scales.full.init(128);
   }
-  publish_barriers<CLUSTER>();
-  if (warp == 4) source.warm_up();
-  if (warp != 12 + Source::PLANNER) await_earlier_kernels();  // which does so in Agenda::start
+  sync_barrier_init<CLUSTER>();
+  if (warp == 4) producer.warm_up();
+  if (warp != 12 + Producer::PLANNER) pdl_wait();  // the planner waits in TileScheduler::start
   if (warp < 12 && !Snapshot::fits(args)) Plan<KEYS>::prefetch(args);
 
   if (warp < 4) {
-    set_registers<SCORER_REGISTERS, REGISTERS>();
-    score(shared, args, pool);
+    set_registers<QK_REGISTERS, REGISTERS>();
+    qk_warpgroup(shared, args, pool);
   } else if (warp < 12) {
-    set_registers<MIXER_REGISTERS, REGISTERS>();
-    mix(shared, args);
+    set_registers<PV_REGISTERS, REGISTERS>();
+    pv_warpgroup(shared, args);
   } else {
-    set_registers<LOADER_REGISTERS, REGISTERS>();
-    load(source);
+    set_registers<PRODUCER_REGISTERS, REGISTERS>();
+    load(producer);
   }
 }

@@ -1,24 +1,24 @@
-// The two products of decode_transposed_sm90.cu, on rows in any format.
+// The two GEMMs of decode_transposed_sm90.cu, K Q^T and V^T P^T, on cached rows in any format.
 //
-// 16-bit rows are multiplied as they are, and so are fp8 keys with FP8_QUERIES. Other 8-bit rows are widened in
-// registers, to float16 whatever T is, since that takes a third of the instructions that bfloat16 does. To stay in its
-// range, a grouped row is multiplied only by its scales' ratios to the largest. That one is the row's gain, and goes
-// into its scores and its weights in float32.
+// 16-bit rows go to wgmma as they are, and so do fp8 keys with FP8_QUERIES. Other 8-bit rows are converted in
+// registers, to float16 whatever T is, since that takes a third of the instructions that bfloat16 does. To stay in
+// float16's range, a row with group scales is multiplied only by their ratios to one "key scale", which follows from
+// the largest of them. The key scale is applied to the row's scores and weights in float32.
 #pragma once
 #include "decode/queries_sm90.cuh"
 #include "decode/softmax_transposed.cuh"
 
 using Fragment = u32[4];
 
-// Many rows leave few registers. Keys are widened KEY_RUN columns at a time, and loaded KEYS_AHEAD columns before;
-// values are loaded VALUES_AHEAD steps before.
+// Many query rows leave few registers. Keys are converted KEY_RUN columns at a time and loaded KEYS_AHEAD columns
+// ahead; values are loaded VALUES_AHEAD k-steps ahead.
 constexpr int KEY_RUN = ROWS == 32 ? 64 : 16, KEYS_AHEAD = ROWS == 32 ? 256 : 128;
-constexpr int VALUES_AHEAD = ROWS == 32 && NARROW_LATENT ? 2 : 1;
+constexpr int VALUES_AHEAD = ROWS == 32 && LATENT_8BIT ? 2 : 1;
 
-// Four stored bytes as two pairs, times a pair of ratios if the format has groups.
-DEVICE uint2 widened(u32 bytes, u32 ratios) {
-  const uint2 pairs = same<LATENT_T, int8> ? int8_as_halves(bytes) : fp8_as_halves(bytes);
-  return GROUP ? uint2{multiply_halves(pairs.x, ratios), multiply_halves(pairs.y, ratios)} : pairs;
+// Four stored bytes as two pairs of float16, times a pair of ratios if the format has group scales.
+DEVICE uint2 dequantise(u32 bytes, u32 ratios) {
+  const uint2 pairs = is_same<LATENT_T, int8> ? int8_as_halves(bytes) : fp8_as_halves(bytes);
+  return GROUP ? uint2{mul_f16x2(pairs.x, ratios), mul_f16x2(pairs.y, ratios)} : pairs;
 }
 
 // ---- Keys
@@ -26,31 +26,31 @@ DEVICE uint2 widened(u32 bytes, u32 ratios) {
 // A lane's view of a tile's keys: two of its warp's 16.
 struct Keys {
   static constexpr int GROUPS = LATENT / 128;
-  float gains[2] = {1.f, 1.f};
-  u32 ratios[GROUPS] = {};  // of both keys
+  float key_scales[2] = {1.f, 1.f};
+  u32 ratios[GROUPS] = {};  // for each group, a float16 for each of the two keys
 
-  // Leaves the ratios in the place of the warp's scales, as Values reads them. `count` of the tile's keys exist.
+  // Overwrites the warp's scales in the tile with the ratios, in the layout that Values reads. `count` keys exist.
   DEVICE Keys(Tile& tile, u32 thread, int count) {
 #if GROUP
     const int first = thread / 32 * 16, own = thread % 32 / 4, group = thread % 4;
-    float shares[2][4];
+    float group_scales[2][4];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      load_floats<float, 16>(shares[half], reinterpret_cast<const char*>(tile.scales[first + own + 8 * half]));
+      load_floats<float, 16>(group_scales[half], reinterpret_cast<const char*>(tile.scales[first + own + 8 * half]));
       float largest = 0x1p-73f;
 #pragma unroll
       for (int i = 0; i < GROUPS; ++i) {
-        if (first + own + 8 * half >= count) shares[half][i] = 0.f;
-        largest = fmaxf(largest, fabsf(shares[half][i]));
+        if (first + own + 8 * half >= count) group_scales[half][i] = 0.f;
+        largest = fmaxf(largest, fabsf(group_scales[half][i]));
       }
-      gains[half] = largest / 128;  // 448 * 128 is still a float16
+      key_scales[half] = largest / 128;  // 448 * 128 is still a float16
 #pragma unroll
-      for (float& share : shares[half]) share = __fdividef(share, gains[half]);
+      for (float& group_scale : group_scales[half]) group_scale = __fdividef(group_scale, key_scales[half]);
     }
     u32 both = 0;
 #pragma unroll
     for (int i = 0; i < GROUPS; ++i) {
-      ratios[i] = pack<float16>(shares[0][i], shares[1][i]);
+      ratios[i] = pack<float16>(group_scales[0][i], group_scales[1][i]);
       if (i == group) both = ratios[i];
     }
     __syncwarp();
@@ -60,41 +60,42 @@ struct Keys {
   }
 
   // scores = keys * queries^T
-  DEVICE void multiply(Scores& scores, const Tile& tile, const Queries& queries, u32 thread) const {
-    const Operand latent(shared_address(tile.latent), Tile::DOWN), rope(shared_address(tile.rope), ATOM_BYTES);
+  DEVICE void wgmma_qk(Scores& scores, const Tile& tile, const Queries& queries, u32 thread) const {
+    const SmemDesc latent(shared_address(tile.latent), Tile::ROW_GROUP_BYTES),
+        rope(shared_address(tile.rope), ATOM_BYTES);
     if constexpr (FP8_QUERIES) {
-      fence_registers();
+      wgmma_fence();
 #pragma unroll
       for (int column = 0; column < LATENT + ROPE; column += 32)
-        fp8_product(scores, column < LATENT ? latent.at(Tile::byte_offset(column)) : rope.at(column - LATENT),
-                    queries.at(column), column == 0);
-      commit_products();
-    } else if constexpr (NARROW_LATENT) {
-      multiply_narrow(scores, tile, queries, thread);
+        wgmma_e4m3(scores, column < LATENT ? latent.at(Tile::byte_offset(column)) : rope.at(column - LATENT),
+                   queries.at(column), column == 0);
+      wgmma_commit();
+    } else if constexpr (LATENT_8BIT) {
+      wgmma_qk_8bit(scores, tile, queries, thread);
     } else {
-      fence_registers();
+      wgmma_fence();
 #pragma unroll
       for (int column = 0; column < LATENT; column += 16)
-        product<T, AS_KEYS>(scores, latent.at(Tile::byte_offset(2 * column)), queries.at(column), column == 0);
+        wgmma<T, K_MAJOR>(scores, latent.at(Tile::byte_offset(2 * column)), queries.at(column), column == 0);
     }
     if constexpr (GROUP != 0) {
-      await_products<0>();
-      pin(scores);
-      scale_rows(scores, gains);
-      begin_products(scores);
+      wgmma_wait<0>();
+      fence_operands(scores);
+      scale_rows(scores, key_scales);
+      wgmma_begin(scores);
     }
 #pragma unroll
-    for (int column = 0; column < ROPE && !NARROW_ROPE; column += 16)
-      product<T, AS_KEYS>(scores, rope.at(2 * column), queries.at(LATENT + column));
-    if (!NARROW_LATENT || (ROPE && !NARROW_ROPE)) commit_products();  // an empty group would cost a product
-    await_products<0>();
-    pin(scores);
+    for (int column = 0; column < ROPE && !ROPE_8BIT; column += 16)
+      wgmma<T, K_MAJOR>(scores, rope.at(2 * column), queries.at(LATENT + column));
+    if (!LATENT_8BIT || (ROPE && !ROPE_8BIT)) wgmma_commit();  // an empty group would cost a wgmma
+    wgmma_wait<0>();
+    fence_operands(scores);
   }
 
  private:
-  // The next columns are widened while the products of the last run.
-  DEVICE void multiply_narrow(Scores& scores, const Tile& tile, const Queries& queries, u32 thread) const {
-    constexpr int WIDTH = LATENT + (NARROW_ROPE ? ROPE : 0), RUN = KEY_RUN;
+  // The next columns are converted while the wgmmas on the previous ones run.
+  DEVICE void wgmma_qk_8bit(Scores& scores, const Tile& tile, const Queries& queries, u32 thread) const {
+    constexpr int WIDTH = LATENT + (ROPE_8BIT ? ROPE : 0), RUN = KEY_RUN;
     const u32 row = thread / 32 * 16 + thread % 16, piece = thread % 32 / 16;
     const u32 latent = shared_address(tile.latent) + Tile::piece_offset(row, piece);
     const u32 rope = shared_address(tile.rope) + swizzled(row, piece);
@@ -102,30 +103,31 @@ struct Keys {
     const auto load_run = [&](int first) {
 #pragma unroll
       for (int column = first; column < first + RUN && column < WIDTH; column += 16)
-        if (column % 32 == 0) load_matrices(bytes[column / 32],
+        if (column % 32 == 0)
+          ldmatrix_x4(bytes[column / 32],
                       column < LATENT ? (latent ^ column % 128) + column / 128 * ATOM_BYTES : rope ^ column % 128);
     };
 #pragma unroll
     for (int first = 0; first < KEYS_AHEAD; first += RUN) load_run(first);
 #pragma unroll
     for (int first = 0; first < WIDTH; first += RUN) {
-      await_products<RUN == 16 ? 3 : 1>();
+      wgmma_wait<RUN == 16 ? 3 : 1>();
       Fragment keys[RUN / 16];
 #pragma unroll
       for (int column = first; column < first + RUN && column < WIDTH; column += 16) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const u32 ratio = __byte_perm(ratios[column / 128 % GROUPS], 0, half ? 0x3232 : 0x1010);
-          const uint2 four = widened(bytes[column / 32][column / 16 % 2 * 2 + half], ratio);
+          const uint2 four = dequantise(bytes[column / 32][column / 16 % 2 * 2 + half], ratio);
           keys[column % RUN / 16][half] = four.x, keys[column % RUN / 16][half + 2] = four.y;
         }
-        pin(keys[column % RUN / 16]);
+        fence_operands(keys[column % RUN / 16]);
       }
-      fence_registers();
+      wgmma_fence();
 #pragma unroll
       for (int column = first; column < first + RUN && column < WIDTH; column += 16)
-        product<Wide, AS_KEYS>(scores, keys[column % RUN / 16], queries.at(column), column == 0);
-      commit_products();
+        wgmma<MmaType, K_MAJOR>(scores, keys[column % RUN / 16], queries.at(column), column == 0);
+      wgmma_commit();
       load_run(first + KEYS_AHEAD);
     }
   }
@@ -133,12 +135,12 @@ struct Keys {
 
 // ---- Values
 
-// Eight warps hold the output, and the lanes l with the same l / 4 hold COLUMNS neighbouring columns of it. Product j
-// makes their columns 2j and 2j + 1, as its two row halves.
+// Eight warps hold the output, and the lanes l with the same l / 4 hold COLUMNS adjacent columns of it. wgmma j of a
+// k-step computes their columns 2j and 2j + 1, as its two row halves.
 constexpr int COLUMNS = LATENT / 64;
 using Output = Scores[COLUMNS / 2];
 
-// A lane's columns of four keys in 16: 2 * (lane % 4), the next, and the two eight further on.
+// A lane's columns of four of a k-step's 16 keys: key 2 * (lane % 4), the next, and the two eight further on.
 struct Values {
   static constexpr int BYTES = COLUMNS * sizeof(LATENT_T);
   u32 words[4][BYTES / 4];
@@ -149,28 +151,29 @@ struct Values {
     const u32 byte = thread / 4 * BYTES;
     const u32 from = shared_address(tile.latent) + Tile::piece_offset(thread % 4 * 2, byte / 16) + byte % 16;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) load_shared(words[i], (from ^ i % 2 * 144) + (first_key / 8 + i / 2) * Tile::DOWN);
+    for (int i = 0; i < 4; ++i)
+      ld_shared(words[i], (from ^ i % 2 * 144) + (first_key / 8 + i / 2) * Tile::ROW_GROUP_BYTES);
 #if GROUP
     ratios = reinterpret_cast<const uint2*>(tile.scales[first_key])[byte / GROUP * 4 + thread % 4];
 #endif
   }
 
-  DEVICE void make(Fragment& fragment, int product) const {
+  DEVICE void make_fragment(Fragment& fragment, int j) const {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const u32 a = words[i][product * sizeof(LATENT_T) / 2], b = words[i + 1][product * sizeof(LATENT_T) / 2];
-      const uint2 two = NARROW_LATENT
-                            ? widened(__byte_perm(a, b, product % 2 ? 0x7362 : 0x5140), i ? ratios.y : ratios.x)
+      const u32 a = words[i][j * sizeof(LATENT_T) / 2], b = words[i + 1][j * sizeof(LATENT_T) / 2];
+      const uint2 two = LATENT_8BIT
+                            ? dequantise(__byte_perm(a, b, j % 2 ? 0x7362 : 0x5140), i ? ratios.y : ratios.x)
                             : uint2{__byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632)};
       fragment[i] = two.x, fragment[i + 1] = two.y;
     }
-    pin(fragment);
+    fence_operands(fragment);
   }
 };
 
-// out += values^T * weights^T, two products at a time.
-DEVICE void add_values(Output& out, const Tile& tile, u32 thread) {
-  const Operand weights(shared_address(tile.rope), ATOM_BYTES);
+// out += V^T P^T, two wgmmas at a time.
+DEVICE void wgmma_pv(Output& out, const Tile& tile, u32 thread) {
+  const SmemDesc weights(shared_address(tile.rope), ATOM_BYTES);
   Values values[KEYS / 16];
 #pragma unroll
   for (int step = 0; step < VALUES_AHEAD; ++step) values[step].load(tile, 16 * step, thread);
@@ -178,19 +181,19 @@ DEVICE void add_values(Output& out, const Tile& tile, u32 thread) {
   for (int step = 0; step < KEYS / 16; ++step) {
 #pragma unroll
     for (int first = 0; first < COLUMNS / 2; first += 2) {
-      await_products<1>();
+      wgmma_wait<1>();
       Fragment fragments[2];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) values[step].make(fragments[i], first + i);
+      for (int i = 0; i < 2; ++i) values[step].make_fragment(fragments[i], first + i);
       if (first + 2 == COLUMNS / 2 && step + VALUES_AHEAD < KEYS / 16)
         values[step + VALUES_AHEAD].load(tile, 16 * (step + VALUES_AHEAD), thread);
-      fence_registers();
+      wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) product<Wide, AS_KEYS>(out[first + i], fragments[i], weights.at(32 * step));
-      commit_products();
+      for (int i = 0; i < 2; ++i) wgmma<MmaType, K_MAJOR>(out[first + i], fragments[i], weights.at(32 * step));
+      wgmma_commit();
     }
   }
-  await_products<0>();
+  wgmma_wait<0>();
 #pragma unroll
-  for (Scores& sums : out) pin(sums);
+  for (Scores& sums : out) fence_operands(sums);
 }

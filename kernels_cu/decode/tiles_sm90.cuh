@@ -1,52 +1,55 @@
-// What Hopper's decode kernels share: a ring of tiles of 64 cached rows, as they are stored, and the list of segments.
+// What Hopper's decode kernels share: the KV pipeline, a ring of tiles of 64 cached rows as they are stored, and the
+// tile scheduler, which lists the block's segments.
 //
-// The warps that compute know only Tile. A source fills the tiles: pages_sm90.cuh, or with BY_ROWS rows_sm90.cuh.
-// It leaves zeros where no row exists, and completes the tile's barrier. Its warps call:
-//   prepare()      one thread, before the block's first barrier
-//   warm_up()      one warp, before earlier kernels have ended
-//   start()        all of them, as with the next two
-//   ready()        finds the next tile's rows; false if the block has no more
-//   fill(stage)    starts their copy, if there are any, once that lap of the stage is freed
-// It also has ARRIVALS at a tile's barrier, and STALE_ROWS, for which see Tile::clear_stale_rows.
+// The QK and PV warpgroups know only Tile. A Producer fills the tiles: pages_sm90.cuh, or with BY_ROWS rows_sm90.cuh.
+// It writes zeros where no row exists, and completes the stage's `full` barrier. Its methods are:
+//   prepare()    called by one thread, before the block's first barrier
+//   warm_up()    called by one warp, before earlier kernels have ended
+//   start()      called by all the producer's warps, as are the next two
+//   ready()      finds the next tile's rows; false if the block has no more
+//   fill(stage)  waits for that phase of the stage's `empty` barrier, then starts the tile's loads, if there is a tile
+// Its constants are ARRIVALS (at a `full` barrier), PLANNER (the warp that runs the scheduler) and STALE_ROWS (see
+// Tile::clear_stale_rows).
 //
-// Parameters: STAGES, BY_ROWS; and FETCHERS, the warps of the source.
+// Parameters: STAGES; BY_ROWS; and PRODUCER_WARPS, which the including kernel defines.
 #pragma once
 #include "decode/decode_plan.cuh"
 #include "ptx/sm90.cuh"
 
 constexpr int KEYS = 64, LATENT_BYTES = LATENT * sizeof(LATENT_T), ROPE_BYTES = ROPE * sizeof(ROPE_T);
-constexpr int POSTS = STAGES + 3;  // a source is some tiles, so at most as many segments, ahead
-constexpr bool STARTS_EARLY = ROWS == 32 && !BY_ROWS;  // the others take all of a multiprocessor's registers
+constexpr int SEGMENT_SLOTS = STAGES + 3;  // the producer runs a few tiles ahead, so at most as many segments
+constexpr bool STARTS_EARLY = ROWS == 32 && !BY_ROWS;  // under PDL; the others take all of an SM's registers
 static_assert(POOL_ALIGN == 16 && ROPE <= 64);
 
 struct alignas(ATOM_BYTES) Tile {
-  static constexpr int DOWN = LATENT_BYTES / 128 * ATOM_BYTES;  // from eight rows to the next
+  static constexpr int ROW_GROUP_BYTES = LATENT_BYTES / 128 * ATOM_BYTES;  // from eight rows to the next
 
-  u8 latent[KEYS / 8][DOWN];
-  u8 rope[KEYS / 8 * ATOM_BYTES];  // once the scores are known, their weights take its place
+  u8 latent[KEYS / 8][ROW_GROUP_BYTES];
+  u8 rope[KEYS / 8 * ATOM_BYTES];  // after Q K^T, overwritten with the softmax weights P
 #if GROUP
   float scales[KEYS][4];
 #endif
 
-  // Where row 0 has this byte, and where any row has this piece of 16, from the start of `latent`.
+  // Offsets from the start of `latent`: of a byte of row 0, and of a 16-byte piece of any row.
   static DEVICE constexpr u32 byte_offset(int byte) { return byte / 128 * ATOM_BYTES + byte % 128; }
   static DEVICE u32 piece_offset(u32 row, u32 piece) {
-    return row / 8 * DOWN + piece / 8 * ATOM_BYTES + swizzled(row % 8, piece % 8);
+    return row / 8 * ROW_GROUP_BYTES + piece / 8 * ATOM_BYTES + swizzled(row % 8, piece % 8);
   }
 
-  // A weight of 0 does not cancel a NaN. Boxes past the end of a sequence arrive as zeros, but the one that holds the
-  // end brings whatever the page held, up to the next multiple of STALE. The block's first 128 threads call this.
+  // Zeroes the rows after the first `rows`, because a weight of 0 does not cancel a NaN. TMA boxes past the end of a
+  // sequence arrive as zeros, but the box that holds the end brings whatever the page held, up to the next multiple of
+  // STALE. The block's first 128 threads call this.
   template <int STALE> DEVICE void clear_stale_rows(int rows) {
     constexpr int PIECES = LATENT_BYTES / 16;
     const int end = ceil_div(rows, STALE) * STALE;
 #pragma unroll 1
-    for (u32 item = rows * PIECES + recomputed(threadIdx.x); STALE > 1 && item < end * PIECES; item += 128)
-      store_shared(shared_address(latent) + piece_offset(item / PIECES, item % PIECES), {});
+    for (u32 item = rows * PIECES + no_hoist(threadIdx.x); STALE > 1 && item < end * PIECES; item += 128)
+      st_shared(shared_address(latent) + piece_offset(item / PIECES, item % PIECES), {});
   }
 };
 
-// A copy of a small batch's sequences. A kernel that starts while an earlier one still runs plans from this, and need
-// only see afterwards that nothing has changed.
+// A copy of a small batch's lengths. A kernel that starts while an earlier one still runs plans from this copy, and
+// after its PDL wait only has to check that nothing has changed.
 struct Snapshot {
   static constexpr int SIZE = STARTS_EARLY ? 256 : 1;
   Sequence sequences[SIZE];
@@ -56,89 +59,89 @@ struct Snapshot {
     return fits(args) ? sequences[index] : Sequence::read(args, index);
   }
 
-  // By a whole warp. Returns whether it differs from the last.
-  DEVICE bool take(const DecodeArgs& args) {
+  // A whole warp calls this. Returns whether the new copy differs from the previous one.
+  DEVICE bool refresh(const DecodeArgs& args) {
     bool changed = false;
 #pragma unroll 1
-    for (int index = recomputed(lane_id()); index <= (args.batch | 31); index += 32) {
-      const Sequence now = Sequence::read<UNSETTLED>(args, index), before = sequences[index];
+    for (int index = no_hoist(lane_id()); index <= (args.batch | 31); index += 32) {
+      const Sequence now = Sequence::read<VOLATILE>(args, index), before = sequences[index];
       changed |= now.first_token != before.first_token | now.queries != before.queries | now.length != before.length;
       sequences[index] = now;
     }
     __syncwarp();
-    return agreed(changed);
+    return warp_any(changed);
   }
 };
 
-// The segments that the plan has given so far. One without tiles ends the list.
-struct Agenda {
-  Segment segments[POSTS];
-  Barrier posted[POSTS];
-  Plan<KEYS> plan;  // no warp has registers to spare for it
+// A ring of the segments that the plan has given so far. A segment with end == 0 ends the list.
+struct TileScheduler {
+  Segment segments[SEGMENT_SLOTS];
+  Mbarrier published[SEGMENT_SLOTS];
+  Plan<KEYS> plan;  // in shared memory, as no warp has registers to spare for it
   Snapshot snapshot;
 
-  // By a whole warp, which need not have waited for earlier kernels. Drafts the first segment.
+  // A whole warp calls this, and need not have done its PDL wait. Computes the first segment without publishing it.
   DEVICE void start(const DecodeArgs& args) {
 #pragma unroll 1
     for (bool early = Snapshot::fits(args);; early = false) {
-      if (!early) await_earlier_kernels();
-      if (Snapshot::fits(args) && !snapshot.take(args) && !early) break;
+      if (!early) pdl_wait();
+      if (Snapshot::fits(args) && !snapshot.refresh(args) && !early) break;
       Plan<KEYS> started;
       started.start(args, snapshot);
-      if (lane_id() == 0) plan = started, draft(args, 0);
+      if (lane_id() == 0) plan = started, compute(args, 0);
       __syncwarp();
       if (!early) break;
     }
   }
 
-  // These two by one lane of that warp.
-  DEVICE void draft(const DecodeArgs& args, int index) {
+  // One lane of that warp calls these two.
+  DEVICE void compute(const DecodeArgs& args, int index) {
     Segment segment = {};
     segment.partial = -1;
     plan.next(args, segment, snapshot);
     segments[index] = segment;
   }
-  DEVICE void post(const DecodeArgs& args, int index) {
-    if (index || segments[POSTS - 1].end) draft(args, index);
-    else plan.clear_slots(args);
-    posted[index].arrive();
-    plan.record(args, segments[index]);
+  DEVICE void publish(const DecodeArgs& args, int index) {
+    if (index || segments[SEGMENT_SLOTS - 1].end) compute(args, index);
+    else plan.clear_splits(args);
+    published[index].arrive();
+    plan.record_split(args, segments[index]);
   }
 
-  template <class Attend> DEVICE void for_each(Attend attend) {
-    for (u32 post = 0;; post = post == 2 * POSTS - 1 ? 0 : post + 1) {  // over two laps, which takes one register
-      posted[post % POSTS].wait(post / POSTS);
-      if (uniform(segments[post % POSTS].end) == 0) return;
-      attend(segments[post % POSTS]);
+  template <class Visit> DEVICE void for_each(Visit visit) {
+    for (u32 slot = 0;; slot = slot == 2 * SEGMENT_SLOTS - 1 ? 0 : slot + 1) {  // index and parity in one register
+      published[slot % SEGMENT_SLOTS].wait(slot / SEGMENT_SLOTS);
+      if (warp_uniform(segments[slot % SEGMENT_SLOTS].end) == 0) return;
+      visit(segments[slot % SEGMENT_SLOTS]);
     }
   }
 };
 
-// What lies between a source and the warps that compute, beside the tiles.
-struct Supply {
-  Agenda agenda;
-  Barrier landed[STAGES], freed[STAGES];
+// The state that the producer and the consumers share, apart from the tiles.
+struct KvPipeline {
+  TileScheduler scheduler;
+  Mbarrier full[STAGES], empty[STAGES];
   struct Cursor {
-    int post, tile;
+    int slot, tile;
   };
   union {
-    Cursor cursor;           // of the pages' source
-    u64 present[2][STAGES];  // of the rows' source: which rows of a tile exist, by the parity of its lap
+    Cursor cursor;           // for pages_sm90.cuh
+    u64 present[2][STAGES];  // for rows_sm90.cuh: a bit for each row of a tile that exists, by phase parity
   };
 
-  // A tile is freed by the eight warps of each block that multiply its values.
+  // A stage is released by the eight PV warps of each block.
   DEVICE void prepare(int arrivals) {
-    agenda.segments[POSTS - 1].end = 0;  // a source starts as if at the end of a segment before the first
-    for (Barrier& each : agenda.posted) each.init(1);
-    for (Barrier& each : landed) each.init(arrivals);
-    for (Barrier& each : freed) each.init(8 * CLUSTER);
+    scheduler.segments[SEGMENT_SLOTS - 1].end = 0;  // the producer starts as if it had just finished an earlier segment
+    for (Mbarrier& each : scheduler.published) each.init(1);
+    for (Mbarrier& each : full) each.init(arrivals);
+    for (Mbarrier& each : empty) each.init(8 * CLUSTER);
   }
 };
 
-// Into L2, since the scorer will wait for them.
+// Into L2, since the QK warpgroup will wait for the queries.
 DEVICE void prefetch_query(const DecodeArgs& args, const Segment& segment, int row) {
   if (row >= segment.rows) return;
-  prefetch_bytes(args.row_of(args.q_latent, args.first_row(segment) + row), 2 * LATENT);
+  bulk_prefetch_l2(args.row_of(args.q_latent, args.first_row(segment) + row), 2 * LATENT);
 }
 
 #if BY_ROWS

@@ -1,6 +1,8 @@
-// Rows as int8 with a scale each, a block to a row: tokens before an int8 product, or a matrix's channels.
+// Quantises rows to int8 with one scale each: the tokens before an int8 GEMM, or the channels of a weight matrix. A
+// block takes one row and holds it in registers, so it is read only once.
 //
-// Parameters: T and COLUMNS. No shared memory but a reduction's.
+// Shared memory: 32 words, for the maximum. Limits: rows are aligned to 16 bytes if COLUMNS is a multiple of 8.
+// Parameters: T (the input's type), COLUMNS (the width), THREADS.
 #include "gemm/block_row.cuh"
 
 struct QuantiseArgs {
@@ -9,7 +11,7 @@ struct QuantiseArgs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantise_rows(const __grid_constant__ QuantiseArgs args) {
-  await_earlier_kernels();
+  pdl_wait();
   Row<COLUMNS> row;
   row.load(args.rows.at(blockIdx.x));
   row.store<int8>(args.out, blockIdx.x);

@@ -1,13 +1,15 @@
-// The instructions of sm_80 that the portable kernels use, behind names.
+// Inline PTX that every GPU from sm_80 up has. Each wrapper is named after its instruction.
 #pragma once
-#include "common/numbers.cuh"
+#include "common/types.cuh"
+
+// ---- Tensor cores
 
 // Four 8 x 8 matrices of 16-bit elements; lane l gives the address of row l % 8 of matrix l / 8.
-DEVICE void load_matrices(u32 (&to)[4], u32 address) {
+DEVICE void ldmatrix_x4(u32 (&to)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
 }
-DEVICE void load_matrices_transposed(u32 (&to)[4], u32 address) {
+DEVICE void ldmatrix_x4_trans(u32 (&to)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
 }
@@ -19,33 +21,103 @@ template <class Element> DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u3
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                    \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (same<Element, bfloat16>) MMA("bf16");
+  if constexpr (is_same<Element, bfloat16>) MMA("bf16");
   else MMA("f16");
 #undef MMA
 }
 
-// Starts a copy of 16 bytes to shared memory; if `wanted` is false it reads nothing and writes zeros.
-DEVICE void copy_async(u32 to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+// ---- Memory
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+DEVICE void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Starts a copy of 16 bytes to shared memory. If `pred` is false it reads nothing and writes zeros.
+DEVICE void cp_async_16(u32 to, const void* from, bool pred) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(pred ? 16 : 0) : "memory");
 }
-DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // The same for 4 bytes.
-DEVICE void copy_word_async(u32 to, const void* from, bool wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(wanted ? 4 : 0) : "memory");
+DEVICE void cp_async_4(u32 to, const void* from, bool pred) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(pred ? 4 : 0) : "memory");
 }
 
-template <int N> DEVICE void load_shared(u32 (&to)[N], u32 address) {
+template <int N> DEVICE void ld_shared(u32 (&to)[N], u32 address) {
   if constexpr (N == 1) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to[0]) : "r"(address) : "memory");
-  else if constexpr (N == 2) asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(address) : "memory");
+  else if constexpr (N == 2)
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(address) : "memory");
   else asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
 }
-DEVICE void store_shared(u32 address, uint4 v) {
+DEVICE void st_shared(u32 address, uint4 v) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
-// Atomic, and without a branch.
-DEVICE void increment_shared(u32 address, bool wanted) {
+// Atomically adds 1 if `pred`. The instruction is predicated, so there is no branch.
+DEVICE void red_shared_increment(u32 address, bool pred) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p red.shared.add.u32 [%0], 1; }"
-               ::"r"(address), "r"(u32(wanted)) : "memory");
+               ::"r"(address), "r"(u32(pred)) : "memory");
 }
+
+// ---- Named barriers
+
+// A named barrier among `threads` threads of the block. Barrier 0 is __syncthreads().
+DEVICE void named_barrier_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// The same barrier, which also returns whether any of the threads passed true.
+DEVICE bool named_barrier_any(int barrier, int threads, bool value) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(barrier), "r"(threads), "r"(u32(value)) : "memory");
+  return any;
+}
+
+// Counts toward such a barrier without waiting at it.
+DEVICE void named_barrier_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// ---- Arithmetic and conversions
+
+DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float cvt_f32_f16(u16 bits) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(bits));
+  return y;
+}
+
+// Two floats rounded to a 16-bit type, in one register.
+template <class Item> DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (is_same<Item, bfloat16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 mul_f16x2(u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEVICE u32 sub_f16x2(u32 a, u32 b) {
+  u32 difference;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  return difference;
+}
+
+// ---- Compiler hints
+
+// Hides a value from the compiler, so that whatever depends on it is computed where it is used, instead of being
+// hoisted out of a loop that has no registers left to hold it.
+DEVICE int no_hoist(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+DEVICE float no_hoist_float(float value) { return __int_as_float(no_hoist(__float_as_int(value))); }

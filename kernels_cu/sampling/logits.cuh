@@ -1,17 +1,18 @@
-// One row of logits, spread over a team: read from device memory once, and then passed over in shared memory.
+// One row of logits, spread over a cluster: read from device memory once, and then passed over in shared memory.
 //
-// Each warp owns a run of the vocabulary, and takes it in turns of 16 bytes a lane. A lane reads back only what
-// it copied itself, so that needs no barrier. Turns past the first HELD_TURNS are read again through L2.
+// Each warp owns a contiguous range of the vocabulary. In each iteration a lane takes one "run": 16 bytes of adjacent
+// logits. A lane reads back only what it copied itself, so that needs no barrier.
 //
-// Parameters: T, HELD_TURNS, and those of cluster.cuh.
+// Parameters: those of cluster.cuh; T (the logits' type); HELD_TURNS (how many iterations are kept in shared memory;
+// later ones are read again through L2).
 #pragma once
-#include "ptx/sm80.cuh"
+#include "common/numbers.cuh"
 #include "sampling/cluster.cuh"
 
-constexpr int RUN = 16 / sizeof(T);  // tokens of one lane in one turn
+constexpr int RUN = 16 / sizeof(T);  // tokens per lane and iteration
 using Run = float[RUN];
 
-// RUN values from token `first` of a row at any alignment of its elements, with `padding` past its end.
+// Loads RUN values from token `first` of a row that need only be aligned to its elements, with `padding` past its end.
 template <class Item> DEVICE Vector<Item, RUN, 16> fetch_run(const char* row, int first, int count, float padding) {
   using Items = Vector<Item, RUN, 16>;
   Items run;
@@ -21,79 +22,78 @@ template <class Item> DEVICE Vector<Item, RUN, 16> fetch_run(const char* row, in
     for (int i = 0; i < Items::WORDS; ++i) run.words[i] = reinterpret_cast<const typename Items::word*>(from)[i];
   } else {
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) run.items[i] = first + i < count ? from[i] : narrow<Item>(padding);
+    for (int i = 0; i < RUN; ++i) run.items[i] = first + i < count ? from[i] : from_float<Item>(padding);
   }
   return run;
 }
 
-DEVICE float largest_of(const Run& values) {  // NaN never is
-  float top = minus_infinity();
+DEVICE float largest_of(const Run& values) {  // ignores NaN
+  float maximum = minus_infinity();
 #pragma unroll
-  for (float value : values) top = fmaxf(top, value);
-  return top;
+  for (float value : values) maximum = fmaxf(maximum, value);
+  return maximum;
 }
 
 struct Logits {
   using Raw = Vector<T, RUN, 16>;
-  Raw* held;  // this lane's first; its next is 32 further on
+  Raw* cached;  // this lane's first run in shared memory; its next is 32 further on
   const char* data;
-  int vocabulary, turns, start;
+  int vocabulary, iters, start;
 
-  DEVICE Logits(const Team& team, void* memory, int vocabulary) : vocabulary(vocabulary) {
-    held = static_cast<Raw*>(memory) + threadIdx.x / 32 * 32 * HELD_TURNS + lane_id();
-    turns = ceil_div<u32>(vocabulary, 32 * RUN * team.warps());
-    start = (team.warp() * turns * 32 + lane_id()) * RUN;
+  DEVICE Logits(const Cluster& cluster, void* memory, int vocabulary) : vocabulary(vocabulary) {
+    cached = static_cast<Raw*>(memory) + threadIdx.x / 32 * 32 * HELD_TURNS + lane_id();
+    iters = ceil_div<u32>(vocabulary, 32 * RUN * cluster.warps());
+    start = (cluster.warp() * iters * 32 + lane_id()) * RUN;
   }
 
-  DEVICE int first_of(int turn) const { return start + turn * 32 * RUN; }
-  DEVICE float at(int token) const { return widen(reinterpret_cast<const T*>(data)[token]); }
-  DEVICE Raw fetch(int turn) const { return fetch_run<T>(data, first_of(turn), vocabulary, not_a_number()); }
+  DEVICE int first_of(int iter) const { return start + iter * 32 * RUN; }
+  DEVICE float at(int token) const { return to_float(reinterpret_cast<const T*>(data)[token]); }
+  DEVICE Raw fetch(int iter) const { return fetch_run<T>(data, first_of(iter), vocabulary, not_a_number()); }
 
   DEVICE void load(const char* row) {
     data = row;
 #pragma unroll 2
-    for (int turn = 0; turn < min(turns, HELD_TURNS); ++turn) {
-      if (first_of(turn) + RUN <= vocabulary && u64(row) % 16 == 0)
-        copy_async(shared_address(held + 32 * turn), row + first_of(turn) * sizeof(T), true);
-      else held[32 * turn] = fetch(turn);
+    for (int iter = 0; iter < min(iters, HELD_TURNS); ++iter) {
+      if (first_of(iter) + RUN <= vocabulary && u64(row) % 16 == 0)
+        cp_async_16(shared_address(cached + 32 * iter), row + first_of(iter) * sizeof(T), true);
+      else cached[32 * iter] = fetch(iter);
     }
-    await_copies();
+    cp_async_wait_all();
   }
 
   // Starts to bring this lane's part of another row into L2.
   template <class Item> DEVICE void prefetch(const char* row) const {
-    for (int turn = 0; turn < turns && first_of(turn) < vocabulary; ++turn)
-      prefetch_sector(row + first_of(turn) * sizeof(Item));
+    for (int iter = 0; iter < iters && first_of(iter) < vocabulary; ++iter)
+      prefetch_l2(row + first_of(iter) * sizeof(Item));
   }
 
-  // visit(first token, values) by all lanes of a warp together, in the vocabulary's order. Past its end, values are
-  // NaN.
+  // All lanes of a warp call visit(first token, values) together, in vocabulary order. Values past the end are NaN.
   template <class Visit> DEVICE void for_each(Visit visit) const {
-    const auto take = [&](int turn, Raw raw) {
+    const auto take = [&](int iter, Raw raw) {
       Run values;
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) values[i] = widen(raw.items[i]);
-      visit(first_of(turn), values);
+      for (int i = 0; i < RUN; ++i) values[i] = to_float(raw.items[i]);
+      visit(first_of(iter), values);
     };
 #pragma unroll 2
-    for (int turn = 0; turn < min(turns, HELD_TURNS); ++turn) take(turn, held[32 * turn]);
+    for (int iter = 0; iter < min(iters, HELD_TURNS); ++iter) take(iter, cached[32 * iter]);
 
-    constexpr int AT_ONCE = MOST_BLOCKS > 1 ? 1 : 4;  // a lone block holds little of a large vocabulary
+    constexpr int UNROLL = MOST_BLOCKS > 1 ? 1 : 4;  // without clusters, most of a large vocabulary comes from L2
 #pragma unroll 1
-    for (int turn = HELD_TURNS; turn < turns; turn += AT_ONCE) {
-      Raw raw[AT_ONCE];
+    for (int iter = HELD_TURNS; iter < iters; iter += UNROLL) {
+      Raw raw[UNROLL];
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) raw[i] = fetch(turn + i);
+      for (int i = 0; i < UNROLL; ++i) raw[i] = fetch(iter + i);
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i)
-        if (turn + i < turns) take(turn + i, raw[i]);
+      for (int i = 0; i < UNROLL; ++i)
+        if (iter + i < iters) take(iter + i, raw[i]);
     }
   }
 
-  // The largest of this lane's.
-  DEVICE float peak() const {
-    float top = minus_infinity();
-    for_each([&](int, const Run& values) { top = fmaxf(top, largest_of(values)); });
-    return top;
+  // The largest of this lane's logits.
+  DEVICE float lane_max() const {
+    float maximum = minus_infinity();
+    for_each([&](int, const Run& values) { maximum = fmaxf(maximum, largest_of(values)); });
+    return maximum;
   }
 };

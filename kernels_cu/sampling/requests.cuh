@@ -2,7 +2,7 @@
 #pragma once
 #include "sampling/distribution.cuh"
 
-// One value for all requests, or an array [requests] or [requests, n].
+// A real-valued setting: an array [requests] or [requests, n], or if that is null, `otherwise` for all requests.
 struct Reals {
   enum Type : i64 { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT64 };
   Tensor array;
@@ -15,22 +15,23 @@ struct Reals {
     if (type == FLOAT64) return *reinterpret_cast<const double*>(item);
     if (type == INT64) return *reinterpret_cast<const i64*>(item);
     if (type == FLOAT32) return *reinterpret_cast<const float*>(item);
-    return type == FLOAT16 ? widen(*reinterpret_cast<const float16*>(item))
-                           : widen(*reinterpret_cast<const bfloat16*>(item));
+    return type == FLOAT16 ? to_float(*reinterpret_cast<const float16*>(item))
+                           : to_float(*reinterpret_cast<const bfloat16*>(item));
   }
 };
 
+// An integer setting: an array [requests], or if that is null, `otherwise` for all requests.
 struct Whole {
   Integers array;
   i64 otherwise;
   DEVICE i64 at(i64 request) const { return array.data ? array.at(request) : otherwise; }
 };
 
-enum Purpose : u32 { SAMPLE, ACCEPTANCE, BONUS };
+enum RandomStream : u32 { SAMPLE, ACCEPTANCE, BONUS };
 
 // Philox4x32-10 (Salmon et al., 2011), keyed by the seed. The first 53 bits make a number in [0, 1).
-DEVICE double philox_uniform(u64 seed, u64 offset, u32 position, Purpose purpose) {
-  u32 a = offset, b = offset >> 32, c = position, d = purpose, key_low = seed, key_high = seed >> 32;
+DEVICE double philox_uniform(u64 seed, u64 offset, u32 position, RandomStream stream) {
+  u32 a = offset, b = offset >> 32, c = position, d = stream, key_low = seed, key_high = seed >> 32;
 #pragma unroll
   for (int round = 0; round < 10; ++round, key_low += 0x9e3779b9, key_high += 0xbb67ae85) {
     const u64 first = u64(a) * 0xd2511f53, second = u64(c) * 0xcd9e8d57;
@@ -39,7 +40,7 @@ DEVICE double philox_uniform(u64 seed, u64 offset, u32 position, Purpose purpose
   return ((u64(a) << 32 | b) >> 11) * 0x1p-53;
 }
 
-// Counts on through the replays of a graph, whose seed stays what it was.
+// A counter that gives new Philox offsets on each replay of a CUDA graph, whose seed is fixed at capture.
 __device__ u64 fresh_offsets;
 
 struct Requests {
@@ -51,17 +52,17 @@ struct Requests {
   DEVICE Filters filters(int request) const {
     const float own = temperature.at(request);
     return {greedy.at(request) ? 0.f : own, float(top_p.at(request)), float(min_p.at(request)),
-            clamp(top_k.at(request), 0, INT32_TOP)};
+            clamp(top_k.at(request), 0, MAX_INT32)};
   }
 
-  // The whole team calls this.
-  DEVICE u64 offset(Team& team, int request) const {
-    return fresh ? team.sum(team.leads() ? atomicAdd(&fresh_offsets, 1) : 0).all : offsets.at(request);
+  // The request's Philox offset. The whole cluster calls this.
+  DEVICE u64 offset(Cluster& cluster, int request) const {
+    return fresh ? cluster.sum(cluster.is_leader() ? atomicAdd(&fresh_offsets, 1) : 0).all : offsets.at(request);
   }
 
-  // `column` is that of `uniforms`, if they were given.
-  DEVICE double uniform(int request, u64 offset, int column, int position, Purpose purpose) const {
+  // A number in [0, 1): from `column` of the caller's `uniforms` if they were given, and otherwise from Philox.
+  DEVICE double uniform(int request, u64 offset, int column, int position, RandomStream stream) const {
     return uniforms.array.data ? uniforms.at(request, column)
-                               : philox_uniform(seeds.at(request), offset, position, purpose);
+                               : philox_uniform(seeds.at(request), offset, position, stream);
   }
 };

@@ -1,20 +1,23 @@
 // The indexer's scores: for a query and a cached key, the sum over heads of weight * relu(q . key).
 //
-// A block takes QUERIES neighbouring tokens and a span of keys. The queries wait in shared memory, and each warp
-// takes 32 keys at a time from the cache straight into mma's registers. Keys are the product's rows, so the sum
-// over heads stays within four lanes. A lane holds eight neighbouring columns of both operands: that is not mma's
-// order of columns, but the order cancels. float32 is done in plain arithmetic, a lane to a key.
+// A block takes QUERIES adjacent tokens and a span of keys. The queries stay in shared memory, and each warp loads 32
+// keys at a time from the cache straight into mma fragments. Keys are the A operand (the result's rows), so the sum
+// over heads stays within four lanes. A lane holds eight adjacent columns of both operands: that is not mma's column
+// order, but the same permutation of both leaves the dot product unchanged. float32 does without tensor cores, one lane
+// per key.
 //
-// Parameters: those of pool.cuh, with the keys as its latent; T, HEADS, QUERIES. Shared memory: the queries and their
-// weights. Limits: keys of a multiple of 8, up to 256.
+// Shared memory: the queries and their head weights.
+// Limits: the key width is a multiple of 8, up to 256.
+// Parameters: those of pool.cuh, with the keys as its latent; T (the queries' type); HEADS; QUERIES; THREADS;
+// SHARED_BYTES.
 #include "cache/pool.cuh"
 #include "ptx/sm80.cuh"
 
 constexpr int GROUPS = ceil_div(HEADS, 8), CHUNKS = ceil_div(LATENT, 32);  // of 8 heads; of 32 columns
-using Eight = Vector<T, 8, 16>;
+using QueryVec = Vector<T, 8, 16>;
 
 struct Shared {
-  Eight q[QUERIES][GROUPS][CHUNKS][32];  // the last axis is [head][octet]
+  QueryVec q[QUERIES][GROUPS][CHUNKS][32];  // the last axis is [head][vec]
   float weights[QUERIES][8 * GROUPS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
@@ -24,39 +27,39 @@ struct IndexArgs {
   Matrix weights;  // float32
   BlockTable table;
   Integers seq_lens, cu_q_lens, tree_mask;
-  float* scores;           // [end - first, pitch]: NaN where a tree hides a key, and untouched past `lens`
-  int *lens, *sequences;   // [end - first]
-  int first, end;          // tokens
+  float* scores;          // [end - first, pitch]: NaN where a tree hides a key, and untouched past `lens`
+  int *lens, *sequences;  // [end - first]
+  int first, end;         // the range of tokens
   int batch, queries_each, longest, pitch, span;
 };
 
-// Neighbouring tokens of one sequence.
+// Adjacent tokens of one sequence.
 struct Queries {
   int sequence, first, count;
-  int length, older;  // the sequence's keys, and those before its new tokens
-  int index;          // of the first among those
+  int length, cached;  // all the sequence's keys, and those before its new tokens
+  int index;           // of token `first` among the new tokens
 
   DEVICE Queries(const IndexArgs& args, int token, int end) : first(token) {
     const bool ragged = args.cu_q_lens.data;
-    sequence = ragged ? args.cu_q_lens.part_holding(token, args.batch) : token / args.queries_each;
-    count = end - token, length = older = index = 0;
+    sequence = ragged ? args.cu_q_lens.sequence_of(token, args.batch) : token / args.queries_each;
+    count = end - token, length = cached = index = 0;
     if (sequence >= args.batch) return;  // padding
     const int start = ragged ? clamp(args.cu_q_lens.at(sequence), 0, token) : sequence * args.queries_each;
-    const int stop = ragged ? clamp(args.cu_q_lens.at(sequence + 1), token + 1, INT32_TOP) : start + args.queries_each;
+    const int stop = ragged ? clamp(args.cu_q_lens.at(sequence + 1), token + 1, MAX_INT32) : start + args.queries_each;
     length = clamp(args.seq_lens.at(sequence), 0, args.longest);
-    count = min(stop, end) - token, older = length - (stop - start), index = token - start;
+    count = min(stop, end) - token, cached = length - (stop - start), index = token - start;
   }
 
-  // The keys that a query may see at most.
-  DEVICE int reach(const IndexArgs& args, int query) const {
-    return args.tree_mask.data ? length : clamp(older + index + query + 1, 0, length);
+  // One past the last key that a query may see.
+  DEVICE int key_limit(const IndexArgs& args, int query) const {
+    return args.tree_mask.data ? length : clamp(cached + index + query + 1, 0, length);
   }
-  DEVICE bool hidden(const IndexArgs& args, int query, int key) const {
-    return args.tree_mask.data && key >= older &&
-           (u32(key - older) >= 64 || !(u64(args.tree_mask.at(first + query)) >> (key - older) & 1));
+  DEVICE bool tree_masked(const IndexArgs& args, int query, int key) const {
+    return args.tree_mask.data && key >= cached &&
+           (u32(key - cached) >= 64 || !(u64(args.tree_mask.at(first + query)) >> (key - cached) & 1));
   }
-  DEVICE Place find(const IndexArgs& args, const Pool& pool, int key) const {
-    return key < length ? args.table.find(pool, sequence, key) : NOWHERE;
+  DEVICE RowLocation find(const IndexArgs& args, const Pool& pool, int key) const {
+    return key < length ? args.table.find(pool, sequence, key) : NO_ROW;
   }
 };
 
@@ -67,39 +70,39 @@ DEVICE void load_queries(Shared& shared, const IndexArgs& args, const Queries& q
     const int column = item / 32 % CHUNKS * 32 + item % 4 * 8;
     const char* from = args.q.at(queries.first + query, min(head, HEADS - 1)) + min(column, LATENT - 8) * sizeof(T);
 #pragma unroll
-    for (int word = 0; word < Eight::WORDS; ++word)
-      copy_async(shared_address(&(&shared.q[0][0][0][0])[item].words[word]), from + 16 * word,
-                 head < HEADS && column < LATENT);
+    for (int word = 0; word < QueryVec::WORDS; ++word)
+      cp_async_16(shared_address(&(&shared.q[0][0][0][0])[item].words[word]), from + 16 * word,
+                  head < HEADS && column < LATENT);
   }
   for (int item = threadIdx.x; item < queries.count * 8 * GROUPS; item += THREADS) {
     const int query = item / (8 * GROUPS), head = item % (8 * GROUPS);
     shared.weights[query][head] =
         head < HEADS ? reinterpret_cast<const float*>(args.weights.at(queries.first + query))[head] : 0.f;
   }
-  await_copies();
+  cp_async_wait_all();
   __syncthreads();
 }
 
-// 32 keys of one warp. score() is that of key own() of them.
+// One warp's 32 keys. In each lane, score() returns the score of key own_key().
 template <class Element> struct Keys {
-  uint4 octets[4][CHUNKS];  // of keys lane / 4, 8 further on, and so on
+  uint4 vecs[4][CHUNKS];  // of keys lane / 4, 8 further on, and so on
 
-  static DEVICE int own() { return lane_id() / 4 + lane_id() % 4 * 8; }
+  static DEVICE int own_key() { return lane_id() / 4 + lane_id() % 4 * 8; }
 
-  // `place` is that of this lane's own key.
-  DEVICE Keys(const Pool& pool, Place place) {
+  // `location` is that of this lane's own key.
+  DEVICE Keys(const Pool& pool, RowLocation location) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Place its = {__shfl_sync(ALL_LANES, place.page, i, 4), __shfl_sync(ALL_LANES, place.row, i, 4)};
+      const RowLocation its = {__shfl_sync(FULL_MASK, location.page, i, 4), __shfl_sync(FULL_MASK, location.row, i, 4)};
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         const int column = min(32 * chunk + lane_id() % 4 * 8, LATENT - 8);  // past the end, the queries hold zeros
-        if constexpr (same<LATENT_T, Element> && POOL_ALIGN == 16) {
-          octets[i][chunk] = *reinterpret_cast<const uint4*>(pool.latent.at(max(its.page, 0), its.row) + 2 * column);
+        if constexpr (is_same<LATENT_T, Element> && POOL_ALIGN == 16) {
+          vecs[i][chunk] = *reinterpret_cast<const uint4*>(pool.latent.at(max(its.page, 0), its.row) + 2 * column);
         } else {
-          Octet values;
+          Vec8 values;
           pool.load<false>(values, its, column);
-          store_floats<Element, 16>(reinterpret_cast<char*>(&octets[i][chunk]), values);
+          store_floats<Element, 16>(reinterpret_cast<char*>(&vecs[i][chunk]), values);
         }
       }
     }
@@ -115,7 +118,7 @@ template <class Element> struct Keys {
         const uint4 q = shared.q[query][group][chunk][lane_id()].words[0];
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-          const uint4 a = octets[i][chunk], b = octets[i + 1][chunk];
+          const uint4 a = vecs[i][chunk], b = vecs[i + 1][chunk];
           mma<Element>(dots + 2 * i, {a.x, b.x, a.y, b.y}, q.x, q.y);
           mma<Element>(dots + 2 * i, {a.z, b.z, a.w, b.w}, q.z, q.w);
         }
@@ -127,7 +130,7 @@ template <class Element> struct Keys {
     float result = 0.f;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float total = lanes_sum<4>(totals[i]);
+      const float total = warp_reduce_sum<4>(totals[i]);
       result = lane_id() % 4 == i ? total : result;
     }
     return result;
@@ -136,22 +139,22 @@ template <class Element> struct Keys {
 
 template <> struct Keys<float> {
   const Pool& pool;
-  Place place;
+  RowLocation location;
 
-  static DEVICE int own() { return lane_id(); }
-  DEVICE Keys(const Pool& pool, Place place) : pool(pool), place(place) {}
+  static DEVICE int own_key() { return lane_id(); }
+  DEVICE Keys(const Pool& pool, RowLocation location) : pool(pool), location(location) {}
 
   DEVICE float score(const Shared& shared, int query) const {
     float total = 0.f;
     for (int group = 0; group < GROUPS; ++group) {
       float dots[8] = {};
       for (int column = 0; column < LATENT; column += 8) {
-        Octet values;
-        pool.load<false>(values, place, column);
+        Vec8 values;
+        pool.load<false>(values, location, column);
 #pragma unroll
         for (int i = 0; i < 64; ++i)
           dots[i / 8] +=
-              values[i % 8] * widen(shared.q[query][group][column / 32][i / 8 * 4 + column % 32 / 8].items[i % 8]);
+              values[i % 8] * to_float(shared.q[query][group][column / 32][i / 8 * 4 + column % 32 / 8].items[i % 8]);
       }
 #pragma unroll
       for (int head = 0; head < 8; ++head) total += shared.weights[query][8 * group + head] * fmaxf(dots[head], 0.f);
@@ -166,28 +169,30 @@ index_scores(const __grid_constant__ IndexArgs args, const __grid_constant__ Poo
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int runs = ceil_div(args.end - args.first, QUERIES), first_key = blockIdx.x / runs * args.span;
   const int first = args.first + blockIdx.x % runs * QUERIES, end = min(first + QUERIES, args.end);
-  await_earlier_kernels();
+  pdl_wait();
 
   for (int token = first; token < end;) {
     const Queries queries(args, token, end);
-    const int row = token - args.first, last_key = min(first_key + args.span, queries.reach(args, queries.count - 1));
+    const int row = token - args.first,
+              last_key = min(first_key + args.span, queries.key_limit(args, queries.count - 1));
     token += queries.count;
     if (first_key == 0 && threadIdx.x < queries.count)
-      args.lens[row + threadIdx.x] = queries.reach(args, threadIdx.x),
+      args.lens[row + threadIdx.x] = queries.key_limit(args, threadIdx.x),
                       args.sequences[row + threadIdx.x] = queries.sequence;
     if (first_key >= last_key) continue;
-    int key = first_key + warp_id() * 32 + Keys<T>::own();
-    Place place = queries.find(args, pool, key);
+    int key = first_key + warp_id() * 32 + Keys<T>::own_key();
+    RowLocation location = queries.find(args, pool, key);
     load_queries(shared, args, queries);
 
-    for (; key - Keys<T>::own() < last_key; key += THREADS) {
-      const Keys<T> keys(pool, place);
-      place = queries.find(args, pool, key + THREADS);
+    for (; key - Keys<T>::own_key() < last_key; key += THREADS) {
+      const Keys<T> keys(pool, location);
+      location = queries.find(args, pool, key + THREADS);
 #pragma unroll 1
       for (int query = 0; query < queries.count; ++query) {
         const float score = fmaxf(keys.score(shared, query) * pool.scale, minus_infinity());
         if (key < last_key)
-          args.scores[i64(row + query) * args.pitch + key] = queries.hidden(args, query, key) ? not_a_number() : score;
+          args.scores[i64(row + query) * args.pitch + key] =
+              queries.tree_masked(args, query, key) ? not_a_number() : score;
       }
     }
   }
