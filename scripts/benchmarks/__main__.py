@@ -52,8 +52,11 @@ def main() -> None:
         rich.print(table)
     report.plot(results, output.with_suffix(".png"))
     if output.resolve() == published:
-        page = published.with_name("performance.md")
-        page.write_text(report.with_tables(page.read_text(encoding="utf-8"), results), encoding="utf-8")
+        for page, tables in (
+            (published.with_name("performance.md"), report.tables(results)),
+            (published.parents[1] / "README.md", report.headlines(results)),
+        ):
+            page.write_text(report.with_tables(page.read_text(encoding="utf-8"), tables), encoding="utf-8")
     print(f"Results are in {output}")
 
 

@@ -11,6 +11,42 @@ from typing import Any
 Results = dict[str, Any]
 Table = list[list[str]]
 
+_DECODE = "batch", "heads", "new tokens", "length", "dtype"
+_ATTENTION = "batch", "heads", "length", "key width", "value width"
+_PREFILL = "heads", "new tokens", "cached tokens"
+CASE_COLUMNS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("decode", "decode_portable", "decode_fp8", "decode_variations", "decode_formats"), _DECODE),
+    **dict.fromkeys(("attention", "attention_widths", "attention_variations"), _ATTENTION),
+    **dict.fromkeys(("prefill", "prefill_forms"), _PREFILL),
+    **dict.fromkeys(("prolog", "prolog_variations"), ("tokens",)),
+    **dict.fromkeys(("softmax", "top_k"), ("rows",)),
+    "decode_sweep": ("batch", "heads", "new tokens", "median length", "dtype"),
+    "shared_prefix": ("batch", "heads", "shared tokens", "own tokens"),
+    "sparse": ("batch", "heads", "new tokens", "format"),
+    "indexer": ("batch", "new tokens", "length"),
+    "merge": ("tokens", "heads", "width"),
+    "gather": ("tokens", "format"),
+    "layer": ("batch", "length"),
+    "sample": ("rows", "top-k", "top-p"),
+    "accept": ("requests",),
+    "models": ("attention of", "batch", "context"),
+}
+"""What the comma-separated fields of each table's cases mean. A case may leave out the last ones."""
+
+_HEADLINES = {
+    "decode": ("`decode`", "FlashMLA, FlashAttention-3, FlashInfer"),
+    "decode_sweep": ("`decode`, random workloads", "the same three"),
+    "shared_prefix": ("`decode` on a shared prefix", "the same three, with their plain decode"),
+    "decode_fp8": ("`decode` on an fp8 cache, with `fp8_queries`", "FlashMLA"),
+    "sparse": ("`sparse_decode`", "FlashMLA"),
+    "attention": ("`attention`", "FlashAttention-3, cuDNN"),
+    "prefill": ("`prefill`", "the same steps in torch with FlashAttention-3"),
+    "prolog": ("`prolog`", "torch.compile"),
+    "sample": ("`sample`", "FlashInfer"),
+    "accept": ("`accept`", "FlashInfer"),
+}
+"""The rows of the README's table: what it calls an operation, and its peers."""
+
 
 def _rows(results: Results, op: str) -> list[dict[str, Any]]:
     return [row for row in results["rows"] if row["op"] == op]
@@ -24,54 +60,95 @@ def _time(us: float) -> str:
     return f"{us:.1f}" if us < 1000 else f"{us:,.0f}"
 
 
-def _race(rows: list[dict[str, Any]]) -> Table:
-    peers = _peers(rows)
-    table, leads = [["case", "cupymla", *peers, "limit", "limit / ours", "fastest peer / ours"]], []
-    for row in rows:
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _speed_ups(rows: list[dict[str, Any]]) -> list[float]:
+    return [min(row["peers"].values()) / row["us"] for row in rows if row["peers"]]
+
+
+def _fields(op: str, case: str) -> list[str]:
+    if op == "sparse":  # a lone number is a prefill of that many queries
+        case = f"{case},fp8_grouped" if "," in case else f"1,128,{case},bfloat16"
+    fields = (case.replace("~", "") if op == "decode_sweep" else case).split(",")
+    return [f"{int(each):,}" if each.isdigit() else {"skew": "skewed"}.get(each, each) for each in fields]
+
+
+def _cases(op: str, cases: list[str]) -> Table:
+    """The left part of a table: a named column for each field of its cases."""
+    rows, names = [_fields(op, case) for case in cases], CASE_COLUMNS.get(op, ())
+    width = max(map(len, rows))
+    if width > len(names):
+        return [["case"], *([case] for case in cases)]
+    return [list(names[:width]), *(row + [""] * (width - len(row)) for row in rows)]
+
+
+def _race(op: str, rows: list[dict[str, Any]]) -> Table:
+    peers, table = _peers(rows), _cases(op, [row["case"] for row in rows])
+    table[0] += ["cupymla", *peers, "roofline", "% of roofline", "speed-up"]
+    for line, row in zip(table[1:], rows, strict=True):
         times = [_time(row["peers"][name]) if name in row["peers"] else "" for name in peers]
-        leads += [min(row["peers"].values()) / row["us"]] if row["peers"] else []
-        ratios = f"{row['limit_us'] / row['us']:.0%}", f"{leads[-1]:.2f}" if row["peers"] else ""
-        table.append([row["case"], _time(row["us"]), *times, _time(row["limit_us"]), *ratios])
-    if len(leads) > 1:
-        table.append(["geometric mean", *[""] * (len(peers) + 3), f"{statistics.geometric_mean(leads):.2f}"])
+        line += [_time(row["us"]), *times, _time(row["limit_us"]), f"{row['limit_us'] / row['us']:.0%}"]
+        line.append(f"{_speed_ups([row])[0]:.2f}" if row["peers"] else "")
+    if len(speed_ups := _speed_ups(rows)) > 1:
+        table.append(["geometric mean", *[""] * (len(table[0]) - 2), f"{statistics.geometric_mean(speed_ups):.2f}"])
     return table if peers else [line[:-1] for line in table]
 
 
-def _comparison(cases: dict[str, dict[str, float]], show: Callable[[float], str] = _time) -> Table:
-    header = ["case", *next(iter(cases.values()))]
-    return [header, *([case, *map(show, times.values())] for case, times in cases.items())]
+def _comparison(op: str, cases: dict[str, dict[str, float]], show: Callable[[float], str] = _time) -> Table:
+    table, settings = _cases(op, list(cases)), list(next(iter(cases.values())))
+    table[0] += [re.sub(r"^(\d+)\+(\d+)$", r"latent \1, RoPE \2", each) for each in settings]
+    for line, figures in zip(table[1:], cases.values(), strict=True):
+        line += [show(figures[each]) for each in settings]
+    return table
 
 
 def tables(results: Results) -> dict[str, Table]:
-    """Each with its header first."""
-    made = {row["op"]: _race(_rows(results, row["op"])) for row in results["rows"]}
-    made |= {name: _comparison(cases) for name, cases in results.get("comparisons", {}).items()}
+    """Those of the performance page, each with its header first."""
+    made = {op: _race(op, _rows(results, op)) for op in dict.fromkeys(row["op"] for row in results["rows"])}
+    made |= {name: _comparison(name, cases) for name, cases in results.get("comparisons", {}).items()}
     if "models" in results:
-        made["models"] = _comparison(
-            results["models"], lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        )
+        made["models"] = _comparison("models", results["models"], _figure)
     if "host" in results:
-        made["host"] = [["what", "cost"], *([name, f"{value:.3g}"] for name, value in results["host"].items())]
+        made["host"] = [["what", "cost"], *([name, _figure(value)] for name, value in results["host"].items())]
     return made
 
 
-def with_tables(page: str, results: Results) -> str:
+def headlines(results: Results) -> dict[str, Table]:
+    """The README's table."""
+    table = [["Operation", "Peers", "Cases", "Speed-up (geometric mean)", "Lowest", "Highest"]]
+    for op, words in _HEADLINES.items():
+        if speed_ups := _speed_ups(_rows(results, op)):
+            figures = statistics.geometric_mean(speed_ups), min(speed_ups), max(speed_ups)
+            table.append([*words, str(len(speed_ups)), *(f"{each:.2f}" for each in figures)])
+    return {"headlines": table}
+
+
+def markdown(table: Table) -> str:
+    """Columns of words are aligned left, and those of numbers right."""
+    header, *rows = table
+    cells = zip(*(row for row in rows if row[0] != "geometric mean"), strict=True)
+    rule = ["---" if all(re.match(r"[A-Za-z`]", each) for each in column) else "--:" for column in cells]
+    return "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *rows))
+
+
+def with_tables(page: str, named: dict[str, Table]) -> str:
     """A Markdown page, with each table written between `<!-- name -->` and `<!-- end -->`."""
-    for name, (header, *rows) in tables(results).items():
-        lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
-        text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-        page = re.sub(f"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\g<2>", page)
-    return page
+
+    def filled(found: re.Match[str]) -> str:
+        return f"<!-- {found[1]} -->\n{markdown(named[found[1]])}<!-- end -->" if found[1] in named else found[0]
+
+    return re.sub(r"(?s)<!-- (\w+) -->\n.*?<!-- end -->", filled, page)
 
 
 _COLOURS = {"cupymla": "#1b7f4b", "FlashMLA": "#4c6a92", "FA3": "#93a7c4", "FlashInfer": "#c9b27c", "cuDNN": "#b58a9b"}
-_CASE_AXES = {"decode": "batch, heads, new tokens, length", "attention": "batch, heads, length"}
 
 
 def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    panels = {op: rows for op in _CASE_AXES if (rows := _rows(results, op))}
+    panels = {op: rows for op in ("decode", "attention") if (rows := _rows(results, op))}
     if not panels:
         return
     figure, bars = Figure(figsize=(12, 4.2), layout="constrained"), {}
@@ -84,9 +161,13 @@ def plot(results: Results, path: Path) -> None:
             shares = [100 * row["limit_us"] / us for row, us in zip(rows, times, strict=True)]
             places = [place - 0.4 + (index + 0.5) * width for place in range(len(rows))]
             bars[name] = axes.bar(places, shares, width, color=_COLOURS[name])
-        axes.set_xticks(range(len(rows)), [row["case"] for row in rows], rotation=30, ha="right")
-        axes.set(title=op, xlabel=_CASE_AXES[op])
+        # The labels form a table under the bars, whose rows are named by a tick at the left edge.
+        labels = ["\n".join(line) for line in _cases(op, [row["case"] for row in rows])]
+        axes.set_xticks([-0.6, *range(len(rows))], labels, multialignment="center")
+        axes.get_xticklabels()[0].set(horizontalalignment="right", multialignment="right", fontweight="bold")
+        axes.tick_params(axis="x", length=0, pad=6)
+        axes.set(title=op, xlim=(-0.6, len(rows) - 0.4))
         axes.spines[["top", "right"]].set_visible(False)
-    grid[0, 0].set_ylabel(f"speed, % of the limit of\n{results['device']}")
+    grid[0, 0].set_ylabel(f"% of the roofline (higher is faster)\n{results['device']}")
     figure.legend(bars.values(), bars.keys(), frameon=False, ncols=len(bars), loc="outside upper center")
     figure.savefig(path, dpi=100)
