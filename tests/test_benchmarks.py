@@ -1,29 +1,170 @@
-"""The published figures: what the docs show is what docs/h100.json holds."""
+"""The published figures: what the README and the performance page show is what docs/h100.json holds."""
 
+import copy
 import json
-import statistics
-from pathlib import Path
+import re
 
+import pytest
 from benchmarks import report
 
-ROOT = Path(__file__).parents[1]
+from tests.pages import ROOT, prose, read
+
+RESULTS = json.loads(read(ROOT / "docs" / "h100.json"))
+README, PERFORMANCE = "README.md", "docs/performance.md"
+_TABLE = re.compile(r"(?s)<!-- (\w+) -->\n(.*?)<!-- end -->")
+_MEASUREMENT = re.compile(r"\d[\d.,]* ?(?:%|\u00d7|x\b|times\b|µs|TFLOP)")
+OTHER_SOURCES = {
+    README: ["within 0.1% of transformers'"],
+    PERFORMANCE: ["vary by up to 5% between machines", "only 62% of its", "busy for 61% of the time, against 77% in"],
+}
+"""Measurements in the prose that are not from h100.json."""
 
 
-def test_the_docs_show_the_published_figures():
-    results = json.loads((ROOT / "docs" / "h100.json").read_text(encoding="utf-8"))
-    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
-    assert all(f"<!-- {name} -->" in page for name in report.tables(results))
-    assert report.with_tables(page, results) == page
-    leads = [min(row["peers"].values()) / row["us"] for row in results["rows"] if row["op"] == "decode"]
-    assert f"{statistics.geometric_mean(leads):.2f}" in (ROOT / "README.md").read_text(encoding="utf-8")
+def claims(results):
+    """For each page, the phrases of its prose that follow from the results."""
+    rows = {}
+    for row in results["rows"]:
+        rows.setdefault(row["op"], {})[row["case"]] = row
+
+    def longer(row, us=None):
+        return (us or row["us"]) / min(row["peers"].values()) - 1
+
+    def query_rows(case):
+        _, heads, new_tokens, _ = case.split(",")
+        return int(heads) * int(new_tokens)
+
+    formats = results["comparisons"]["decode_formats"]
+    unrounded = {case: longer(row, formats[case]["fp8"]) for case, row in rows["decode_fp8"].items()}
+    unrounded = {case: loss for case, loss in unrounded.items() if loss > 0}
+    portable = {case: longer(row) for case, row in rows["decode_portable"].items() if longer(row) > 0}
+    fewest = min(map(query_rows, [*unrounded, *portable]))
+    versions = results["versions"]
+    return {
+        README: [f"heads times new tokens reaches {fewest},"],
+        PERFORMANCE: [
+            f"an {results['device']}, with CUDA {versions['cuda']}, CuPy {versions['cupy']}",
+            f"torch {versions['torch'].split('+')[0]}.",
+            f"in bfloat16 takes {longer(rows['sparse']['4096']):.0%} longer",
+            f"takes up to {max(portable.values()):.0%} longer",
+            f"with {fewest} or more query rows",
+            f"we take {min(unrounded.values()):.0%} to {max(unrounded.values()):.0%} longer",
+            f"cuBLAS GEMM, {results['matrix_tflops']} TFLOP/s",
+            f"These {len(rows['decode_sweep'])} cases",
+        ],
+    }
 
 
-def test_a_table_with_peers_missing():
-    rows = [
-        {"op": "decode", "case": "a", "us": 10, "limit_us": 5, "peers": {"X": 40, "Y": 20}},
-        {"op": "decode", "case": "b", "us": 10, "limit_us": 5, "peers": {"Y": 80}},
-        {"op": "decode", "case": "c", "us": 10, "limit_us": 5, "peers": {}},
+def faults(page, text, results=RESULTS):
+    wanted = report.headlines(results) if page == README else report.tables(results)
+    shown = _TABLE.findall(text)
+    found = [f"table {name} is missing" for name in wanted if name not in dict(shown)]
+    found += [
+        f"table {name} is wrong" for name, body in shown if name not in wanted or body != report.markdown(wanted[name])
     ]
-    table = report.tables({"rows": rows})["decode"]
-    assert [line[-1] for line in table[1:]] == ["2.00", "8.00", "", "4.00"]
-    assert table[2] == ["b", "10.0", "", "80.0", "5.0", "50%", "8.00"]
+
+    rest = prose(_TABLE.sub("", text))
+    found += [f"a figure in a table made by hand: {row}" for row in re.findall(r"(?m)^\|.*\| *\d[\d.,%]* *\|.*", rest)]
+    rest = " ".join(rest.split())
+    for phrase in (*claims(results)[page], *OTHER_SOURCES[page]):
+        found += [] if phrase in rest else [f"should say: {phrase}"]
+        rest = rest.replace(phrase, "", 1)
+    return found + [f"a figure without a source: {each}" for each in _MEASUREMENT.findall(rest)]
+
+
+@pytest.mark.parametrize("page", [README, PERFORMANCE])
+def test_the_docs_show_the_published_figures(page):
+    """`scripts/benchmark --redraw` rewrites the tables. The prose is changed by hand."""
+    assert faults(page, read(ROOT / page)) == []
+
+
+def test_every_loss_is_admitted():
+    """The list of losses names these two, and the fp8 cache, whose losing times are in a table without peers."""
+    losing = {row["op"] for row in RESULTS["rows"] if row["peers"] and row["us"] > min(row["peers"].values())}
+    assert losing == {"sparse", "decode_portable"}
+
+
+def bumped(text, end):
+    """With another digit before `end`."""
+    return f"{text[: end - 1]}{(int(text[end - 1]) + 1) % 10}{text[end:]}"
+
+
+@pytest.mark.parametrize("page", [README, PERFORMANCE])
+def test_a_wrong_figure_in_any_table_is_found(page):
+    """Every column is tried, in a table's first row and its last."""
+    text = read(ROOT / page)
+    tables = list(_TABLE.finditer(text))
+    assert tables
+    for table in tables:
+        _, _, *rows = re.compile(r".+").finditer(text, *table.span(2))
+        ends = [each.end() for row in (rows[0], rows[-1]) for each in re.compile(r"\d+").finditer(text, *row.span())]
+        assert ends
+        for end in ends:
+            assert faults(page, bumped(text, end)) == [f"table {table[1]} is wrong"]
+
+
+@pytest.mark.parametrize(("page", "phrase"), [(page, each) for page, all_ in claims(RESULTS).items() for each in all_])
+def test_a_wrong_figure_in_the_prose_is_found(page, phrase):
+    text = read(ROOT / page)
+    place = re.search(r"\s+".join(map(re.escape, phrase.split())), text)
+    numbers = list(re.compile(r"\d+").finditer(text, *place.span()))
+    assert numbers
+    for number in numbers:
+        assert f"should say: {phrase}" in faults(page, bumped(text, number.end()))
+
+
+@pytest.mark.parametrize(
+    ("added", "fault"),
+    [
+        ("Decode is 1.4x as fast.", "a figure without a source: 1.4x"),
+        ("A step takes 120 µs.", "a figure without a source: 120 µs"),
+        ("| decode | 1.40 |", "a figure in a table made by hand: | decode | 1.40 |"),
+        ("<!-- gone -->\n| decode | 1.40 |\n<!-- end -->", "table gone is wrong"),
+    ],
+)
+def test_a_figure_that_nothing_measured_is_found(added, fault):
+    assert faults(README, f"{read(ROOT / README)}\n{added}\n") == [fault]
+
+
+def test_new_results_show_up_in_tables_and_outdate_the_prose():
+    results, text = copy.deepcopy(RESULTS), read(ROOT / PERFORMANCE)
+    results["host"]["a new cost (µs)"] = 1234.5678
+    (row,) = (row for row in results["rows"] if (row["op"], row["case"]) == ("sparse", "4096"))
+    row["us"] = 1.5 * min(row["peers"].values())
+    outdated = "should say: in bfloat16 takes 50% longer"
+    assert {"table host is wrong", "table sparse is wrong", outdated} <= {*faults(PERFORMANCE, text, results)}
+
+    redrawn = report.with_tables(text, report.tables(results))
+    assert "| a new cost (µs) | 1,235 |" in redrawn
+    assert [each for each in faults(PERFORMANCE, redrawn, results) if "without a source" not in each] == [outdated]
+
+
+def test_every_published_table_names_its_columns():
+    tables = report.tables(RESULTS)
+    assert [name for name, (header, *_) in tables.items() if "case" in header] == []
+    assert [name for name, table in tables.items() if len({*map(len, table)}) > 1] == []
+
+
+def test_tables_worked_by_hand():
+    rows = [
+        {"op": "decode", "case": "128,16,1,4096", "us": 10, "limit_us": 5, "peers": {"X": 40, "Y": 20}},
+        {"op": "decode", "case": "64,16,1,skew", "us": 1000, "limit_us": 250, "peers": {"Y": 8000}},
+        {"op": "decode", "case": "1,2,3,~300,float16", "us": 10, "limit_us": 5, "peers": {}},
+    ]
+    header = ["batch", "heads", "new tokens", "length", "dtype", "cupymla", "X", "Y"]
+    assert report.tables({"rows": rows})["decode"] == [
+        [*header, "roofline", "% of roofline", "speed-up"],
+        ["128", "16", "1", "4,096", "", "10.0", "40.0", "20.0", "5.0", "50%", "2.00"],
+        ["64", "16", "1", "skewed", "", "1,000", "", "8,000", "250.0", "25%", "8.00"],
+        ["1", "2", "3", "~300", "float16", "10.0", "", "", "5.0", "50%", ""],
+        ["geometric mean", *[""] * 9, "4.00"],
+    ]
+    (_, decode) = report.headlines({"rows": rows})["headlines"]
+    assert decode[2:] == ["2", "4.00", "2.00", "8.00"]
+
+
+def test_a_case_with_no_named_columns_is_shown_whole():
+    rows = [{"op": "new", "case": "1,2", "us": 10, "limit_us": 5, "peers": {}}]
+    assert report.tables({"rows": rows})["new"] == [
+        ["case", "cupymla", "roofline", "% of roofline"],
+        ["1,2", "10.0", "5.0", "50%"],
+    ]
