@@ -1,7 +1,8 @@
 """The attention runtime for Multi-head Latent Attention models: CUDA kernels through CuPy, and NumPy without a GPU."""
 
+from .kvcache.allocator import OutOfPages
 from .kvcache.cache import PagedCache
-from .kvcache.manager import BlockManager, OutOfPages
+from .kvcache.manager import BlockManager
 from .kvcache.steps import Step
 from .models.layer import MLALayer
 from .ops.attention import attention

@@ -161,7 +161,7 @@ JOBS = [
     _job(attention, "attention_plan attention_sm90"),
     _job(prolog, "prolog_down_sm90 prolog_rows prolog_up_sm90"),
     _job(prolog, "prolog_up_sm90 quantise_rows", format="int8_grouped", counts=(3, 70), int8=("dq", "uq", "dkv")),
-    _job(sparse_layer, "rope_angles indexer index_scores top_k copy_arrays"),
+    _job(sparse_layer, "rope_angles indexer index_scores top_k"),
     _job(sampling, "softmax sample"),
     _job(accept, "accept"),
     _job(top_k, "top_k"),

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import cupymla
-from cupymla.cuda.jit.loader import Kernel
+from cupymla.cuda.jit.kernel import Kernel
 from cupymla.models.geometry import Geometry
 from cupymla.runtime.toolkit import cupy
 
@@ -46,13 +46,13 @@ def get(array):
 @contextlib.contextmanager
 def launched_kernels():
     """Collects their names."""
-    names, launch = set(), Kernel.launch
+    names, start = set(), Kernel.start
 
-    def recording(kernel, *arguments, **keywords):
-        names.add(kernel._raw.name)
-        launch(kernel, *arguments, **keywords)
+    def recording(kernel, *arguments):
+        names.add(kernel.name)
+        start(kernel, *arguments)
 
-    with mock.patch.object(Kernel, "launch", recording):
+    with mock.patch.object(Kernel, "start", recording):
         yield names
 
 

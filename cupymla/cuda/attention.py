@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..runtime import Array, ExecContext, Integers, toolkit
-from . import inputs, tensor_maps
-from .inputs import INTEGERS
+from ..specs.options import AttentionOptions
+from . import inputs, tensor_maps, views
 from .jit import loader
 from .jit.loader import HOPPER_SHARED_BYTES, PORTABLE_SHARED_BYTES, Module, Target
+from .jit.structs import struct_named
 
-_ARGUMENTS = loader.Arguments(f"18q2q{INTEGERS}{INTEGERS}6if", blocks=1)
+_ARGS, _MAPS = struct_named("AttentionArgs"), struct_named("Maps")
 _CLUSTER, _STAGES = 2, 2
 _QUEUE_BYTES, _SEQUENCE_BYTES = 36, 20  # of the structs in attention_plan.cuh
 LEAST_SCALE = 1e-30
@@ -78,8 +79,7 @@ def attention(
     v: Array,
     cu_q_lens: Integers,
     cu_kv_lens: Integers,
-    scale: float,
-    causal: bool,
+    options: AttentionOptions,
     out: Array,
     lse: Array,
 ) -> None:
@@ -90,22 +90,32 @@ def attention(
     inputs.count_rows(key_tokens, 1, "k")
     if not inputs.count_rows(tokens, heads, "q"):
         return
-    kernels = module(loader.target_of(ctx.device), widths, out.dtype, out.alignment, scale > LEAST_SCALE)
+    kernels = module(loader.target_of(ctx.device), widths, out.dtype, out.alignment, options.scale > LEAST_SCALE)
     plan, attend = (kernels.kernel(name, ctx.device) for name in ("attention_plan", kernels.name))
-    parts = [inputs.rows(ctx, each, forward=True) if each and each.shape[2] else None for each in (*q, *k, v)]
-
-    cluster = kernels.parameters.get("CLUSTER", 1)
-    maps = None
+    parts = {
+        name: inputs.rows(ctx, each, forward=True) if each and each.shape[2] else None
+        for name, each in zip(("q", "q_rope", "k", "k_rope", "v"), (*q, *k, v), strict=True)
+    }
+    cluster, by_tma = kernels.parameters.get("CLUSTER", 1), {}
     if cluster > 1:
-        boxes = 64, 64, *[kernels.parameters["KEYS"] // cluster] * 3
-        maps = tensor_maps.token_maps(parts, boxes, spare=out.ptr)
-    workers = toolkit.multiprocessors(ctx.device) * (1 if maps else attend.blocks_per_multiprocessor()) // cluster
-    q_fields, kv_fields = inputs.integers(ctx, cu_q_lens, cu_kv_lens)
-    arguments = _ARGUMENTS.pack(
-        maps.address if maps else 0,
-        *(field for each in (*parts, out) for field in inputs.tensor(each or out)),
-        lse.ptr, ctx.workspace(_QUEUE_BYTES + _SEQUENCE_BYTES * batch), *q_fields, *kv_fields,
-        batch, tokens, key_tokens, heads, causal, workers, scale,
-    )  # fmt: skip
-    plan.launch(ctx.stream, 1, arguments)
-    attend.launch(ctx.stream, workers * cluster, arguments)
+        box_rows = {name: 64 if name[0] == "q" else kernels.parameters["KEYS"] // cluster for name in parts}
+        by_tma["maps"] = _MAPS(**{name: tensor_maps.token_map(parts[name], box_rows[name], out) for name in parts})
+    workers = toolkit.multiprocessors(ctx.device) * (1 if by_tma else attend.blocks_per_multiprocessor()) // cluster
+    q_totals, kv_totals = map(views.integers, inputs.integers(ctx, cu_q_lens, cu_kv_lens))
+    args = _ARGS(
+        **{name: views.tensor(each or out) for name, each in parts.items()},
+        out=views.tensor(out),
+        lse=lse,
+        queue=ctx.workspace(_QUEUE_BYTES + _SEQUENCE_BYTES * batch),
+        cu_q_lens=q_totals,
+        cu_kv_lens=kv_totals,
+        batch=batch,
+        tokens=tokens,
+        key_tokens=key_tokens,
+        heads=heads,
+        causal=options.causal,
+        workers=workers,
+        scale=options.scale,
+    )
+    plan.launch(ctx, 1, args=args)
+    attend.launch(ctx, workers * cluster, 1, args=args, **by_tma)  # the kernel's source fixes its cluster

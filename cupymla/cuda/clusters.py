@@ -1,4 +1,4 @@
-"""For the kernels in which a team of blocks takes one long row: cluster.cuh and logits.cuh."""
+"""For the kernels in which a cluster of blocks takes one long row: cluster.cuh and logits.cuh."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from ..runtime import Array, ExecContext, toolkit
 from . import inputs
 from .jit import loader
 from .jit.loader import Module, Target
+from .jit.structs import Value
 
 _LEAST_SHARE_BYTES = 8192
 
@@ -24,12 +25,12 @@ def rows(ctx: ExecContext, array: Array) -> Array:
     return inputs.elements(ctx, array) if array.last_axis_contiguous else inputs.dense(ctx, array)
 
 
-def launch(ctx: ExecContext, kernels: Module, name: str, teams: int, row_bytes: int, arguments: int) -> None:
-    """A team has blocks enough to hold most of its row, and more while multiprocessors would stay idle."""
+def launch(ctx: ExecContext, kernels: Module, name: str, rows: int, row_bytes: int, args: Value) -> None:
+    """A cluster has blocks enough to hold most of its row, and more while multiprocessors would stay idle."""
     kernel, blocks = kernels.kernel(name, ctx.device), 1
     while 2 * blocks <= min(kernels.parameters["MOST_BLOCKS"], kernel.largest_cluster) and (
         row_bytes > 1.25 * blocks * kernels.parameters["SHARED_BYTES"]
-        or (2 * blocks * teams <= toolkit.multiprocessors(ctx.device) and row_bytes >= 2 * blocks * _LEAST_SHARE_BYTES)
+        or (2 * blocks * rows <= toolkit.multiprocessors(ctx.device) and row_bytes >= 2 * blocks * _LEAST_SHARE_BYTES)
     ):
         blocks *= 2
-    kernel.launch(ctx.stream, teams * blocks, arguments, blocks)
+    kernel.launch(ctx, rows * blocks, cluster=blocks, args=args)

@@ -1,4 +1,4 @@
-"""A plain matrix product for each head, by cuBLAS. It is called directly, since CuPy refuses it during capture."""
+"""A plain GEMM for each head, by cuBLAS. It is called through nvmath, since CuPy refuses it during capture."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ import functools
 import importlib
 import threading
 import weakref
+from collections.abc import Callable
 from ctypes import c_float, c_int
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..runtime import ITEM_BYTES, Array, ExecContext, toolkit
 from ..runtime.diagnosis import Problem, dotted, first_line
+from ..runtime.recording import Locate, Replay
 from ..runtime.streams import outside_capture_rules
 from . import inputs
-from .jit import loader
 
 _TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "int8": 3, "int32": 10}
 _NO_REDUCED_PRECISION_REDUCTION, _DEFAULT_ALGORITHM = 16, -1
@@ -61,7 +62,12 @@ class _Handle:
 
 class _Handles(threading.local):
     def __init__(self) -> None:
-        self.by_device: dict[int, _Handle] = {}
+        self._by_device: dict[int, _Handle] = {}
+
+    def of(self, device: int) -> int:
+        if device not in self._by_device:
+            self._by_device[device] = _Handle(device)
+        return self._by_device[device].pointer
 
 
 _handles = _Handles()
@@ -77,16 +83,39 @@ def operand(ctx: ExecContext, array: Array) -> Array:
 
 
 def weights(ctx: ExecContext, matrices: Array) -> Array:
-    """[heads, n, m] for `product`. Either of the last two axes may be the contiguous one."""
+    """[heads, n, m] for `gemm`. Either of the last two axes may be the contiguous one."""
     if matrices.last_axis_contiguous:
         return operand(ctx, matrices)
     return operand(ctx, matrices.transposed()).transposed()
 
 
-def _describe(array: Array, row_axis: int, head_axis: int) -> tuple[int, int, int, int]:
-    size = ITEM_BYTES[array.dtype]
-    pitch = array.strides[row_axis] // size if array.shape[row_axis] > 1 else array.shape[2]
-    return array.ptr, _TYPES[array.dtype], pitch, array.strides[head_axis] // size if array.shape[head_axis] > 1 else 0
+class _Matrix(NamedTuple):
+    """How cuBLAS steps through one operand, in elements."""
+
+    type: int
+    pitch: int
+    head_stride: int
+
+    @classmethod
+    def of(cls, array: Array, row_axis: int, head_axis: int) -> _Matrix:
+        size = ITEM_BYTES[array.dtype]
+        pitch = array.strides[row_axis] // size if array.shape[row_axis] > 1 else array.shape[2]
+        return cls(_TYPES[array.dtype], pitch, array.strides[head_axis] // size if array.shape[head_axis] > 1 else 0)
+
+
+class _Gemm(NamedTuple):
+    """A `Launch`."""
+
+    start: Callable[..., None]
+    """Takes the stream, and the address of each of `arrays`."""
+    arrays: tuple[Array, ...]
+
+    def run(self, stream: int) -> None:
+        self.start(stream, *[each.ptr for each in self.arrays])
+
+    def relocatable(self, locate: Locate) -> Replay:
+        start, places = self.start, [locate(each) for each in self.arrays]
+        return lambda stream, addresses: start(stream, *[addresses[at] + distance for at, distance in places])
 
 
 def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:
@@ -97,25 +126,33 @@ def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array, bias: Array
     if bias is not None:
         inputs.copy(ctx, replace(bias, shape=out.shape, strides=(0, 0, *bias.strides)), out)
     sum_type, zero, one = _IN_INT32 if out.dtype == "int32" else _IN_FLOAT32
-    if ctx.device not in _handles.by_device:
-        _handles.by_device[ctx.device] = _Handle(ctx.device)
-    library, handle = _library(), _handles.by_device[ctx.device]
-    stream, workspace = ctx.stream, ctx.workspace(_WORKSPACE_BYTES)
+    alpha, beta = ctypes.addressof(one), ctypes.addressof(zero if bias is None else one)
     # cuBLAS is column-major, so it sees each matrix transposed: out^T = matrices^T . rows^T.
     flipped = not matrices.last_axis_contiguous
     (heads, inner, width), stored = matrices.shape, matrices.transposed() if flipped else matrices
-    arguments = (
-        flipped, 0, width, out.shape[0], inner,
-        ctypes.addressof(one), *_describe(stored, 1, 0), *_describe(rows, 0, 1),
-        ctypes.addressof(zero if bias is None else one), *_describe(out, 0, 1),
-        heads, sum_type, _DEFAULT_ALGORITHM,
-    )  # fmt: skip
+    a, b, c = _Matrix.of(stored, 1, 0), _Matrix.of(rows, 0, 1), _Matrix.of(out, 0, 1)
+    library, device, sizes = _library(), ctx.device, (width, out.shape[0], inner)
 
-    def launch() -> None:
-        library.set_stream(handle.pointer, stream)
-        library.set_workspace(handle.pointer, workspace, _WORKSPACE_BYTES)
-        library.gemm_strided_batched_ex(handle.pointer, *arguments)
+    def start(stream: int, a_ptr: int, b_ptr: int, c_ptr: int, workspace: int) -> None:
+        handle = _handles.of(device)
+        library.set_stream(handle, stream)
+        library.set_workspace(handle, workspace, _WORKSPACE_BYTES)
+        library.gemm_strided_batched_ex(
+            handle,
+            flipped,
+            0,
+            *sizes,
+            alpha,
+            a_ptr,
+            *a,
+            b_ptr,
+            *b,
+            beta,
+            c_ptr,
+            *c,
+            heads,
+            sum_type,
+            _DEFAULT_ALGORITHM,
+        )
 
-    launch()
-    if loader.tape.launches is not None:
-        loader.tape.launches.append(launch)
+    ctx.run(_Gemm(start, (stored, rows, out, ctx.workspace(_WORKSPACE_BYTES))))

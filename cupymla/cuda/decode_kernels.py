@@ -9,7 +9,7 @@ from ..specs.pool import Pool
 from . import tensor_maps
 from .jit import loader
 from .jit.loader import HOPPER_SHARED_BYTES, Module, Target
-from .pool import RowType, describe
+from .row_type import RowType
 
 HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"
 MOST_PIECES = 32
@@ -131,7 +131,7 @@ def choose(
 ) -> Kind:
     """The kernel for queries of `dtype` and an output of that alignment."""
     check_widths(pool)
-    row, _ = describe(pool)
+    row = RowType.of(pool)
     kind = Kind(FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse)
     latent_fits = (ITEM_BYTES[row.latent] == 1 or row.latent == dtype) and row.latent_dim in (256, 512)
     fits = latent_fits and _rope_fits(row, dtype) and row.alignment == alignment == 16

@@ -5,13 +5,13 @@ from __future__ import annotations
 from ..runtime import Array, ExecContext, Integers
 from ..specs.pool import Pool
 from ..specs.projections import KeyNorm, Tokens
-from . import inputs
-from .inputs import INTEGERS
+from . import inputs, views
 from .jit import loader
 from .jit.loader import Module, Target
-from .pool import RowType, describe
+from .jit.structs import struct_named
+from .row_type import RowType
 
-_ARGUMENTS = loader.Arguments(f"3q6q4q{INTEGERS}f", blocks=1)
+_ARGS = struct_named("IndexerArgs")
 
 
 def module(
@@ -31,11 +31,16 @@ def prepare(
 ) -> None:
     """All arrays but the norm's are dense."""
     if count := q.shape[0]:
-        row, pool_struct = describe(pool)
-        kernels = module(loader.target_of(ctx.device), row, q.dtype, q.shape[1], tokens.cos.shape[1], norm.interleaved)
-        arguments = _ARGUMENTS.pack(
-            pool_struct.address, *inputs.tensor(q), *inputs.matrix(keys), *inputs.matrix(tokens.cos),
-            *inputs.matrix(tokens.sin), *inputs.floats(inputs.rows(ctx, norm.gamma)),
-            *inputs.floats(inputs.rows(ctx, norm.beta)), *inputs.integers(ctx, slots)[0], norm.eps,
-        )  # fmt: skip
-        kernels.kernel("indexer", ctx.device).launch(ctx.stream, count, arguments)
+        target, row = loader.target_of(ctx.device), RowType.of(pool)
+        kernels = module(target, row, q.dtype, q.shape[1], tokens.cos.shape[1], norm.interleaved)
+        args = _ARGS(
+            q=views.tensor(q),
+            keys=views.matrix(keys),
+            cos=views.matrix(tokens.cos),
+            sin=views.matrix(tokens.sin),
+            gamma=views.floats(inputs.rows(ctx, norm.gamma)),
+            beta=views.floats(inputs.rows(ctx, norm.beta)),
+            slots=views.integers(*inputs.integers(ctx, slots)),
+            eps=norm.eps,
+        )
+        kernels.kernel("indexer", ctx.device).launch(ctx, count, args=args, pool=views.pool(pool))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..runtime import ITEM_BYTES, Array, ExecContext, Integers
-from ..specs.formats import FLOATS
 from .jit import loader
 from .jit.loader import Module, Target
+from .jit.structs import struct_named
 
 THREADS = 256
 _C_TYPES = {
@@ -24,10 +24,7 @@ _C_TYPES = {
     "uint32": "u32",
 }
 _READ_IN_PLACE = {"int32": 4, "int64": 8, "uint64": 8}
-_ARGUMENTS = loader.Arguments("11q")
-
-INTEGERS = "3q"
-"""The layout of `Integers` in common.cuh."""
+_COPY_ARGS, _STRIDED = struct_named("CopyArgs"), struct_named("Strided")
 
 
 def module(target: Target, source: str = "u16", result: str = "u16") -> Module:
@@ -43,8 +40,12 @@ def copy(ctx: ExecContext, source: Array, target: Array) -> Array:
         bits, padding = f"u{8 * ITEM_BYTES[source.dtype]}", 3 - len(source.shape)
         c_types = (bits, bits) if source.dtype == target.dtype else (_C_TYPES.get(source.dtype, "i64"), "i64")
         kernel = module(loader.target_of(ctx.device), *c_types).kernel("copy_strided", ctx.device)
-        layouts = [field for each in (source, target) for field in (each.ptr, *[0] * padding, *each.strides)]
-        kernel.launch(ctx.stream, -(-count // THREADS), _ARGUMENTS.pack(*layouts, *[1] * padding, *source.shape))
+        args = _COPY_ARGS(
+            source=_STRIDED(data=source, strides=(0,) * padding + source.strides),
+            target=_STRIDED(data=target, strides=(0,) * padding + target.strides),
+            shape=(1,) * padding + source.shape,
+        )
+        kernel.launch(ctx, -(-count // THREADS), args=args)
     return target
 
 
@@ -80,25 +81,6 @@ def rows(ctx: ExecContext, array: Array, *, forward: bool = False) -> Array:
     return array if fit else dense(ctx, array)
 
 
-def tensor(array: Array) -> tuple[int, ...]:
-    """The fields of `Tensor` in common.cuh."""
-    return array.ptr, *array.strides[:2]
-
-
-def matrix(array: Array) -> tuple[int, int]:
-    """The fields of `Matrix`."""
-    return array.ptr, array.strides[0]
-
-
-def floats(vector: Array | None) -> tuple[int, int]:
-    """The fields of `Floats` in numbers.cuh."""
-    return (0, 0) if vector is None else (vector.ptr, FLOATS.index(vector.dtype))
-
-
-def address(array: Array | None) -> int:
-    return 0 if array is None else array.ptr
-
-
 def count_rows(tokens: int, heads: int, name: str) -> int:
     """The kernels number rows in 32 bits."""
     if tokens * heads > 2**30:
@@ -127,15 +109,6 @@ def placed(ctx: ExecContext, *values: np.ndarray | Array | None) -> list[Any]:
     return results
 
 
-def integers(ctx: ExecContext, *metadata: Integers | None) -> list[tuple[int, ...]]:
-    """The fields of each array's `Integers`, followed for a table by those that make it a `BlockTable`."""
-    fields: list[tuple[int, ...]] = []
-    for each in placed(ctx, *metadata):
-        if each is None:
-            fields.append((0, 0, 0))
-            continue
-        array = readable(ctx, each)
-        strides = array.strides
-        vector = array.ptr, strides[-1], ITEM_BYTES[array.dtype]
-        fields.append(vector if len(strides) == 1 else (*vector, strides[0], array.shape[1]))
-    return fields
+def integers(ctx: ExecContext, *metadata: Integers | None) -> list[Any]:
+    """Each on the device and `readable`, or None."""
+    return [each and readable(ctx, each) for each in placed(ctx, *metadata)]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ..runtime import Array, ExecContext, Integers
-from . import inputs
-from .inputs import INTEGERS
+from . import inputs, views
 from .jit import loader
 from .jit.loader import Module, Target
+from .jit.structs import struct_named
 
 THREADS = 1024
-_ARGUMENTS = loader.Arguments(f"9q12q{INTEGERS}{INTEGERS}3q")
+_ARGS, _STATISTICS = struct_named("MergeArgs"), struct_named("Statistics")
 
 
 def module(
@@ -54,13 +54,23 @@ def merge_states(
     outputs = inputs.rows(ctx, out_a), inputs.rows(ctx, out_b), out
     dtypes, alignment = tuple(each.dtype for each in outputs), min(each.alignment for each in outputs)
     kernels = module(loader.target_of(ctx.device), width, dtypes, alignment, len(lse.shape) == 3)
-    total_fields, op_fields = inputs.integers(ctx, cu_q_lens, ops)
-    kernel = kernels.kernel("merge", ctx.device)
-    arguments = _ARGUMENTS.pack(
-        *(field for each in outputs for field in inputs.tensor(each)),
-        *(field for each in statistics for field in (*inputs.tensor(each), each.strides[-1])),
-        *total_fields, *op_fields, tokens, heads, 0 if cu_q_lens is None else cu_q_lens.shape[0] - 1,
-    )  # fmt: skip
-    kernel.launch(ctx.stream, -(-tokens * heads * kernels.parameters["ROW_LANES"] // THREADS), arguments)
+    totals, choices = map(views.integers, inputs.integers(ctx, cu_q_lens, ops))
+    of_a, of_b, of_out = (_STATISTICS(rows=views.tensor(each), sum_offset=each.strides[-1]) for each in statistics)
+    a, b, merged = map(views.tensor, outputs)
+    args = _ARGS(
+        a=a,
+        b=b,
+        out=merged,
+        of_a=of_a,
+        of_b=of_b,
+        of_out=of_out,
+        cu_q_lens=totals,
+        ops=choices,
+        tokens=tokens,
+        heads=heads,
+        batch=0 if cu_q_lens is None else cu_q_lens.shape[0] - 1,
+    )
+    blocks = -(-tokens * heads * kernels.parameters["ROW_LANES"] // THREADS)
+    kernels.kernel("merge", ctx.device).launch(ctx, blocks, args=args)
     if statistics[2] is not lse:
         inputs.copy(ctx, statistics[2], lse)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,10 +10,14 @@ import numpy as np
 
 from ..runtime import Array, ExecContext, Integers, toolkit
 from ..specs.chunks import Geometry, Rates, Round, Run, totals_of
+from ..specs.metadata import AttentionMetadata, DecodeArrays
+from ..specs.options import AttentionOptions, DecodeOptions, PrefillOptions
 from ..specs.pool import Pool
 from . import attention, cache, cublas, decode, inputs, merge
+from .decode_kernels import Kind
 from .jit import loader
-from .pool import describe
+from .jit.loader import Target
+from .row_type import RowType
 
 # FLOP a microsecond, as measured on Hopper. The ratios are assumed to hold on other GPUs.
 _GEMM, _TUNED_ATTENTION, _PORTABLE_ATTENTION = 6.0e8, 6.8e8, 2.6e8
@@ -58,18 +63,9 @@ class _Call:
         for run in runs:
             out, mixed = self.out[run.tokens], buffer[: run.tokens.stop - run.tokens.start]
             cublas.gemm(ctx, q_nope[run.tokens], self.w_uk, mixed)
-            metadata = self.table[run.sequences], run.cached + run.new, totals_of(run.new), None
-            decode.decode(
-                ctx,
-                mixed,
-                self.q_rope[run.tokens],
-                self.pool,
-                *metadata,
-                self.scale,
-                True,
-                mixed,
-                self.lse[run.tokens],
-            )
+            metadata = AttentionMetadata(self.table[run.sequences], run.cached + run.new, totals_of(run.new), None)
+            call = DecodeArrays(mixed, self.q_rope[run.tokens], mixed, self.lse[run.tokens])
+            decode.decode(ctx, call, self.pool, metadata, DecodeOptions(self.scale))
             if out.alignment == 16 and all(0 < stride < 2**31 for stride in out.strides):
                 cublas.gemm(ctx, mixed, self.w_uv, out)
             else:
@@ -99,27 +95,31 @@ class _Call:
 
                 # `out` is free until the end, so it holds each round's own result meanwhile.
                 last, its_lse = each is rounds[-1], lse if len(rounds) == 1 else part_lse[span]
-                attention.attention(ctx, (q_nope, q_rope), (k, rope), v, cu_q, cu_kv, self.scale, last, out, its_lse)
+                options = AttentionOptions(self.scale, causal=last)
+                attention.attention(ctx, (q_nope, q_rope), (k, rope), v, cu_q, cu_kv, options, out, its_lse)
                 if len(rounds) > 1:
                     merge.merge_states(
                         ctx, merged[span], lse, out, its_lse, cu_q, ops, out if last else merged[span], lse
                     )
 
 
-def _build_kernels(device: int, pool: Pool, widths: attention.Widths, out: Array, positive_scale: bool) -> None:
+@functools.cache
+def _build_kernels(
+    target: Target,
+    row: RowType,
+    absorbed: Kind | None,
+    widths: attention.Widths,
+    dtype: str,
+    alignment: int,
+    positive_scale: bool,
+) -> None:
     """All that any lengths may need, so that no later batch has to wait for the compiler."""
-    target, dtype, alignment = loader.target_of(device), out.dtype, out.alignment
-    key = target, widths, dtype, alignment, positive_scale
-    if key in pool.prepared:
-        return
-    row, _ = describe(pool)
     modules = {cache.module(target, row, dtype), attention.module(target, widths, dtype, alignment, positive_scale)}
     for first, result in (("float32", "float32"), ("float32", dtype), (dtype, dtype)):
         modules.add(merge.module(target, widths.value, (first, dtype, result), alignment))
-    if decode.takes(pool):
-        modules.update(*decode.choose(target, pool, dtype).variants())
+    if absorbed:
+        modules.update(*absorbed.variants())
     loader.build_together(*modules)
-    pool.prepared[key] = True
 
 
 def prefill(
@@ -131,22 +131,23 @@ def prefill(
     pool: Pool,
     table: Integers,
     runs: Sequence[Run],
-    scale: float,
-    budget: int,
+    options: PrefillOptions,
     out: Array,
     lse: Array,
 ) -> None:
     inputs.count_rows(lse.shape[0], lse.shape[1], "q_nope")
     widths = attention.Widths(q_nope.shape[2], pool.rope_dim, out.shape[2])
-    _build_kernels(ctx.device, pool, widths, out, scale > attention.LEAST_SCALE)
+    target, positive_scale = loader.target_of(ctx.device), options.scale > attention.LEAST_SCALE
+    kind = decode.choose(target, pool, out.dtype) if decode.takes(pool) else None
+    _build_kernels(target, RowType.of(pool), kind, widths, out.dtype, out.alignment, positive_scale)
     if runs:
         queries = [inputs.rows(ctx, each, forward=True) for each in (q_nope, q_rope)]
         table = inputs.readable(ctx, ctx.upload([table])[0] if isinstance(table, np.ndarray) else table)
         weights = cublas.weights(ctx, w_uk), cublas.weights(ctx, w_uv)
-        call = _Call(ctx, queries[0], queries[1], *weights, pool, table, scale, out, lse)
+        call = _Call(ctx, queries[0], queries[1], *weights, pool, table, options.scale, out, lse)
         if absorbed := [run for run in runs if run.absorbed]:
             call.absorbed(absorbed)
-        if expanded := [(run, run.rounds(budget)) for run in runs if not run.absorbed]:
+        if expanded := [(run, run.rounds(options.budget)) for run in runs if not run.absorbed]:
             call.expanded(expanded)
     if (end := runs[-1].tokens.stop if runs else 0) < out.shape[0]:  # a merge of no sequence leaves padding empty
         state = out[end:], lse[end:]

@@ -1,7 +1,8 @@
-"""The prolog: a product, prolog.cu's rows, and two more products. Hopper has its own; elsewhere cuBLAS makes them."""
+"""The prolog: a GEMM, prolog.cu's rows, and two more GEMMs. Hopper has its own; elsewhere cuBLAS does them."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,24 +10,23 @@ from typing import NamedTuple
 from ..runtime import Array, ExecContext, Integers
 from ..specs.pool import Pool
 from ..specs.projections import Projection, Results, Tokens, Weights
-from . import cublas, inputs, prolog_sm90, quantise
-from .inputs import INTEGERS
+from . import cublas, inputs, prolog_sm90, quantise, views
 from .jit import loader
-from .jit.loader import Kernel, Module, Target
-from .pool import RowType, describe
+from .jit.kernel import Kernel
+from .jit.loader import Module, Target
+from .jit.structs import Value, struct_named
 from .prolog_sm90 import Shape
+from .row_type import RowType
 
 LARGEST_ROPE = 128
 _FEW_TOKENS = 256
-_PRODUCT = "9q"
-_ROWS = loader.Arguments(f"{_PRODUCT}{_PRODUCT}6q6q3q2q{INTEGERS}3fi", blocks=1)
-_HEADS = loader.Arguments("9q4q3q2q")
+_ROWS_ARGS, _HEADS_ARGS, _GEMM_SUMS = map(struct_named, ("RowsArgs", "HeadsArgs", "GemmSums"))
 
 
 def module(target: Target, row: RowType, shape: Shape, few_tokens: bool = False) -> Module:
     """Few tokens come in many splits, and want the least latency. Many want the most blocks at once."""
-    octets = -(-(shape.q_rank or shape.hidden) // 8)
-    threads = min(max(-(-octets // (32 if few_tokens else 64)) * 32, 96), 512)
+    vectors = -(-(shape.q_rank or shape.hidden) // 8)  # of eight columns, which a thread holds together
+    threads = min(max(-(-vectors // (32 if few_tokens else 64)) * 32, 96), 512)
     return loader.module(
         "gemm/prolog.cu", target, **row.parameters(), T=shape.dtype, HIDDEN=shape.hidden, Q_RANK=shape.q_rank,
         NOPE=shape.nope, ROTATED=shape.rope, DQ_T=shape.dq, DKV_T=shape.dkv, UQ_T=shape.uq, ANGLE_T=shape.angles,
@@ -71,19 +71,17 @@ class _Route(NamedTuple):
     tuned: prolog_sm90.Gemms | None
 
 
-def _route(device: int, weights: Weights, row: RowType, angles: str) -> _Route:
+@functools.cache
+def _route(device: int, target: Target, row: RowType, shape: Shape) -> _Route:
     """Builds every variant now, so that no later batch has to wait for the compiler."""
-    target = loader.target_of(device)
-    if (key := (target, row, angles)) not in weights.prepared:
-        shape = Shape.of(weights, angles)
-        own, tuned = module(target, row, shape), target.hopper and prolog_sm90.takes(shape)
-        quantisers = [quantise.module(target, shape.dtype, shape.hidden)] if "int8" in (shape.dq, shape.dkv) else []
-        few = module(target, row, shape, tuned)
-        loader.build_together(own, few, *quantisers, *(prolog_sm90.modules(target, shape) if tuned else ()))
-        products = prolog_sm90.Gemms(device, target, shape, weights) if tuned else None
-        rows = own.kernel("prolog_rows", device), few.kernel("prolog_rows", device)
-        weights.prepared[key] = _Route(*rows, own.kernel("prolog_heads", device), products)
-    return weights.prepared[key]  # type: ignore[no-any-return]
+    own, tuned = module(target, row, shape), target.hopper and prolog_sm90.takes(shape)
+    quantisers = [quantise.module(target, shape.dtype, shape.hidden)] if "int8" in (shape.dq, shape.dkv) else []
+    few = module(target, row, shape, tuned)
+    loader.build_together(own, few, *quantisers, *(prolog_sm90.modules(target, shape) if tuned else ()))
+    rows = own.kernel("prolog_rows", device), few.kernel("prolog_rows", device)
+    return _Route(
+        *rows, own.kernel("prolog_heads", device), prolog_sm90.Gemms(device, target, shape) if tuned else None
+    )
 
 
 def _down_by_cublas(ctx: ExecContext, rows: Array, projections: Sequence[Projection]) -> list[Array]:
@@ -96,9 +94,9 @@ def _down_by_cublas(ctx: ExecContext, rows: Array, projections: Sequence[Project
     return sums
 
 
-def _down(ctx: ExecContext, route: _Route, x: Array, weights: Weights) -> list[int]:
-    """Multiplies x by w_dq and w_dkv, and returns the fields of a `Product` for each."""
-    fields = {}
+def _down(ctx: ExecContext, route: _Route, x: Array, weights: Weights) -> dict[Projection | None, Value]:
+    """Multiplies x by w_dq and w_dkv, and returns the `GemmSums` of each."""
+    results: dict[Projection | None, Value] = {}
     for int8 in (True, False):
         if projections := [each for each in (weights.dq, weights.dkv) if each and each.int8 == int8]:
             rows, scales = x, None
@@ -107,9 +105,14 @@ def _down(ctx: ExecContext, route: _Route, x: Array, weights: Weights) -> list[i
                 quantise.quantise_rows(ctx, x, rows, scales)
             multiply = route.tuned.down if route.tuned else _down_by_cublas
             for each, sums in zip(projections, multiply(ctx, rows, projections), strict=True):
-                rest = inputs.address(scales), *inputs.floats(each.scale), *inputs.floats(each.bias)
-                fields[each] = *inputs.tensor(sums), sums.shape[0], *rest
-    return [*(fields[weights.dq] if weights.dq else [0] * 9), *fields[weights.dkv]]
+                results[each] = _GEMM_SUMS(
+                    sums=views.tensor(sums),
+                    splits=sums.shape[0],
+                    token_scales=scales,
+                    channel_scales=views.floats(each.scale),
+                    bias=views.floats(each.bias),
+                )
+    return results
 
 
 def _up_by_cublas(ctx: ExecContext, route: _Route, tokens: Tokens, weights: Weights, results: Results) -> None:
@@ -120,12 +123,19 @@ def _up_by_cublas(ctx: ExecContext, route: _Route, tokens: Tokens, weights: Weig
     q_nope = None if results.absorbed else results.q
     if results.absorbed and (uq.int8 or tokens.factors):
         q_nope = ctx.empty((count, heads, weights.nope), weights.dtype)
-    arguments = _HEADS.pack(
-        *inputs.tensor(sums), *(inputs.tensor(q_nope) if q_nope else (0, 0, 0)), *inputs.tensor(results.q_rope),
-        *inputs.matrix(tokens.cos), *inputs.matrix(tokens.sin),
-        *map(inputs.address, (results.c_scale, uq.scale, tokens.factors)), count * heads, heads,
-    )  # fmt: skip
-    route.heads.launch(ctx.stream, -(-count * heads // (route.heads.threads // 32)), arguments)
+    args = _HEADS_ARGS(
+        sums=views.tensor(sums),
+        q_nope=views.tensor(q_nope),
+        q_rope=views.tensor(results.q_rope),
+        cos=views.matrix(tokens.cos),
+        sin=views.matrix(tokens.sin),
+        token_scales=results.c_scale,
+        channel_scales=uq.scale,
+        factors=tokens.factors,
+        rows=count * heads,
+        heads=heads,
+    )
+    route.heads.launch(ctx, -(-count * heads // (route.heads.threads // 32)), args=args)
     if results.absorbed:
         cublas.gemm(ctx, q_nope or sums.narrowed(2, 0, weights.nope), weights.w_uk, results.q)
 
@@ -133,25 +143,34 @@ def _up_by_cublas(ctx: ExecContext, route: _Route, tokens: Tokens, weights: Weig
 def prolog(ctx: ExecContext, tokens: Tokens, weights: Weights, pool: Pool, slots: Integers, results: Results) -> None:
     count = tokens.x.shape[0]
     inputs.count_rows(count, weights.heads, "x")
-    row, pool_struct = describe(pool)
-    route = _route(ctx.device, weights, row, tokens.cos.dtype)
+    route = _route(ctx.device, loader.target_of(ctx.device), RowType.of(pool), Shape.of(weights, tokens.cos.dtype))
     # Whatever has to be copied is copied now: nothing may come between the three kernels of the tuned route.
     x, cos, sin = (
         inputs.rows(ctx, tokens.x, forward=True),
         inputs.rows(ctx, tokens.cos),
         inputs.rows(ctx, tokens.sin),
     )
-    tokens, (slot_fields,) = Tokens(x, cos, sin, tokens.factors), inputs.integers(ctx, slots)
+    tokens, (places,) = Tokens(x, cos, sin, tokens.factors), inputs.integers(ctx, slots)
 
-    products = _down(ctx, route, x, weights)
-    arguments = _ROWS.pack(
-        pool_struct.address, *products, *inputs.matrix(x), *inputs.matrix(cos), *inputs.matrix(sin),
-        *inputs.floats(weights.gamma_q), *inputs.floats(weights.gamma_kv), *inputs.floats(weights.smooth),
-        *inputs.matrix(results.c), inputs.address(results.c_scale),
-        *(inputs.matrix(results.plain_c) if results.plain_c else (0, 0)), *slot_fields,
-        *weights.eps, weights.latent_factor, route.tuned is not None,
-    )  # fmt: skip
-    (route.few_rows if count <= _FEW_TOKENS else route.rows).launch(ctx.stream, 2 * count, arguments)
+    sums = _down(ctx, route, x, weights)
+    args = _ROWS_ARGS(
+        q=sums.get(weights.dq),
+        kv=sums[weights.dkv],
+        x=views.matrix(x),
+        cos=views.matrix(cos),
+        sin=views.matrix(sin),
+        gamma_q=views.floats(weights.gamma_q),
+        gamma_kv=views.floats(weights.gamma_kv),
+        smooth=views.floats(weights.smooth),
+        c=quantise.quantised_rows(results.c, results.c_scale),
+        plain_c=views.matrix(results.plain_c),
+        slots=views.integers(places),
+        q_eps=weights.eps[0],
+        kv_eps=weights.eps[1],
+        latent_factor=weights.latent_factor,
+        fenced=route.tuned is not None,
+    )
+    (route.few_rows if count <= _FEW_TOKENS else route.rows).launch(ctx, 2 * count, args=args, pool=views.pool(pool))
     if route.tuned:
         route.tuned.up(ctx, tokens, weights, results)
     else:

@@ -1,4 +1,4 @@
-"""Divides the prolog's products among Hopper's multiprocessors: prolog_down_sm90.cu and prolog_up_sm90.cu."""
+"""Divides the prolog's GEMMs among Hopper's multiprocessors: prolog_down_sm90.cu and prolog_up_sm90.cu."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 from ..runtime import ITEM_BYTES, Array, ExecContext, toolkit
 from ..specs.projections import Projection, Results, Tokens, Weights
-from . import inputs
+from . import views
 from .jit import loader
-from .jit.loader import Block, Module, Target
-from .tensor_maps import box_map
+from .jit.loader import Module, Target
+from .jit.structs import struct_named
+from .tensor_maps import TensorMap, box_map
 
-_TILING = "6i"
-_DOWN = loader.Arguments(f"3q{_TILING}i", blocks=1)
-_UP = loader.Arguments(f"3q4q3q{_TILING}2i", blocks=1)
+_DOWN_ARGS, _DOWN_MAPS, _UP_ARGS, _UP_MAPS, _TILING = map(
+    struct_named, ("DownArgs", "DownMaps", "UpArgs", "UpMaps", "Tiling")
+)
 _HEAD_WIDTHS = 64, 96, 128, 192, 256
-_CHUNK, _TRAY_BYTES = 128, 4096
+_CHUNK, _STAGING_BYTES = 128, 4096
 BAND_BYTES = 16 << 20
 """Of c, that stay in L2 while every head takes its turn."""
 
@@ -62,10 +63,10 @@ class Tile(NamedTuple):
         down, across = (self.cluster, 1) if self.shares_weights else (1, self.cluster)
         return -(-tokens // (self.tokens * down)), -(-column_tiles // across)
 
-    def token_map(self, rows: Array) -> bytes:
+    def token_map(self, rows: Array) -> TensorMap:
         return box_map(rows, -(-min(rows.shape[0], self.tokens) // (1 if self.shares_weights else self.cluster)))
 
-    def weight_map(self, matrix: Array) -> bytes:
+    def weight_map(self, matrix: Array) -> TensorMap:
         return box_map(matrix, self.columns // (self.cluster if self.shares_weights else 1))
 
 
@@ -91,7 +92,7 @@ def _down_module(target: Target, dtype: str, tile: Tile) -> Module:
 def _up_module(target: Target, shape: Shape, tile: Tile) -> Module:
     return _pipelined(
         "gemm/prolog_up_sm90.cu", target, shape.uq, tile._replace(columns=shape.nope + shape.rope),
-        2 * _CHUNK * shape.nope, tile.tokens // 16 * _TRAY_BYTES,
+        2 * _CHUNK * shape.nope, tile.tokens // 16 * _STAGING_BYTES,
         T=shape.dtype, NOPE=shape.nope, ROPE=shape.rope, ROTATED=shape.rope, ANGLE_T=shape.angles,
         INTERLEAVED=int(shape.interleaved),
     )  # fmt: skip
@@ -114,9 +115,9 @@ def _steps(matrix: Array) -> int:
 
 
 class Gemms:
-    """The kernels and tensor maps of one set of weights."""
+    """The kernels for weights of one shape, on one device."""
 
-    def __init__(self, device: int, target: Target, shape: Shape, weights: Weights) -> None:
+    def __init__(self, device: int, target: Target, shape: Shape) -> None:
         self._multiprocessors = toolkit.multiprocessors(device)
         self._down = {
             (dtype, tile): _down_module(target, dtype, tile).kernel("prolog_down_sm90", device)
@@ -126,16 +127,9 @@ class Gemms:
         self._up = {
             tile: _up_module(target, shape, tile).kernel("prolog_up_sm90", device) for tile in UP_TILES.values()
         }
-        self._down_maps = {
-            (each, tile): tile.weight_map(each.matrix)
-            for each in (weights.dq, weights.dkv)
-            for tile in DOWN_TILES.values()
-            if each
-        }
-        self._up_maps = box_map(weights.uq.matrix, shape.nope + shape.rope) + box_map(weights.w_uk, shape.nope, 1)
 
     def down(self, ctx: ExecContext, rows: Array, projections: Sequence[Projection]) -> list[Array]:
-        """The sums of one or two products, each as [splits, tokens, columns]."""
+        """The sums of one or two GEMMs, each as [splits, tokens, columns]."""
         tokens, steps, widths = rows.shape[0], _steps(rows), [each.matrix.shape[0] for each in projections]
         tile = _tile_for(DOWN_TILES, tokens)
         counts, clusters = [-(-width // tile.columns) for width in widths], self._multiprocessors // tile.cluster
@@ -144,24 +138,41 @@ class Gemms:
         shape = splits, tokens, (sum(counts) + 1) * tile.columns  # a cluster's last tile may be an empty one
         sums = ctx.empty(shape, "int32" if rows.dtype == "int8" else "float32")
 
-        first, second = (self._down_maps[each, tile] for each in (projections[0], projections[-1]))
-        maps = Block(tile.token_map(rows) + first + second)
-        tiling = token_tiles, column_tiles, tokens, 1, steps, splits
-        arguments = _DOWN.pack(maps.address, *inputs.tensor(sums), *tiling, counts[0])
-        blocks = min(token_tiles * column_tiles * splits, clusters) * tile.cluster
-        self._down[rows.dtype, tile].launch(ctx.stream, blocks, arguments)
+        tiling = _TILING(
+            token_tiles=token_tiles, column_tiles=column_tiles, tokens=tokens, band=1, steps=steps, splits=splits
+        )
+        matrices = [tile.weight_map(each.matrix) for each in (projections[0], projections[-1])]
+        self._down[rows.dtype, tile].launch(
+            ctx,
+            min(token_tiles * column_tiles * splits, clusters) * tile.cluster,
+            args=_DOWN_ARGS(sums=views.tensor(sums), tiling=tiling, first_tiles=counts[0]),
+            maps=_DOWN_MAPS(tokens=tile.token_map(rows), weights=matrices),
+        )
         return [sums.narrowed(2, index * counts[0] * tile.columns, width) for index, width in enumerate(widths)]
 
     def up(self, ctx: ExecContext, tokens: Tokens, weights: Weights, results: Results) -> None:
         count, steps = results.c.shape[0], _steps(results.c)
         tile = _tile_for(UP_TILES, count)
         token_tiles, head_tiles = tile.counts(count, weights.heads)
-        tiling = token_tiles, head_tiles, count, max(BAND_BYTES // (128 * steps * tile.tokens), 1), steps, 1
-        maps = Block(tile.token_map(results.c) + self._up_maps + box_map(results.q, min(count, 16)))
-        arguments = _UP.pack(
-            maps.address, *inputs.tensor(results.q_rope), *inputs.matrix(tokens.cos), *inputs.matrix(tokens.sin),
-            *map(inputs.address, (results.c_scale, weights.uq.scale, tokens.factors)),
-            *tiling, weights.heads, -(-weights.latent // _CHUNK) if results.absorbed else 0,
-        )  # fmt: skip
+        band = max(BAND_BYTES // (128 * steps * tile.tokens), 1)
+        args = _UP_ARGS(
+            q_rope=views.tensor(results.q_rope),
+            cos=views.matrix(tokens.cos),
+            sin=views.matrix(tokens.sin),
+            token_scales=results.c_scale,
+            channel_scales=weights.uq.scale,
+            factors=tokens.factors,
+            tiling=_TILING(
+                token_tiles=token_tiles, column_tiles=head_tiles, tokens=count, band=band, steps=steps, splits=1
+            ),
+            heads=weights.heads,
+            chunks=-(-weights.latent // _CHUNK) if results.absorbed else 0,
+        )
+        maps = _UP_MAPS(
+            tokens=tile.token_map(results.c),
+            w_uq=box_map(weights.uq.matrix, weights.nope + weights.rope),
+            w_uk=box_map(weights.w_uk, weights.nope, 1),
+            out=box_map(results.q, min(count, 16)),
+        )
         blocks = min(token_tiles * head_tiles, self._multiprocessors // tile.cluster) * tile.cluster
-        self._up[tile].launch(ctx.stream, blocks, arguments)
+        self._up[tile].launch(ctx, blocks, args=args, maps=maps)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from ..runtime import Array, ExecContext
-from . import inputs
+from . import inputs, views
 from .jit import loader
 from .jit.loader import Module, Target
+from .jit.structs import Value, struct_named
 
-_ARGUMENTS = loader.Arguments("5q")
+_ARGS, _QUANTISED_ROWS = struct_named("QuantiseArgs"), struct_named("QuantisedRows")
 
 
 def module(target: Target, dtype: str = "bfloat16", width: int = 7168) -> Module:
@@ -17,8 +18,13 @@ def module(target: Target, dtype: str = "bfloat16", width: int = 7168) -> Module
 DEFAULT = module(Target())
 
 
+def quantised_rows(values: Array, scales: Array | None) -> Value:
+    """Where a kernel stores rows. Without `scales` they are not quantised."""
+    return _QUANTISED_ROWS(rows=views.matrix(values), scales=scales)
+
+
 def quantise_rows(ctx: ExecContext, rows: Array, values: Array, scales: Array) -> None:
     """`values` and `scales` are dense."""
     rows = inputs.rows(ctx, rows)
     kernel = module(loader.target_of(ctx.device), rows.dtype, rows.shape[1]).kernel("quantise_rows", ctx.device)
-    kernel.launch(ctx.stream, rows.shape[0], _ARGUMENTS.pack(*inputs.matrix(rows), *inputs.matrix(values), scales.ptr))
+    kernel.launch(ctx, rows.shape[0], args=_ARGS(rows=views.matrix(rows), out=quantised_rows(values, scales)))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ..runtime import ExecContext, Integers
 from ..specs.projections import Rotary, Tokens
-from . import inputs
-from .inputs import INTEGERS
+from . import inputs, views
 from .jit import loader
 from .jit.loader import Module, Target
+from .jit.structs import struct_named
 
 THREADS = 128
-_ARGUMENTS = loader.Arguments(f"{INTEGERS * 3}4q4q2fi")
+_ARGS = struct_named("RopeArgs")
 
 
 def module(target: Target, dtype: str = "bfloat16") -> Module:
@@ -26,9 +26,21 @@ def fill(
     count, (kinds, pairs) = positions.shape[0], rotary.frequencies.shape
     if count * pairs:
         kernel = module(loader.target_of(ctx.device), tokens.cos.dtype).kernel("rope_angles", ctx.device)
-        arguments = _ARGUMENTS.pack(
-            *(field for fields in inputs.integers(ctx, positions, seq_lens, cu_q_lens) for field in fields),
-            *map(inputs.address, (rotary.frequencies, tokens.cos, tokens.sin, tokens.factors)),
-            count, pairs, seq_lens.shape[0], rotary.original, rotary.amplitude, rotary.growth, kinds > 1,
-        )  # fmt: skip
-        kernel.launch(ctx.stream, -(-count * pairs // THREADS), arguments)
+        places, lengths, totals = map(views.integers, inputs.integers(ctx, positions, seq_lens, cu_q_lens))
+        args = _ARGS(
+            positions=places,
+            seq_lens=lengths,
+            cu_q_lens=totals,
+            frequencies=rotary.frequencies,
+            cos=tokens.cos,
+            sin=tokens.sin,
+            factors=tokens.factors,
+            tokens=count,
+            pairs=pairs,
+            batch=seq_lens.shape[0],
+            original=rotary.original,
+            amplitude=rotary.amplitude,
+            growth=rotary.growth,
+            has_long=kinds > 1,
+        )
+        kernel.launch(ctx, -(-count * pairs // THREADS), args=args)

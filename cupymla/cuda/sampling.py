@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..runtime import ITEM_BYTES, Array, ExecContext
 from ..specs.formats import FLOATS
 from ..specs.requests import Drafts, Requests, Setting, Verdict
-from . import clusters, inputs
-from .inputs import INTEGERS
+from . import clusters, inputs, views
 from .jit import loader
 from .jit.loader import Module, Target
-from .pool import TABLE
+from .jit.structs import Value, struct_named
 
 LARGEST_VOCABULARY = 2**23
-_REALS, _WHOLE = "4qd", f"{INTEGERS}q"
-_REQUESTS = f"3q{_REALS * 4}{_WHOLE * 4}3i"
-_SAMPLING = loader.Arguments(f"{_REQUESTS}3q")
-_ACCEPT = loader.Arguments(f"{_REQUESTS}3q{TABLE * 2}{_WHOLE * 2}7q2i")
+_SAMPLING_ARGS, _ACCEPT_ARGS = struct_named("SamplingArgs"), struct_named("AcceptArgs")
+_REQUESTS, _REALS, _WHOLE = map(struct_named, ("Requests", "Reals", "Whole"))
 _REAL_TYPES = (*FLOATS, "float64", "int64")
 
 
@@ -32,60 +31,73 @@ def accept_module(target: Target, dtype: str = "float32", draft_dtype: str = "fl
 DEFAULT = module(Target()), accept_module(Target())
 
 
-def _reals(ctx: ExecContext, values: Setting | None) -> tuple[float, ...]:
+def _reals(ctx: ExecContext, values: Setting | None) -> Value:
     if not isinstance(values, Array):
-        return 0, 0, 0, 0, 0.0 if values is None else values.item()
-    known = values.dtype in _REAL_TYPES
-    values = inputs.elements(ctx, values) if known else inputs.as_int64(ctx, values)
-    return values.ptr, values.strides[0], values.strides[-1], _REAL_TYPES.index(values.dtype), 0.0
+        return _REALS(array=None, type=0, otherwise=0.0 if values is None else values.item())
+    values = inputs.elements(ctx, values) if values.dtype in _REAL_TYPES else inputs.as_int64(ctx, values)
+    by_request_and_row = replace(values, strides=(values.strides[0], values.strides[-1]))
+    return _REALS(array=views.tensor(by_request_and_row), type=_REAL_TYPES.index(values.dtype), otherwise=0.0)
 
 
-def _whole(ctx: ExecContext, values: Setting | None) -> tuple[int, ...]:
-    return (0, 0, 0, values.item()) if isinstance(values, np.ndarray) else (*inputs.integers(ctx, values)[0], 0)
+def _whole(ctx: ExecContext, values: Setting) -> Value:
+    if isinstance(values, np.ndarray):
+        return _WHOLE(array=None, otherwise=values.item())
+    return _WHOLE(array=views.integers(inputs.readable(ctx, values)), otherwise=0)
 
 
-def _fields(ctx: ExecContext, requests: Requests) -> list[float]:
+def _requests(ctx: ExecContext, requests: Requests) -> Value:
     _, rows_each, vocabulary = requests.logits.shape
     if vocabulary > LARGEST_VOCABULARY:
         raise ValueError(f"logits: expected a vocabulary of at most 2**23 on a GPU, got {vocabulary}")
-    reals = requests.temperature, requests.top_p, requests.min_p, requests.uniforms
-    placed = inputs.placed(ctx, *reals, requests.top_k, requests.greedy, requests.seeds, requests.offsets)
-    settings = [*(_reals(ctx, each) for each in placed[:4]), *(_whole(ctx, each) for each in placed[4:])]
-    fields = [field for each in settings for field in each]
-    return [*inputs.tensor(clusters.rows(ctx, requests.logits)), *fields, rows_each, vocabulary, requests.fresh]
+    reals, whole = ("temperature", "top_p", "min_p", "uniforms"), ("top_k", "greedy", "seeds", "offsets")
+    placed = inputs.placed(ctx, *(getattr(requests, name) for name in reals + whole))
+    settings = {
+        name: _reals(ctx, each) if name in reals else _whole(ctx, each)
+        for name, each in zip(reals + whole, placed, strict=True)
+    }
+    logits = views.tensor(clusters.rows(ctx, requests.logits))
+    return _REQUESTS(logits=logits, **settings, rows_each=rows_each, vocabulary=vocabulary, fresh=requests.fresh)
 
 
-def _each_row(ctx: ExecContext, name: str, requests: Requests, *outputs: Array | None) -> None:
+def _each_row(ctx: ExecContext, name: str, requests: Requests, **outputs: Array | None) -> None:
     logits = requests.logits
     if count := logits.shape[0] * logits.shape[1]:
-        arguments = _SAMPLING.pack(*_fields(ctx, requests), *map(inputs.address, outputs))
+        args = _SAMPLING_ARGS(requests=_requests(ctx, requests), **outputs)
         kernels = module(loader.target_of(ctx.device), logits.dtype)
-        clusters.launch(ctx, kernels, name, count, logits.shape[2] * ITEM_BYTES[logits.dtype], arguments)
+        clusters.launch(ctx, kernels, name, count, logits.shape[2] * ITEM_BYTES[logits.dtype], args)
 
 
 def softmax(ctx: ExecContext, requests: Requests, out: Array) -> None:
-    _each_row(ctx, "softmax", requests, out, None, None)
+    _each_row(ctx, "softmax", requests, probabilities=out, tokens=None, log_probabilities=None)
 
 
 def sample(ctx: ExecContext, requests: Requests, tokens: Array, logprobs: Array | None) -> None:
-    _each_row(ctx, "sample", requests, None, tokens, logprobs)
+    _each_row(ctx, "sample", requests, probabilities=None, tokens=tokens, log_probabilities=logprobs)
 
 
 def accept(ctx: ExecContext, requests: Requests, drafts: Drafts, verdict: Verdict) -> None:
     logits, drafted = requests.logits, drafts.probabilities
     if not logits.shape[0]:
         return
-    fields = [*_fields(ctx, requests), *(inputs.tensor(clusters.rows(ctx, drafted)) if drafted else (0, 0, 0))]
-    for table in inputs.integers(ctx, drafts.candidates, drafts.parents):
-        fields += (*table, 0, 0)[:5]
-    for lengths in inputs.placed(ctx, drafts.verify_lens, drafts.prefix_lens):
-        fields += _whole(ctx, lengths)
-    correct, bonus, trimmed, commit_lens, seq_lens, path, logprobs = map(inputs.address, verdict)
-    row_bytes = logits.shape[2] * ITEM_BYTES[logits.dtype]
-    reads_ahead = drafts.parents is None and logits.shape[0] * row_bytes <= 8 << 20
-    arguments = _ACCEPT.pack(
-        *fields, correct, trimmed, commit_lens, path, bonus, logprobs, seq_lens,
-        ITEM_BYTES[verdict.seq_lens.dtype] if verdict.seq_lens else 0, reads_ahead,
-    )  # fmt: skip
+    row_bytes, settings = logits.shape[2] * ITEM_BYTES[logits.dtype], _requests(ctx, requests)
+    candidates, parents = map(views.table, inputs.integers(ctx, drafts.candidates, drafts.parents))
+    verify_lens, prefix_lens = inputs.placed(ctx, drafts.verify_lens, drafts.prefix_lens)
+    args = _ACCEPT_ARGS(
+        requests=settings,
+        draft_probs=views.tensor(drafted and clusters.rows(ctx, drafted)),
+        candidates=candidates,
+        parents=parents,
+        verify_lens=_whole(ctx, verify_lens),
+        prefix_lens=_whole(ctx, prefix_lens),
+        num_correct=verdict.num_correct,
+        trimmed=verdict.trimmed,
+        commit_lens=verdict.commit_lens,
+        path=verdict.path,
+        bonus=verdict.bonus,
+        log_probabilities=verdict.logprobs,
+        seq_lens=verdict.seq_lens,
+        length_bytes=ITEM_BYTES[verdict.seq_lens.dtype] if verdict.seq_lens else 0,
+        reads_ahead=drafts.parents is None and logits.shape[0] * row_bytes <= 8 << 20,
+    )
     kernels = accept_module(loader.target_of(ctx.device), logits.dtype, drafted.dtype if drafted else "float32")
-    clusters.launch(ctx, kernels, "accept", logits.shape[0], row_bytes, arguments)
+    clusters.launch(ctx, kernels, "accept", logits.shape[0], row_bytes, args)

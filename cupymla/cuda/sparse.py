@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ..runtime import ITEM_BYTES, Array, ExecContext, Integers, toolkit
 from ..specs import checks
+from ..specs.metadata import AttentionMetadata
 from ..specs.pool import Pool
-from . import clusters, inputs
-from .inputs import INTEGERS
+from . import clusters, inputs, views
 from .jit import loader
 from .jit.loader import Module, Target
-from .pool import TABLE, RowType, describe
+from .jit.structs import struct_named
+from .row_type import RowType
 
 SCORE_BYTES = 256 << 20
 """Of one piece of queries."""
 THREADS = 256
-_TOP_K = loader.Arguments(f"2q{INTEGERS}q{TABLE}q4i")
-_SCORES = loader.Arguments(f"3q2q{TABLE}{INTEGERS * 3}3q7i", blocks=1)
+_TOP_K_ARGS, _INDEX_ARGS = struct_named("TopKArgs"), struct_named("IndexArgs")
 
 
 def top_k_module(target: Target, dtype: str = "float32") -> Module:
@@ -40,10 +38,29 @@ def scores_module(target: Target, row: RowType, dtype: str = "bfloat16", heads: 
 DEFAULT = top_k_module(Target()), scores_module(Target(), RowType(128, 0))
 
 
-def _top_k(ctx: ExecContext, scores: Array, lens: Sequence[int], out: Array, pages: Sequence[int] = (0,) * 8) -> None:
+def _top_k(
+    ctx: ExecContext,
+    scores: Array,
+    lens: Array | None,
+    out: Array,
+    pool: Pool | None = None,
+    table: Array | None = None,
+    sequences: Array | None = None,
+) -> None:
+    """With a pool, its table and each row's sequence, the result is slots instead of positions."""
     (count, width), kernels = scores.shape, top_k_module(loader.target_of(ctx.device), scores.dtype)
-    arguments = _TOP_K.pack(*inputs.matrix(scores), *lens, out.ptr, *pages, width, out.shape[1])
-    clusters.launch(ctx, kernels, "top_k", count, width * ITEM_BYTES[scores.dtype], arguments)
+    args = _TOP_K_ARGS(
+        scores=views.matrix(scores),
+        lens=views.integers(lens),
+        out=out,
+        table=views.table(table),
+        sequences=sequences,
+        pages=pool.num_pages if pool else 0,
+        page_size=pool.page_size if pool else 0,
+        width=width,
+        k=out.shape[1],
+    )
+    clusters.launch(ctx, kernels, "top_k", count, width * ITEM_BYTES[scores.dtype], args)
 
 
 def select_top_k(ctx: ExecContext, scores: Array, lens: Integers | None, out: Array) -> None:
@@ -64,36 +81,44 @@ def check_keys(pool: Pool, dtype: str, heads: int) -> None:
 
 
 def select_slots(
-    ctx: ExecContext,
-    q: Array,
-    weights: Array,
-    pool: Pool,
-    table: Integers,
-    seq_lens: Integers,
-    cu_q_lens: Integers | None,
-    tree_mask: Integers | None,
-    out: Array,
+    ctx: ExecContext, q: Array, weights: Array, pool: Pool, metadata: AttentionMetadata, out: Array
 ) -> None:
     """Scores are made and used a piece of queries at a time, each with room for all that the table can hold."""
-    (tokens, heads, _), batch, longest = q.shape, table.shape[0], checks.table_capacity(table, pool.page_size)
+    tokens, heads, _ = q.shape
     check_keys(pool, q.dtype, heads)
     if not inputs.count_rows(tokens, 1, "q") * out.shape[1]:
         return
-    (row, pool_struct), pitch = describe(pool), max(-(-longest // 4) * 4, 4)
-    kernels = scores_module(loader.target_of(ctx.device), row, q.dtype, heads)
+    batch, longest = metadata.block_table.shape[0], checks.table_capacity(metadata.block_table, pool.page_size)
+    kernels = scores_module(loader.target_of(ctx.device), RowType.of(pool), q.dtype, heads)
     kernel, queries = kernels.kernel("index_scores", ctx.device), kernels.parameters["QUERIES"]
+    pitch = max(-(-longest // 4) * 4, 4)
     step = min(max(SCORE_BYTES // (4 * pitch), 1), tokens)
     scores, lens, sequences = ctx.empty((step, pitch), "float32"), *(ctx.empty((step,), "int32") for _ in range(2))
-    given = [*inputs.tensor(inputs.rows(ctx, q)), *inputs.matrix(clusters.rows(ctx, weights))]
-    metadata = inputs.integers(ctx, table, seq_lens, cu_q_lens, tree_mask)
-    given += [*(field for fields in metadata for field in fields), scores.ptr, lens.ptr, sequences.ptr]
+    q, weights = inputs.rows(ctx, q), clusters.rows(ctx, weights)
+    table, seq_lens, cu_q_lens, tree_mask = inputs.integers(ctx, *metadata)
 
     for first in range(0, tokens, step):
         end = min(first + step, tokens)
         runs = -(-(end - first) // queries)
         # Spans are as long as leaves each multiprocessor several blocks, since each block loads its queries anew.
         span = THREADS * min(max(runs * pitch // (THREADS * 8 * toolkit.multiprocessors(ctx.device)), 1), 16)
-        sizes = first, end, batch, max(tokens // max(batch, 1), 1), longest, pitch, span
-        kernel.launch(ctx.stream, runs * -(-pitch // span), _SCORES.pack(pool_struct.address, *given, *sizes))
-        pages = *metadata[0], sequences.ptr, pool.num_pages, pool.page_size
-        _top_k(ctx, scores[: end - first], inputs.integers(ctx, lens)[0], out[first:end], pages)
+        args = _INDEX_ARGS(
+            q=views.tensor(q),
+            weights=views.matrix(weights),
+            table=views.table(table),
+            seq_lens=views.integers(seq_lens),
+            cu_q_lens=views.integers(cu_q_lens),
+            tree_mask=views.integers(tree_mask),
+            scores=scores,
+            lens=lens,
+            sequences=sequences,
+            first=first,
+            end=end,
+            batch=batch,
+            queries_each=max(tokens // max(batch, 1), 1),
+            longest=longest,
+            pitch=pitch,
+            span=span,
+        )
+        kernel.launch(ctx, runs * -(-pitch // span), args=args, pool=views.pool(pool))
+        _top_k(ctx, scores[: end - first], lens, out[first:end], pool, table, sequences)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import struct
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..runtime import ITEM_BYTES, Array, libcuda
 from ..specs.pool import Pool
-from .jit.loader import Block
+from .jit.structs import Value, struct_named
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
 _FAR = 2**30
+_POOL_MAPS = struct_named("PoolMaps")
 _UINT16, _INTERLEAVE_NONE, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 2, 0
 _SWIZZLES = {16: 0, 128: 3}
 """By the bytes in a row of a box."""
@@ -31,13 +31,31 @@ def can_describe(pool: Pool) -> bool:
     return whole and scales_fit and all(0 < stride < 2**37 and stride % 16 == 0 for stride in strides)
 
 
-@functools.lru_cache(maxsize=256)
+class Layout(NamedTuple):
+    """Of 16-bit elements, with the swizzle of its boxes' width. Axes go from the contiguous one up."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+    def encode(self, ptr: int) -> bytes:
+        return _encode(ptr, *self)
+
+
+class TensorMap(NamedTuple):
+    """What a `TensorMap` member of a kernel's parameter takes."""
+
+    array: Array
+    layout: Layout
+
+
+@functools.lru_cache(maxsize=4096)  # the allocators hand the same addresses out again
 def _encode(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
-    """A map of 16-bit elements, with the swizzle of its boxes' width. Axes go from the contiguous one up."""
-    encoded, rank = Block(bytes(128)), len(shape)  # cuda-bindings would encode into an object that it does not align
+    buffer, rank = ctypes.create_string_buffer(256), len(shape)
+    address = -(-ctypes.addressof(buffer) // 128) * 128  # cuda-bindings would encode into an object that is not aligned
     libcuda.call(
         "cuTensorMapEncodeTiled",
-        ctypes.c_void_p(encoded.address),
+        ctypes.c_void_p(address),
         _UINT16,
         rank,
         ctypes.c_void_p(ptr),
@@ -50,46 +68,43 @@ def _encode(ptr: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tup
         _L2_PROMOTION_128B,
         _FILL_WITH_ZEROS,
     )
-    return ctypes.string_at(encoded.address, 128)
+    return ctypes.string_at(address, 128)
 
 
-def box_map(array: Array | None, box_rows: int, row_axis: int = 0) -> bytes:
+def box_map(array: Array, box_rows: int, row_axis: int = 0) -> TensorMap:
     """Of [rows, width] or a stack of them, of any type, in boxes of 128 bytes by `box_rows`, counted in 16 bits."""
-    if array is None:
-        return bytes(128)
     axes = [row_axis, *({*range(len(array.shape) - 1)} - {row_axis})]
     shape = (array.shape[-1] * ITEM_BYTES[array.dtype] // 2, *(array.shape[axis] for axis in axes), 1, 1, 1)
     strides = (*(array.strides[axis] if array.shape[axis] > 1 else 16 for axis in axes), 16, 16, 16)
-    return _encode(array.ptr, shape[:5], strides[:4], (_ATOM_COLUMNS, box_rows, 1, 1, 1))
+    return TensorMap(array, Layout(shape[:5], strides[:4], (_ATOM_COLUMNS, box_rows, 1, 1, 1)))
 
 
-def _paged_map(part: Array, box_rows: int, box_columns: int = _ATOM_COLUMNS) -> bytes:
+def _paged_map(part: Array, box_rows: int, box_columns: int = _ATOM_COLUMNS) -> TensorMap | None:
     (pages, page_size, _), width = part.shape, part.shape[2] * ITEM_BYTES[part.dtype] // 2
     if not width:
-        return bytes(128)
+        return None
     shape = min(width, _ATOM_COLUMNS), _ATOM_ROWS, -(-width // _ATOM_COLUMNS), page_size // _ATOM_ROWS, pages
     strides = part.strides[1], 2 * _ATOM_COLUMNS, _ATOM_ROWS * part.strides[1], _page_stride(part)
-    return _encode(part.ptr, shape, strides, (box_columns, _ATOM_ROWS, shape[2], box_rows // _ATOM_ROWS, 1))
+    return TensorMap(part, Layout(shape, strides, (box_columns, _ATOM_ROWS, shape[2], box_rows // _ATOM_ROWS, 1)))
 
 
-def pool_maps(pool: Pool) -> Block:
-    """`PoolMaps` in pages_sm90.cuh."""
+def pool_maps(pool: Pool) -> Value:
     box_rows = math.gcd(pool.page_size, _LARGEST_BOX_ROWS)
-    maps = _paged_map(pool.latent, box_rows), _paged_map(pool.rope, box_rows), _paged_map(pool.scales, box_rows, 8)
-    return Block(b"".join(maps) + struct.pack("@i60x", box_rows))
+    return _POOL_MAPS(
+        latent=_paged_map(pool.latent, box_rows),
+        rope=_paged_map(pool.rope, box_rows),
+        scales=_paged_map(pool.scales, box_rows, 8),
+        box_rows=box_rows,
+    )
 
 
-def _token_map(array: Array | None, box_rows: int, spare: int) -> bytes:
+def token_map(array: Array | None, box_rows: int, spare: Array) -> TensorMap | None:
+    """Of [tokens, heads, width], for attention_sm90.cu. An empty array's map points at `spare`."""
     if array is None:
-        return bytes(128)
+        return None
     tokens, heads, width = array.shape
     step, head_step = (
         stride if size > 1 and tokens else 16 for size, stride in zip(array.shape[:2], array.strides, strict=False)
     )
     shape, strides = (width, _FAR, tokens + 1, heads, _FAR + 1), (step, step, head_step, 2**64 // _FAR - step)
-    return _encode(array.ptr if tokens else spare, shape, strides, (_ATOM_COLUMNS, box_rows, 1, 1, 1))
-
-
-def token_maps(arrays: Sequence[Array | None], box_rows: Sequence[int], spare: int) -> Block:
-    """`Maps` in attention_sm90.cu, of arrays [tokens, heads, width]. An empty array's map points at `spare`."""
-    return Block(b"".join(_token_map(array, rows, spare) for array, rows in zip(arrays, box_rows, strict=True)))
+    return TensorMap(array if tokens else spare, Layout(shape, strides, (_ATOM_COLUMNS, box_rows, 1, 1, 1)))

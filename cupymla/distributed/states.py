@@ -51,7 +51,8 @@ def decode(
     with ExecContext({"q_latent": q, "cache": pool_of(cache.local).latent, **checked._asdict()}) as ctx:
         # On whole sequences, so that all ranks raise or none does.
         wide: Any = SimpleNamespace(page_size=cache.page_size, num_pages=cache.local.num_pages)
-        checked.check(ctx, wide, q.shape[0], "q_latent")
+        checked.check_shapes(q.shape[0], "q_latent")
+        checked.check_values(ctx, wide, q.shape[0])
 
     device = q_latent.device if any(isinstance(each, runtime.Array) for each in checked) else "cpu"
     table, lens, totals, masks = (

@@ -65,7 +65,7 @@ class Attention:
         cache, step, angles = cupymla_batch.for_layer(self.index, binding.dtype, cos_sin, positions)
         selection = prev_topk_indices if layer.needs_selection else None
         binding.refill()
-        out, selection = layer._call(x, cache, step, selection, self.hands_on_selection, angles)
+        out, selection = layer(x, cache, step, selection, self.hands_on_selection, angles)
         if torch.is_grad_enabled():
             out = _WithoutGradient.apply([out], hidden_states, *binding.parameters.values())
         out = cupymla_batch.unpack(out)

@@ -42,7 +42,7 @@ class Batch:
         self._store, self._mask, new = store, mask, mask[:, store.columns :]
         self._shape, self._shown = new.shape, None if new.all() else torch.from_numpy(np.flatnonzero(new))
         self._steps = store.advance(lengths or new.sum(1).tolist())
-        self._prepared: dict[tuple[str, torch.dtype], tuple[Step, Sequence[Any]]] = {}
+        self._by_place: dict[tuple[str, torch.dtype], tuple[Step, Sequence[Any]]] = {}
 
     def finish(self) -> None:
         self._store.commit(self._mask)
@@ -70,7 +70,7 @@ class Batch:
     ) -> tuple[PagedCache, Step, Sequence[Any]]:
         """A layer's cache, the step, and cos and sin from the model's own RoPE, if it has one."""
         device = self._store.kinds[index].device
-        if (device, dtype) not in self._prepared:
+        if (device, dtype) not in self._by_place:
             step = self._steps[device]
             if positions is not None:
                 step = replace(step, positions=self.pack(positions.to(device, torch.int64)))
@@ -83,5 +83,5 @@ class Batch:
                 if position_embeddings
                 else (None, None)
             )
-            self._prepared[device, dtype] = step, angles
-        return self._store.pages[device].caches[index], *self._prepared[device, dtype]
+            self._by_place[device, dtype] = step, angles
+        return self._store.pages[device].caches[index], *self._by_place[device, dtype]

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ..kvcache.borrowed import fused_row
-from ..kvcache.cache import PagedCache
-from ..kvcache.manager import BlockManager
+from ..kvcache.cache import PagedCache, group_of
+from ..kvcache.manager import BlockManager, Ledger
 from ..kvcache.steps import Step
 
 PAGE_SIZE = 64
@@ -27,7 +27,7 @@ class RowKind(NamedTuple):
 
     @classmethod
     def of(cls, sample: PagedCache) -> RowKind:
-        return cls(sample.device, [fused_row(each) for each in (sample, sample.index_keys) if each])
+        return cls(sample.device, [fused_row(each) for each in group_of(sample)])
 
 
 class Pages:
@@ -41,37 +41,32 @@ class Pages:
         }
         self.caches: dict[int, PagedCache] = {}
         self._manager: BlockManager | None = None
-        self._ledger: tuple[Any, list[int], list[int]] = {}, [], []
-        """A manager's sequences, users and free pages, which pass from each to the next."""
+        self._ledger = Ledger()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"caches": {}, "_manager": None}
 
     @property
     def manager(self) -> BlockManager:
-        return self._manager or self._resize(max(len(self._ledger[1]), 1))
+        return self._manager or self._resize(max(self._ledger.allocator.num_pages, 1))
 
     def _resize(self, count: int) -> BlockManager:
         """One layer at a time, so that only that one exists twice. If memory runs out, nothing is lost."""
         self.caches, self._manager = {}, None
-        sequences, users, free = self._ledger
         for parts in self._memory.values():
             for place in range(len(parts)):
                 if len(parts[place]) != count:
-                    parts[place] = _resized(parts[place], count, len(users))
+                    parts[place] = _resized(parts[place], count, self._ledger.allocator.num_pages)
         for index, parts in self._memory.items():
             kinds = zip(parts, self._kinds[index].parts, strict=True)
             cache, *keys = (PagedCache.from_rows(rows, **settings) for rows, (_, settings) in kinds)
             cache.index_keys, self.caches[index] = keys[0] if keys else None, cache
-        self._manager = manager = BlockManager(*self.caches.values())
-        free[:0] = reversed(range(len(users), count))
-        users += [0] * (count - len(users))
-        manager._sequences, manager._users, manager._free = sequences, users, free
-        return manager
+        self._manager = self._ledger.manager(*self.caches.values())
+        return self._manager
 
     def advance(self, new_tokens: Mapping[Any, int]) -> Step:
         if (missing := self.manager.pages_needed(new_tokens) - self.manager.free_pages) > 0:
-            count = len(self._ledger[1]) + missing
+            count = self._ledger.allocator.num_pages + missing
             self._resize(count + max(int(count * _SPARE_SHARE), _SPARE_PAGES * len(new_tokens)))
         return self.manager.advance(new_tokens)
 

@@ -1,4 +1,4 @@
-"""An `MLALayer` over an attention module's own parameters, which follows them when they change."""
+"""A layer over an attention module's own parameters, which follows them when they change."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 
 from .. import runtime
 from ..models import inventory
+from ..models.assembly import assemble, calibrated
 from ..models.config import NORM_EPS, Config
-from ..models.layer import MLALayer
 from ..specs import checks
 from .pages import RowKind
 
@@ -131,9 +131,10 @@ class Binding:
                 used = torch.empty(each.shape, dtype=dtype, device=device)
                 self._stand_ins.append((used, each))
             tensors[key] = runtime.view(used, key)
-        self.config, self.layer = config, MLALayer(config, tensors, k_scale=k_scale)
-        self.query_grows = bool(self.layer._rotary.growth)
-        self.rows = RowKind.of(self.layer.new_cache(1, 1, format))
+        self.config, self.layer = config, assemble(config, tensors)
+        self.query_grows = bool(self.layer.rotary.growth)
+        scale = calibrated(format, k_scale)
+        self.rows = RowKind.of(self.layer.caches.allocate(1, 1, format, scale, None, self.layer.device))
 
     @property
     def stale(self) -> bool:

@@ -1,4 +1,7 @@
-"""Attention on JAX arrays, traced or not. The keywords that are no arrays must be static."""
+"""Attention on JAX arrays, traced or not. The keywords that are no arrays must be static.
+
+Shapes and dtypes are checked while a function is traced, since XLA would turn a later error into one of its own.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +16,18 @@ import numpy as np
 import cupymla
 
 from .. import runtime
+from ..kvcache.cache import pool_of
+from ..ops import attention as attention_op
+from ..ops import decode as decode_op
 from ..runtime import Array
-from ..specs import checks
+from ..specs.options import AttentionOptions, DecodeOptions
 from . import callbacks
 from .cache import PagedCache, joined, model_of
 
 
-def _results(q: jax.Array, values: jax.Array) -> tuple[Any, Any]:
+def _results(out_shape: tuple[int, ...], dtype: Any) -> tuple[Any, Any]:
     like: Any = jax.ShapeDtypeStruct
-    return like((*q.shape[:2], values.shape[2]), q.dtype), like(q.shape[:2], np.float32)
+    return like(out_shape, dtype), like(out_shape[:2], np.float32)
 
 
 def _words(tree_mask: Any) -> Any:
@@ -44,36 +50,35 @@ def _words(tree_mask: Any) -> Any:
 def decode(
     q_latent: Any, q_rope: Any, cache: PagedCache, block_table: Any, seq_lens: Any, *, scale: float,
     cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None, shared_prefix: int = 0,
-    batch_invariant: bool = False,
+    batch_invariant: bool = False, fp8_queries: bool = False,
 ) -> tuple[jax.Array, jax.Array]:  # fmt: skip
     """`cupymla.decode`. `tree_mask` may also be uint32 [T, 2], with the low word first."""
     q_latent, q_rope, table, lens, totals, words = callbacks.operands(
         q_latent=q_latent, q_rope=q_rope, block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens,
         tree_mask=_words(tree_mask),
     )  # fmt: skip
-    settings = {"scale": checks.real(scale, "scale"), "causal": bool(causal), "batch_invariant": bool(batch_invariant)}
+    options = DecodeOptions.checked(scale, causal, shared_prefix, batch_invariant, fp8_queries)
     masks = None if words is None else np.zeros(len(words), np.uint64)
-    given = q_latent, q_rope, model_of(cache), table, lens
-    callbacks.check(cupymla.decode, "q_latent", *given, cu_q_lens=totals, tree_mask=masks, **settings)
-    settings["shared_prefix"] = checks.count(shared_prefix, "shared_prefix")  # whose other checks need the lengths
-    return _decode(q_latent, q_rope, cache, table, lens, totals, words, tuple(settings.items()))  # type: ignore[no-any-return]
+    stand_ins = map(callbacks.stand_in, (q_latent, q_rope, table, lens, totals))
+    shape = decode_op.check_shapes(pool_of(model_of(cache)), options, *stand_ins, masks).out_shape  # type: ignore[call-arg]
+    return _decode(q_latent, q_rope, cache, table, lens, totals, words, options=options, shape=shape)  # type: ignore[no-any-return]
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames=("options", "shape"))
 def _decode(
-    q_latent: Any, q_rope: Any, cache: PagedCache, table: Any, lens: Any, totals: Any, words: Any, settings: Any
+    q_latent: Any, q_rope: Any, cache: PagedCache, *step: Any, options: DecodeOptions, shape: tuple[int, ...]
 ) -> Any:
     def run(results: Sequence[Array], memory: Sequence[Array], *given: Any) -> None:
         q_latent, q_rope, table, lens, totals, words = given
         masks = words and replace(words, shape=words.shape[:1], strides=(8,), dtype="uint64")
         _, lse = cupymla.decode(
             q_latent, q_rope, joined(memory, layout), table, lens, cu_q_lens=totals, tree_mask=masks, out=results[0],
-            **dict(settings),
+            **options._asdict(),
         )  # fmt: skip
         callbacks.copy(lse, results[1])
 
-    layout, results = cache._layout, _results(q_latent, q_latent)
-    return callbacks.call(run, results, cache.arrays, q_latent, q_rope, table, lens, totals, words)
+    layout = cache._layout
+    return callbacks.call(run, _results(shape, q_latent.dtype), cache.arrays, q_latent, q_rope, *step)
 
 
 def attention(
@@ -81,15 +86,15 @@ def attention(
 ) -> tuple[jax.Array, jax.Array]:
     """`cupymla.attention`."""
     given = callbacks.operands(q=q, k=k, v=v, cu_q_lens=cu_q_lens, cu_kv_lens=cu_kv_lens)
-    scale, causal = checks.real(scale, "scale"), bool(causal)
-    callbacks.check(cupymla.attention, "q", *given, scale=scale)
-    return _attention(*given, scale=scale, causal=causal)  # type: ignore[no-any-return]
+    options = AttentionOptions.checked(scale, causal)
+    shape = attention_op.check_shapes(*map(callbacks.stand_in, given)).out_shape
+    return _attention(*given, options=options, shape=shape)  # type: ignore[no-any-return]
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "causal"))
-def _attention(q: Any, k: Any, v: Any, *totals: Any, scale: float, causal: bool) -> Any:
+@functools.partial(jax.jit, static_argnames=("options", "shape"))
+def _attention(q: Any, *others: Any, options: AttentionOptions, shape: tuple[int, ...]) -> Any:
     def run(results: Sequence[Array], *given: Array) -> None:
-        _, lse = cupymla.attention(*given, scale=scale, causal=causal, out=results[0])
+        _, lse = cupymla.attention(*given, out=results[0], **options._asdict())
         callbacks.copy(lse, results[1])
 
-    return callbacks.call(run, _results(q, v), q, k, v, *totals)
+    return callbacks.call(run, _results(shape, q.dtype), q, *others)

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from .. import runtime
 from ..kvcache import borrowed
 from ..kvcache import cache as plain
 from ..runtime import HOST, Array
@@ -66,10 +65,7 @@ class PagedCache:
         XLA writes in place if the old cache is not used again, and is donated where it is a function's argument.
         """
         latent, rope, slots = callbacks.operands(latent=latent, rope=rope, slots=slots)
-        model = model_of(self)
-        rows = checks.floats(callbacks.stand_in(latent), "latent", ("tokens", model.latent_dim))
-        checks.rope_part(callbacks.stand_in(rope), "rope", rows, model.rope_dim)
-        checks.shape(runtime.integers(callbacks.stand_in(slots), "slots"), "slots", rows.shape[:1])
+        plain.check_rows(plain.pool_of(model_of(self)), *map(callbacks.stand_in, (latent, rope, slots)))
         return _write(self, latent, rope, slots)  # type: ignore[no-any-return]
 
 

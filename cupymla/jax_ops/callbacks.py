@@ -1,4 +1,4 @@
-"""Runs our operations on XLA's buffers while a computation runs, and checks their arguments while it is traced."""
+"""Runs our operations on XLA's buffers while a computation runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from .. import runtime
 from ..runtime import HOST, Array
-from ..runtime.libraries import NUMPY, Library, cupy_stream, native_library
+from ..runtime.libraries import cupy_stream, native_library
 from ..runtime.toolkit import cupy
 
 
@@ -72,23 +72,3 @@ def _operand(value: Any, name: str) -> Any:
 def stand_in(traced: Any) -> np.ndarray | None:
     """Zeros of that shape and dtype, in the memory of one row."""
     return None if traced is None else np.broadcast_to(np.zeros(traced.shape[-1:], traced.dtype), traced.shape)
-
-
-class _Checked(Exception):
-    pass
-
-
-class _Rehearsal(Library):
-    """An operation makes its results once it has checked its arguments, and this stops it there."""
-
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
-        raise _Checked
-
-
-def check(operation: Callable[..., Any], name: str, first: Any, *others: Any, **keywords: Any) -> None:
-    """Raise what `operation` would raise for these shapes and dtypes. Later, XLA would turn that into its own error."""
-    if first is None:
-        raise TypeError(f"{name}: expected a JAX array, got None")
-    others, keywords = jax.tree.map(lambda x: stand_in(x) if isinstance(x, jax.Array) else x, (others, keywords))
-    with contextlib.suppress(_Checked):
-        operation(replace(NUMPY.view(stand_in(first), name), library=_Rehearsal()), *others, **keywords)

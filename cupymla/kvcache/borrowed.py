@@ -47,7 +47,7 @@ class Layout(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def cache_at(layout: Layout, addresses: tuple[int, ...], device: int, library: Library) -> PagedCache:
-    """Remembered for what the launchers work out, which follows from the addresses. It keeps no memory alive."""
+    """Remembered for its cached launches, which hold as long as the addresses do. It keeps no memory alive."""
     latent, rope, scales = (
         Array(addresses[part.buffer] + part.offset, part.shape, part.strides, part.dtype, device, library, None)
         for part in layout.parts

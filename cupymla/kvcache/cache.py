@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any
 
 import numpy as np
@@ -133,18 +134,7 @@ class PagedCache:
     def write(self, latent: Any, rope: Any, slots: Any) -> None:
         """Store `latent [T, latent_dim]` and `rope [T, rope_dim]` in `slots [T]`, skipping negative slots."""
         pool = self._pool
-        latent = checks.floats(latent, "latent", ("tokens", pool.latent_dim))
-        rope = checks.rope_part(rope, "rope", latent, pool.rope_dim)
-        slots = runtime.integers(slots, "slots")
-        checks.shape(slots, "slots", latent.shape[:1])
-        for part in pool.parts:
-            checks.writable(part, "cache")
-        with ExecContext({"latent": latent, "rope": rope, "slots": slots, "cache": pool.latent}) as ctx:
-            checks.slots(ctx, slots, pool.num_pages * pool.page_size)
-            if ctx.on_host:
-                reference.write(pool, latent.numpy(), rope.numpy(), slots)
-            else:
-                cuda.write(ctx, pool, latent, rope, slots)
+        pool.launches.call(functools.partial(_write, pool), (latent, rope, slots), "write", (pool.latent,))
 
     def read(self, slots: Any, *, dtype: Any = None) -> tuple[Any, Any]:
         """The dequantised (latent, rope) of `slots [T]`. A negative slot gives zeros."""
@@ -229,6 +219,33 @@ def pool_of(cache: object) -> pools.Pool:
     if not isinstance(cache, PagedCache):
         raise TypeError(f"cache: expected a PagedCache (see PagedCache.from_rows), got {type(cache).__name__}")
     return cache._pool
+
+
+def group_of(cache: PagedCache) -> list[PagedCache]:
+    """All the caches of one layer, whose rows share slots."""
+    return [cache, cache.index_keys] if cache.index_keys else [cache]
+
+
+def check_rows(pool: pools.Pool, latent: Any, rope: Any, slots: Any) -> tuple[Array, Array, Integers]:
+    """The checks of `write` that read no array."""
+    latent = checks.floats(latent, "latent", ("tokens", pool.latent_dim))
+    rope = checks.rope_part(rope, "rope", latent, pool.rope_dim)
+    slots = runtime.integers(slots, "slots")
+    checks.shape(slots, "slots", latent.shape[:1])
+    return latent, rope, slots
+
+
+def _write(pool: pools.Pool, *sources: Any) -> tuple[()]:
+    latent, rope, slots = check_rows(pool, *sources)
+    for part in pool.parts:
+        checks.writable(part, "cache")
+    with ExecContext({"latent": latent, "rope": rope, "slots": slots, "cache": pool.latent}) as ctx:
+        checks.slots(ctx, slots, pool.num_pages * pool.page_size)
+        if ctx.on_host:
+            reference.write(pool, latent.numpy(), rope.numpy(), slots)
+        else:
+            cuda.write(ctx, pool, latent, rope, slots)
+    return ()
 
 
 def _wrap(part: Array) -> Any:

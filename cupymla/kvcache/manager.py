@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
@@ -13,13 +13,10 @@ from ..runtime import ExecContext
 from ..specs import checks, trees
 from ..specs.trees import Tree
 from . import mirror
-from .cache import PagedCache, pool_of
+from .allocator import PageAllocator
+from .cache import PagedCache, group_of, pool_of
 from .mirror import PageList
 from .steps import FixedStep, Growth, ManagerIdentity, NewSteps, Stamp, Step
-
-
-class OutOfPages(RuntimeError):
-    """The caches have too few free pages for the request. Nothing was changed."""
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +43,7 @@ class BlockManager:
         pools = [pool_of(cache) for cache in caches]
         if not pools:
             raise ValueError("caches: expected at least one PagedCache, got none")
-        pools += [pool_of(cache.index_keys) for cache in caches if cache.index_keys]
+        pools += [pool_of(each) for cache in caches for each in group_of(cache)[1:]]
         layouts = {(pool.num_pages, pool.page_size, runtime.place_name(pool.latent.device)) for pool in pools}
         if len(layouts) > 1:
             raise ValueError(f"caches: expected the same (num_pages, page_size, device) in all, got {sorted(layouts)}")
@@ -60,8 +57,7 @@ class BlockManager:
         self._latest: Stamp | None = None
         """Of the step that holds until the next change."""
         self._sequences: dict[Hashable, _Sequence] = {}
-        self._users = [0] * pools[0].num_pages
-        self._free = list(reversed(range(pools[0].num_pages)))
+        self._allocator = PageAllocator(pools[0].num_pages)
         self._attach()
 
     def _attach(self) -> None:
@@ -85,7 +81,7 @@ class BlockManager:
 
     @property
     def free_pages(self) -> int:
-        return len(self._free)
+        return self._allocator.free_pages
 
     def __contains__(self, seq_id: Hashable) -> bool:
         return seq_id in self._sequences
@@ -126,7 +122,7 @@ class BlockManager:
             fixed.check(lengths, counts, parents is not None)
         shapes = trees.read(parents, counts) if parents is not None or (fixed and fixed.has_trees) else None
         needed, shared, growing = self._needs(sequences, counts, lengths)
-        self._require(needed)
+        self._allocator.require(needed)
         growth = Growth(sequences, lengths, counts, shapes, self._page_size)
         stamp = fixed.stamp if fixed else Stamp(self._identity, self._page_size)
         with self._context("advance") as ctx:
@@ -135,7 +131,7 @@ class BlockManager:
             self._unshare(ctx, shared)
             try:
                 for sequence, pages in growing:
-                    sequence.pages.extend(self._take(pages))
+                    sequence.pages.extend(self._allocator.take(pages))
                 if fixed:
                     fixed.refill(ctx, growth)
                 step = into or self._steps.make(ctx, growth, stamp)
@@ -156,8 +152,7 @@ class BlockManager:
             raise ValueError(f"child: expected an id that is not in use, got {child!r}")
         self._changed()
         self._sequences[child] = _Sequence(source.pages[:], length=source.length, new=source.new, tree=source.tree)
-        for page in source.pages:
-            self._users[page] += 1
+        self._allocator.share(source.pages)
 
     def truncate(self, seq_id: Hashable, length: int) -> None:
         """Keep only the first `length` tokens."""
@@ -184,7 +179,7 @@ class BlockManager:
         base, size = sequence.length - sequence.new, self._page_size
         if moves := [(base + index, base + place) for place, index in enumerate(kept) if index != place]:
             shared = self._shared((sequence, index) for index in sorted({target // size for _, target in moves}))
-            self._require(len(shared))
+            self._allocator.require(len(shared))
             with self._context("keep") as ctx:
                 self._changed()
                 self._wait_for_caches(ctx)
@@ -240,7 +235,7 @@ class BlockManager:
 
     def _needs(self, sequences: list[_Sequence], counts: list[int], lengths: list[int]) -> tuple[int, _Places, _Places]:
         """The free pages that a step takes: for the shared ones that it writes to, and to lengthen sequences."""
-        size, users, written, growing = self._page_size, self._users, [], []
+        size, users, written, growing = self._page_size, self._allocator.references, [], []
         for sequence, count, length in zip(sequences, counts, lengths, strict=True):
             pages = sequence.pages
             if length > len(pages) * size:
@@ -256,35 +251,36 @@ class BlockManager:
         shared = []
         for sequence, index in written:
             page = sequence.pages[index]
-            left[page] = left.get(page, self._users[page]) - 1
+            left[page] = left.get(page, self._allocator.references[page]) - 1
             if left[page]:
                 shared.append((sequence, index))
         return shared
 
-    def _require(self, pages: int) -> None:
-        if pages > len(self._free):
-            raise OutOfPages(f"{pages} pages are needed, and {len(self._free)} of {len(self._users)} are free")
-
-    def _take(self, count: int) -> list[int]:
-        pages = self._free[: -count - 1 : -1]
-        del self._free[-count:]
-        for page in pages:
-            self._users[page] = 1
-        return pages
-
     def _release(self, sequence: _Sequence, length: int) -> None:
         """Take away the pages that `length` tokens do not need."""
-        for page in reversed(sequence.cut(-(-length // self._page_size))):
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free.append(page)
+        self._allocator.release(reversed(sequence.cut(-(-length // self._page_size))))
 
     def _unshare(self, ctx: ExecContext, shared: _Places) -> None:
         """Give the sequences pages of their own there. The copies come first, in case they fail."""
         if shared:
             self._identity.moved_rows = True
             sources = [sequence.pages[index] for sequence, index in shared]
-            mirror.copy_pages(ctx, self._pools, list(zip(sources, reversed(self._free), strict=False)))
-            for (sequence, index), source, page in zip(shared, sources, self._take(len(shared)), strict=True):
-                self._users[source] -= 1
+            mirror.copy_pages(ctx, self._pools, list(zip(sources, self._allocator.peek(len(shared)), strict=True)))
+            for (sequence, index), source, page in zip(shared, sources, self._allocator.take(len(shared)), strict=True):
+                self._allocator.release([source])
                 sequence.replace(index, page)
+
+
+@dataclass(eq=False)
+class Ledger:
+    """A manager's sequences and pages without its caches, for an owner that moves the caches' memory."""
+
+    allocator: PageAllocator = field(default_factory=PageAllocator)
+    sequences: dict[Hashable, _Sequence] = field(default_factory=dict)
+
+    def manager(self, *caches: PagedCache) -> BlockManager:
+        """One that carries on with these caches, which hold the earlier ones' pages and may have more."""
+        manager = BlockManager(*caches)
+        self.allocator.grow(caches[0].num_pages)
+        manager._allocator, manager._sequences = self.allocator, self.sequences
+        return manager

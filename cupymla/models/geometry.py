@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from .config import Config
 
+INDEXER_TENSORS = tuple(
+    f"indexer.{name}" for name in ("wq_b.weight", "wk.weight", "weights_proj.weight", "k_norm.weight", "k_norm.bias")
+)
+
 
 class Geometry(NamedTuple):
     """The names are those of config.json."""

@@ -7,9 +7,8 @@ from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
-from ..layers import indexer
 from .config import Config
-from .geometry import Geometry
+from .geometry import INDEXER_TENSORS, Geometry
 from .unsupported import TENSOR_NEEDS
 
 _K_SCALE = re.compile(r"(\w+\.)*(k_scale|kv_scale)|k_cache\.scale|k_proj\.output_scale")
@@ -27,7 +26,7 @@ def weight_names(config: Config, layer: int, present: Collection[str]) -> list[s
     """The tensors that the layer is made of, by their names within the module."""
     compressed = "q_lora_rank" in config or "q_proj.weight" not in present
     names = Geometry(1, 1, 1 if compressed else None, 1, 1, 1, 1).shapes(config.get("attention_bias", bool, False))
-    return [*names, *(indexer.TENSORS if config.has_indexer(layer) else ())]
+    return [*names, *(INDEXER_TENSORS if config.has_indexer(layer) else ())]
 
 
 def check(config: Config, layer: int, prefix: str, present: Collection[str], read: Collection[str]) -> None:
@@ -46,7 +45,7 @@ def check(config: Config, layer: int, prefix: str, present: Collection[str], rea
         )
     for name in read:
         if name not in present:
-            why = ", which index_topk calls for" if name in indexer.TENSORS else ""
+            why = ", which index_topk calls for" if name in INDEXER_TENSORS else ""
             raise ValueError(f"the model has no tensor {prefix}{name}{why}")
 
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
-from .. import runtime
 from ..cuda import decode as cuda
 from ..kvcache.cache import PagedCache, pool_of
 from ..reference import decode as reference
-from ..runtime import ExecContext, Repeat
-from ..runtime.switches import options
+from ..runtime import Array, ExecContext
 from ..specs import checks
-from ..specs.metadata import AttentionMetadata
-
-_MOST_LAYOUTS = 256
+from ..specs.metadata import AttentionMetadata, DecodeArrays
+from ..specs.options import DecodeOptions
+from ..specs.pool import Pool
 
 
 def decode(
@@ -56,38 +55,65 @@ def decode(
         `out` in the queries' dtype, and float32 `lse [T, H]`, the natural log of the sum of
         exp(scale * score). A query that sees no key gives 0 and -inf.
     """
-    pool, scale, causal = pool_of(cache), checks.real(scale, "scale"), bool(causal) and tree_mask is None
-    prefix, invariant, rounds = checks.count(shared_prefix, "shared_prefix"), bool(batch_invariant), bool(fp8_queries)
-    if prefix and invariant:
-        raise ValueError(f"shared_prefix: expected 0 if batch_invariant, as it depends on the batch, got {prefix}")
-    if rounds and pool.format.name != "fp8":
-        raise ValueError(f"fp8_queries: expected False, since the cache's format is {pool.format.name}, got True")
+    pool, options = pool_of(cache), DecodeOptions.checked(scale, causal, shared_prefix, batch_invariant, fp8_queries)
     sources = q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, out
-    layouts, addresses = runtime.layout_key(*sources)
-    repeats = layouts and not (prefix or options.debug)
-    key = (layouts, causal, invariant, rounds, options.portable) if repeats else None
-    if (earlier := pool.decodes.get(key)) and (results := earlier.again(sources, addresses, scale)):
-        return results  # type: ignore[no-any-return]
+    return pool.launches.call(
+        functools.partial(_decode, pool, options), sources, ("decode", options), pool.parts, out=6
+    )
 
+
+class Arguments(NamedTuple):
+    q_latent: Array
+    q_rope: Array
+    metadata: AttentionMetadata
+    out: Array | None
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.q_latent.shape
+
+
+def check_shapes(
+    pool: Pool,
+    options: DecodeOptions,
+    q_latent: Any,
+    q_rope: Any,
+    block_table: Any,
+    seq_lens: Any,
+    cu_q_lens: Any,
+    tree_mask: Any,
+    out: Any = None,
+) -> Arguments:
+    """All checks that read no array, and so can be made while a function is traced."""
+    if options.fp8_queries and pool.format.name != "fp8":
+        raise ValueError(f"fp8_queries: expected False, since the cache's format is {pool.format.name}, got True")
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", pool.latent_dim))
     rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
     given = checks.output(out, "out", q.dtype, q.shape)
     metadata = AttentionMetadata.read(block_table, seq_lens, cu_q_lens, tree_mask)
+    metadata.check_shapes(q.shape[0], "q_latent")
+    return Arguments(q, rope, metadata, given)
 
+
+def _decode(pool: Pool, options: DecodeOptions, *sources: Any) -> tuple[Any, Any]:
+    q, rope, metadata, given = checked = check_shapes(pool, options, *sources)
     inputs = {"q_latent": q, "q_rope": rope, **metadata._asdict()}
     checks.apart("out", given, inputs | pool.named, ["q_latent"])
     with ExecContext({**inputs, "cache": pool.latent, "out": given}) as ctx:
-        metadata.check(ctx, pool, q.shape[0], "q_latent")
-        if prefix:
-            metadata.check_prefix(ctx, pool, q.shape[0], prefix)
-        result, lse = given or ctx.empty(q.shape, q.dtype), ctx.empty(q.shape[:2], "float32")
-        arguments = ctx, q, rope, pool, *metadata, scale, causal, result, lse
-        if ctx.on_host:
-            reference.decode(q.numpy(), rope.numpy(), pool, *metadata, scale, causal, result.numpy(), lse.numpy())
-        elif prefix:
-            cuda.decode_on_prefix(*arguments, prefix=prefix, fp8_queries=rounds)
-        elif (call := cuda.decode(*arguments, invariant=invariant, fp8_queries=rounds)) and key and not earlier:
-            if len(pool.decodes) >= _MOST_LAYOUTS:
-                pool.decodes.clear()
-            call.repeat, pool.decodes[key] = Repeat(ctx, [q, rope, *metadata, given], pool.parts, result, lse), call
-        return out if given else ctx.result(result), ctx.result(lse)
+        metadata.check_values(ctx, pool, q.shape[0])
+        if options.shared_prefix:
+            metadata.check_prefix(ctx, pool, q.shape[0], options.shared_prefix)
+        out, lse = given or ctx.empty(checked.out_shape, q.dtype), ctx.empty(q.shape[:2], "float32")
+        run(ctx, DecodeArrays(q, rope, out, lse), pool, metadata, options)
+        return sources[-1] if given else ctx.result(out), ctx.result(lse)
+
+
+def run(ctx: ExecContext, call: DecodeArrays, pool: Pool, metadata: AttentionMetadata, options: DecodeOptions) -> None:
+    """On arguments that have been checked."""
+    if metadata.tree_mask is not None:
+        options = options._replace(causal=False)
+    if ctx.on_host:
+        q_latent, q_rope, out, lse = (each.numpy() for each in call)
+        reference.decode(q_latent, q_rope, pool, *metadata, options.scale, options.causal, out, lse)
+    else:
+        cuda.decode(ctx, call, pool, metadata, options)

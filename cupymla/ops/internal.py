@@ -7,14 +7,10 @@ from ..cuda import decode as cuda_decode
 from ..cuda import indexer as cuda_indexer
 from ..cuda import rope as cuda_rope
 from ..cuda import sparse as cuda_sparse
-from ..cuda.replay import Recordings as Recordings
-from ..reference import decode as reference_decode
 from ..reference import gemm as reference_gemm
 from ..reference import indexer as reference_indexer
 from ..reference import rope as reference_rope
-from ..reference import sparse as reference_sparse
 from ..runtime import Array, ExecContext, Integers
-from ..specs.metadata import AttentionMetadata
 from ..specs.pool import Pool
 from ..specs.projections import KeyNorm, Rotary, Tokens
 
@@ -51,24 +47,6 @@ def prepare_indexer(
         reference_indexer.prepare(q, keys, tokens, norm, pool, slots)
     else:
         cuda_indexer.prepare(ctx, q, keys, tokens, norm, pool, slots)
-
-
-def select_slots(ctx: ExecContext, q: Array, weights: Array, keys: Pool, metadata: AttentionMetadata, k: int) -> Array:
-    out = ctx.empty((q.shape[0], k), "int32")
-    if ctx.on_host:
-        reference_sparse.select_slots(q.numpy(), weights.numpy(), keys, *metadata, out.numpy())
-    else:
-        cuda_sparse.select_slots(ctx, q, weights, keys, *metadata, out)
-    return out
-
-
-def decode(ctx: ExecContext, q: Array, q_rope: Array, pool: Pool, metadata: AttentionMetadata, scale: float) -> None:
-    """The output takes the place of `q`."""
-    lse, causal = ctx.empty(q.shape[:2], "float32"), metadata.tree_mask is None
-    if ctx.on_host:
-        reference_decode.decode(q.numpy(), q_rope.numpy(), pool, *metadata, scale, causal, q.numpy(), lse.numpy())
-    else:
-        cuda_decode.decode(ctx, q, q_rope, pool, *metadata, scale, causal, q, lse)
 
 
 def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:

@@ -12,8 +12,8 @@ from ..kvcache.cache import PagedCache, pool_of
 from ..reference import prefill as reference
 from ..runtime import ITEM_BYTES, ExecContext
 from ..specs import checks, chunks
+from ..specs.options import PrefillOptions
 
-FORMS = ("expanded", "absorbed")
 DEFAULT_BYTES = 2**30
 """Of gathered and expanded rows in a round, where no budget is given."""
 
@@ -67,12 +67,8 @@ def prefill(
     table = runtime.integers(block_table, "block_table", 2, lenient=True)
     lens, totals = runtime.integers(seq_lens, "seq_lens"), runtime.integers(cu_q_lens, "cu_q_lens")
     checks.batch(table, lens, totals)
-    scale = checks.real(scale, "scale")
     token_bytes = (heads * (nope + geometry.value) + pool.latent_dim + pool.rope_dim) * ITEM_BYTES[q.dtype]
-    budget = max(DEFAULT_BYTES // token_bytes, 1) if budget is None else checks.count(budget, "budget", 1)
-    budget = min(budget, checks.LONGEST)
-    if form is not None and form not in FORMS:
-        raise ValueError(f'form: expected "expanded", "absorbed" or None, got {form!r}')
+    options = PrefillOptions.checked(scale, max(DEFAULT_BYTES // token_bytes, 1) if budget is None else budget, form)
 
     data = {"q_nope": q, "q_rope": rope, "w_uk": w_uk, "w_uv": w_uv}
     inputs = {**data, "block_table": table, "seq_lens": lens, "cu_q_lens": totals}
@@ -86,11 +82,11 @@ def prefill(
                 f"seq_lens: expected at least the {new[index]} new tokens at index {index}, got {lengths[index]}"
             )
         rates = reference.RATES if ctx.on_host else cuda.rates(ctx, pool, geometry, q.dtype)
-        runs = chunks.runs(lengths - new, new, geometry, budget, rates, form) if heads else []
+        runs = chunks.runs(lengths - new, new, geometry, options.budget, rates, options.form) if heads else []
         result, lse = given or ctx.empty(shape, q.dtype), ctx.empty(shape[:2], "float32")
         if ctx.on_host:
             values = q.numpy(), rope.numpy(), w_uk.numpy(), w_uv.numpy()
-            reference.prefill(*values, pool, table, runs, scale, budget, result.numpy(), lse.numpy())
+            reference.prefill(*values, pool, table, runs, options.scale, options.budget, result.numpy(), lse.numpy())
         else:
-            cuda.prefill(ctx, q, rope, w_uk, w_uv, pool, table, runs, scale, budget, result, lse)
+            cuda.prefill(ctx, q, rope, w_uk, w_uv, pool, table, runs, options, result, lse)
         return out if given else ctx.result(result), ctx.result(lse)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -181,6 +182,11 @@ def prolog(x: Any, weights: PrologWeights, cos: Any, sin: Any, cache: PagedCache
         slots: [T], where each row goes; a negative one is skipped.
     """
     own, pool = weights_of(weights), pool_of(cache)
+    run, key = functools.partial(_prolog, own, pool), ("prolog", own.identity)
+    return Queries(*pool.launches.call(run, (x, cos, sin, slots), key, (own.w_uk, pool.latent)))
+
+
+def _prolog(own: Weights, pool: Pool, x: Any, cos: Any, sin: Any, slots: Any) -> tuple[Any, ...]:
     rows = checks.floats(x, "x", ("tokens", own.hidden), own.dtype)
     if own.rope == 0 and cos is None:
         cos = rows.narrowed(1, 0, 0)
@@ -191,7 +197,7 @@ def prolog(x: Any, weights: PrologWeights, cos: Any, sin: Any, cache: PagedCache
         {"x": rows, "weights": own.w_uk, "cos": cosines, "sin": sines, "cache": pool.latent, "slots": places}
     ) as ctx:
         made = project(ctx, Tokens(rows, cosines, sines), own, pool, places)
-        return Queries(*(each and ctx.result(each) for each in (made.q, made.q_rope, made.c, made.c_scale)))
+        return tuple(each and ctx.result(each) for each in (made.q, made.q_rope, made.c, made.c_scale))
 
 
 def project(

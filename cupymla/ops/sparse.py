@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from .. import runtime
@@ -9,9 +10,11 @@ from ..cuda import decode as cuda_decode
 from ..cuda import sparse as cuda
 from ..kvcache.cache import PagedCache, pool_of
 from ..reference import sparse as reference
-from ..runtime import ExecContext
+from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
-from ..specs.metadata import AttentionMetadata
+from ..specs.metadata import AttentionMetadata, DecodeArrays
+from ..specs.options import DecodeOptions
+from ..specs.pool import Pool
 
 
 def select_top_k(scores: Any, k: int, *, lens: Any = None) -> Any:
@@ -58,25 +61,45 @@ def select_slots(
     pool, k = pool_of(cache), checks.count(k, "k")
     if pool.rope_dim:
         raise ValueError(f"cache: expected keys with no rope part, got a rope_dim of {pool.rope_dim}")
+    sources = q, weights, block_table, seq_lens, cu_q_lens, tree_mask
+    return pool.launches.call(functools.partial(_select_slots, pool, k), sources, ("select_slots", k), pool.parts)[0]
+
+
+def _select_slots(pool: Pool, k: int, q: Any, weights: Any, *step: Any) -> tuple[Any]:
     queries = checks.floats(q, "q", ("tokens", "heads", pool.latent_dim))
     checks.count(queries.shape[1], "q's heads", 1)
     of_heads = checks.floats(weights, "weights", queries.shape[:2], "float32")
-    metadata = AttentionMetadata.read(block_table, seq_lens, cu_q_lens, tree_mask)
+    metadata = AttentionMetadata.read(*step)
+    metadata.check_shapes(queries.shape[0], "q")
     with ExecContext({"q": queries, "weights": of_heads, "cache": pool.latent, **metadata._asdict()}) as ctx:
-        metadata.check(ctx, pool, queries.shape[0], "q")
-        out = ctx.empty((queries.shape[0], k), "int32")
-        if ctx.on_host:
-            reference.select_slots(queries.numpy(), of_heads.numpy(), pool, *metadata, out.numpy())
-        else:
-            cuda.select_slots(ctx, queries, of_heads, pool, *metadata, out)
-        return ctx.result(out)
+        metadata.check_values(ctx, pool, queries.shape[0])
+        return (ctx.result(run_select_slots(ctx, queries, of_heads, pool, metadata, k)),)
+
+
+def run_select_slots(
+    ctx: ExecContext, q: Array, weights: Array, keys: Pool, metadata: AttentionMetadata, k: int
+) -> Array:
+    """On arguments that have been checked."""
+    out = ctx.empty((q.shape[0], k), "int32")
+    if ctx.on_host:
+        reference.select_slots(q.numpy(), weights.numpy(), keys, *metadata, out.numpy())
+    else:
+        cuda.select_slots(ctx, q, weights, keys, metadata, out)
+    return out
 
 
 def sparse_decode(
     q_latent: Any, q_rope: Any, cache: PagedCache, slots: Any, *, scale: float, out: Any = None
 ) -> tuple[Any, Any]:
     """`decode`, with each query attending to its own `slots [T, k]`. Negative ones are skipped, wherever they stand."""
-    pool, scale = pool_of(cache), checks.real(scale, "scale")
+    pool, options = pool_of(cache), DecodeOptions(checks.real(scale, "scale"), causal=False)
+    attend = functools.partial(_sparse_decode, pool, options)
+    return pool.launches.call(attend, (q_latent, q_rope, slots, out), ("sparse_decode", options), pool.parts, out=3)
+
+
+def _sparse_decode(
+    pool: Pool, options: DecodeOptions, q_latent: Any, q_rope: Any, slots: Any, out: Any
+) -> tuple[Any, Any]:
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", pool.latent_dim))
     rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
     given, chosen = checks.output(out, "out", q.dtype, q.shape), runtime.integers(slots, "slots", 2)
@@ -86,8 +109,16 @@ def sparse_decode(
     with ExecContext({**inputs, "cache": pool.latent, "out": given}) as ctx:
         checks.slots(ctx, chosen, pool.num_pages * pool.page_size)
         result, lse = given or ctx.empty(q.shape, q.dtype), ctx.empty(q.shape[:2], "float32")
-        if ctx.on_host:
-            reference.sparse_decode(q.numpy(), rope.numpy(), pool, chosen, scale, result.numpy(), lse.numpy())
-        else:
-            cuda_decode.decode(ctx, q, rope, pool, chosen, None, None, None, scale, False, result, lse, sparse=True)
+        run_sparse_decode(ctx, DecodeArrays(q, rope, result, lse), pool, chosen, options)
         return out if given else ctx.result(result), ctx.result(lse)
+
+
+def run_sparse_decode(
+    ctx: ExecContext, call: DecodeArrays, pool: Pool, slots: Integers, options: DecodeOptions
+) -> None:
+    """On arguments that have been checked."""
+    if ctx.on_host:
+        q_latent, q_rope, out, lse = (each.numpy() for each in call)
+        reference.sparse_decode(q_latent, q_rope, pool, slots, options.scale, out, lse)
+    else:
+        cuda_decode.sparse_decode(ctx, call, pool, slots, options)

@@ -1,1 +1,1 @@
-"""Every kernel in NumPy: the definition of its result, and the product where there is no GPU."""
+"""Every kernel in NumPy: the definition of its result, and what runs where there is no GPU."""

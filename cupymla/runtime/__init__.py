@@ -5,7 +5,7 @@
 
 from . import copies  # noqa: F401 (it tells pickle how to treat an Array)
 from .array import DTYPES, HOST, ITEM_BYTES, Array, dtype_name, parse_device, place_name
-from .cached_launch import Repeat, layout_key
+from .cached_launch import LaunchCache
 from .context import ExecContext
 from .leases import leased
 from .libraries import view
@@ -18,11 +18,10 @@ __all__ = [
     "Array",
     "ExecContext",
     "Integers",
-    "Repeat",
+    "LaunchCache",
     "bit_masks",
     "dtype_name",
     "integers",
-    "layout_key",
     "leased",
     "parse_device",
     "place_name",

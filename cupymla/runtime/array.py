@@ -45,6 +45,8 @@ class Array:
     writable: bool = True
     lease: Lease | None = None
     """Of memory that outlives the calls that use it: a cache, or weights."""
+    origin: int | None = None
+    """While a call is recorded: the number of the argument or allocation that this is a view of."""
 
     def numpy(self) -> np.ndarray:
         """A host array as a NumPy view."""
@@ -75,7 +77,7 @@ class Array:
         """A run along the first axis."""
         start, stop, _ = rows.indices(self.shape[0])
         ptr, shape = self.ptr + start * self.strides[0], (stop - start, *self.shape[1:])
-        return Array(ptr, shape, self.strides, self.dtype, self.device, self.library, self.owner, self.writable)
+        return replace(self, ptr=ptr, shape=shape)
 
     def transposed(self) -> Array:
         """With the last two axes swapped."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from . import streams, toolkit
 from .array import DTYPES, HOST, NAMES, Array, dense_strides, place_name
 from .libraries import CUPY, NUMPY, Library, libraries_with_streams, library_of, native_library
 from .metadata import Integers
+from .recording import Launch, Recording
 from .toolkit import cupy
 
 
@@ -22,9 +23,19 @@ class _Thread(threading.local):
     """Whether this thread has a CUDA context, which the driver's calls do not make for themselves."""
     workspace: tuple[int, int, int, int, Any] = (HOST, 0, 0, 0, None)
     """Device, stream, size, address and owner of the last one used outside a graph."""
+    recording: Recording | None = None
 
 
 this_thread = _Thread()
+
+
+def reserve_workspace(device: int, stream: int, library: Library, size: int) -> int:
+    """The address of this thread's workspace, outside a graph."""
+    its_device, its_stream, room, address, _ = this_thread.workspace
+    if its_device != device or its_stream != stream or room < size:
+        address, owner = library.allocate(size, device)
+        this_thread.workspace = device, stream, size, address, owner
+    return address
 
 
 class ExecContext:
@@ -43,10 +54,11 @@ class ExecContext:
         "_held",
         "_others",
         "_previous",
+        "_recording",
+        "_stream",
         "_temporary",
         "device",
         "library",
-        "stream",
     )
 
     def __init__(self, arguments: dict[str, Integers | None], *, shared: bool = False) -> None:
@@ -65,7 +77,7 @@ class ExecContext:
                 )
             if array.library.foreign:
                 self._foreign.append(array)
-        self.stream = 0
+        self._stream, self._recording = 0, this_thread.recording
         self._others: Sequence[int] = ()
         if device == HOST:
             return
@@ -74,19 +86,22 @@ class ExecContext:
         self._held: list[Any] = []  # until the device has run this call
         self._temporary: list[Any] = []  # until it is queued, after which the allocator's stream order protects it
         self._graph_workspace: Array | None = None
-        self.stream = first.library.stream(device)
+        self._stream = first.library.stream(device)
         if shared:
             everyone = {library.stream(device) for library in libraries_with_streams()}
             captured = [stream for stream in everyone if streams.capturing(stream)]
-            self.stream = captured[0] if captured else self.stream
-            self._others = () if captured else tuple(everyone - {self.stream})
+            self._stream = captured[0] if captured else self._stream
+            self._others = () if captured else tuple(everyone - {self._stream})
         for array in arguments.values():
             if type(array) is not Array:
                 continue
             if array.lease:
-                array.lease.lend(self.stream, self.library)
-            elif array.library is not self.library and array.library.stream(device) != self.stream and not shared:
+                array.lease.lend(self._stream, self.library)
+            elif array.library is not self.library and array.library.stream(device) != self._stream and not shared:
                 self._held.append(array)  # its own allocator would reuse it without waiting for this stream
+        if recording := self._recording:
+            recording.place = recording.place or (device, self._stream, self.library)
+            recording.refused |= shared or self.capturing or recording.place[:2] != (device, self._stream)
 
     @classmethod
     def on(cls, device: int, library: Library | None = None) -> ExecContext:
@@ -99,13 +114,17 @@ class ExecContext:
         on_device: dict[str, Integers | None] = {name: each for name, each in arguments.items() if type(each) is Array}
         return cls(on_device) if on_device else cls.on(HOST, library_of(first_source))
 
-    def takes(self, leased: Iterable[Array], sources: Sequence[Any]) -> None:
-        """Protects the memory of a call that skips describing its arguments."""
-        if self.device != HOST:
-            for lease in filter(None, [each.lease for each in leased if each.device == self.device]):
-                lease.lend(self.stream, self.library)
-            if any(library.stream(self.device) != self.stream for library in libraries_with_streams()):
-                self._held.append(sources)
+    @property
+    def stream(self) -> int:
+        """For work that does not go through `run`. A recording would miss it, so such a call is never cached."""
+        if self._recording:
+            self._recording.refused = True
+        return self._stream
+
+    def run(self, launch: Launch) -> None:
+        launch.run(self._stream)
+        if self._recording:
+            self._recording.launches.append(launch)
 
     @property
     def on_host(self) -> bool:
@@ -113,7 +132,7 @@ class ExecContext:
 
     @property
     def capturing(self) -> bool:
-        return streams.capturing(self.stream)
+        return streams.capturing(self._stream)
 
     def __enter__(self) -> ExecContext:
         if self.device == HOST:
@@ -125,9 +144,9 @@ class ExecContext:
             streams.shield_captures_from_collector()
             this_thread.bound = True
         for other in self._others:
-            streams.order(other, self.stream)
+            streams.order(other, self._stream)
         if self._foreign and not self.capturing:
-            streams.order(CUPY.stream(self.device), self.stream)  # the stream that their library made wait
+            streams.order(CUPY.stream(self.device), self._stream)  # the stream that their library made wait
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -135,9 +154,9 @@ class ExecContext:
             return
         try:
             if self._held or self._foreign:
-                streams.keep_alive((self._held, self._foreign), self.stream)
+                streams.keep_alive((self._held, self._foreign), self._stream)
             for other in self._others:
-                streams.order(self.stream, other)
+                streams.order(self._stream, other)
         finally:
             if self._previous != self.device:
                 cupy.cuda.runtime.setDevice(self._previous)
@@ -150,13 +169,15 @@ class ExecContext:
         """A new array. If it is for the caller, pass it through `result` at the end."""
         if self.device == HOST:
             return self.library.empty(shape, dtype, HOST)
-        if self.stream and self._needs_graph_memory(self.library):
+        if self._stream and self._needs_graph_memory(self.library):
             with streams.outside_capture_rules():
                 made = self.library.empty(shape, dtype, self.device)
             self._held.append(made)
         else:
             made = self.library.empty(shape, dtype, self.device)
             self._temporary.append(made)
+        if self._recording:
+            self._recording.track(made)
         return made
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
@@ -168,23 +189,30 @@ class ExecContext:
         return made
 
     def result(self, made: Array) -> Any:
-        return self.library.result(made)
+        result = self.library.result(made)
+        if self._recording:
+            self._recording.results.append((result, made))
+        return result
 
-    def workspace(self, size: int) -> int:
-        """The address of device bytes that the next kernels may use. Asking again may give the same ones."""
+    def workspace(self, size: int) -> Array:
+        """Device bytes that the next kernels may use. Asking again may give the same ones."""
+        made = Array(self._workspace_address(size), (size,), (1,), "uint8", self.device, self.library, None)
+        if self._recording:
+            self._recording.track(made)
+            self._recording.workspaces.append(made)
+        return made
+
+    def _workspace_address(self, size: int) -> int:
         if not self.capturing:
-            device, stream, have, *_ = this_thread.workspace
-            if (device, stream) != (self.device, self.stream) or have < size:
-                this_thread.workspace = self.device, self.stream, size, *self.library.allocate(size, self.device)
-            return this_thread.workspace[3]
+            return reserve_workspace(self.device, self._stream, self.library, size)
         if not self._needs_graph_memory(self.library):
             if self._graph_workspace is None or self._graph_workspace.shape[0] < size:
                 self._graph_workspace = self.empty((size,), "uint8")
             return self._graph_workspace.ptr
-        workspaces = streams.graph_memory(self.stream).workspaces
-        if workspaces.get(self.stream, (0, 0))[1] < size:
-            workspaces[self.stream] = self.empty((size,), "uint8").ptr, size
-        return workspaces[self.stream][0]
+        workspaces = streams.graph_memory(self._stream).workspaces
+        if workspaces.get(self._stream, (0, 0))[1] < size:
+            workspaces[self._stream] = self.empty((size,), "uint8").ptr, size
+        return workspaces[self._stream][0]
 
     def upload(self, values: Sequence[np.ndarray]) -> list[Array]:
         """Copy host arrays to where the call runs, all at once and through pinned memory, without waiting."""

@@ -7,10 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import runtime
-from ..runtime import ExecContext, Integers
+from ..runtime import Array, ExecContext, Integers
 from . import checks
 from .pool import Pool
 from .trees import LARGEST_TREE
+
+
+class DecodeArrays(NamedTuple):
+    """The queries of a dense or sparse decode, and its results."""
+
+    q_latent: Array
+    q_rope: Array
+    out: Array
+    lse: Array
 
 
 class AttentionMetadata(NamedTuple):
@@ -28,18 +37,22 @@ class AttentionMetadata(NamedTuple):
             None if tree_mask is None else runtime.bit_masks(tree_mask, "tree_mask"),
         )
 
-    def check(self, ctx: ExecContext, pool: Pool, tokens: int, name: str) -> None:
-        """For that many tokens in the argument `name`, as far as the values are known."""
+    def check_shapes(self, tokens: int, name: str) -> None:
+        """For that many tokens in the argument `name`. No value is read."""
         batch = checks.batch(self.block_table, self.seq_lens, self.cu_q_lens)
         if self.cu_q_lens is None and (tokens % batch if batch else tokens):
             raise ValueError(
                 f"{name}: expected as many tokens for each of {batch} sequences, or cu_q_lens, got {tokens}"
             )
-        new = self._new_tokens(ctx, tokens)
         if self.tree_mask is not None:
             checks.shape(self.tree_mask, "tree_mask", (tokens,))
-            if new is not None and (most := new.max(initial=0)) > LARGEST_TREE:
-                raise ValueError(f"tree_mask: expected at most {LARGEST_TREE} new tokens a sequence, got {most}")
+            if self.cu_q_lens is None:
+                _check_tree(tokens // max(batch, 1))
+
+    def check_values(self, ctx: ExecContext, pool: Pool, tokens: int) -> None:
+        """As far as they are known, once the shapes have passed."""
+        if (new := self._new_tokens(ctx, tokens)) is not None and self.tree_mask is not None:
+            _check_tree(new.max(initial=0))
         checks.sequences(ctx, self.block_table, self.seq_lens, pool.page_size, pool.num_pages)
 
     def check_prefix(self, ctx: ExecContext, pool: Pool, tokens: int, prefix: int) -> None:
@@ -67,3 +80,8 @@ class AttentionMetadata(NamedTuple):
             return np.full(batch, tokens // max(batch, 1))
         totals = checks.known(ctx, self.cu_q_lens, "cu_q_lens")
         return None if totals is None else checks.totals(totals, "cu_q_lens", tokens)
+
+
+def _check_tree(new_tokens: int) -> None:
+    if new_tokens > LARGEST_TREE:
+        raise ValueError(f"tree_mask: expected at most {LARGEST_TREE} new tokens a sequence, got {new_tokens}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .. import runtime
-from ..runtime import ITEM_BYTES, Array, ExecContext, leases
+from ..runtime import ITEM_BYTES, Array, ExecContext, LaunchCache, leases
 from . import checks
 from .formats import E4M3, FLOATS, FORMATS, Format, format_named
 
@@ -25,10 +25,7 @@ class Pool:
     """What rows read as."""
     scale: float
     """What stored values are multiplied by: 1 unless the format is scaled."""
-    prepared: dict[Any, Any] = field(default_factory=dict)
-    """Whatever the launchers work out once for this memory."""
-    decodes: dict[Any, Any] = field(default_factory=dict)
-    """Earlier calls, by the layouts of their arrays."""
+    launches: LaunchCache = field(default_factory=LaunchCache)
     manager: object = None
     """The identity of the BlockManager that last took these pages over, if any has."""
 
@@ -45,7 +42,7 @@ class Pool:
             raise ValueError(f"cache: expected at most 2**30 pages of at most 2**30 rows, got {self.latent.shape[:2]}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the rows, and nothing that was worked out for their addresses."""
+        """A copy has the rows, and no cached launch."""
         return Pool, (self.format, *self.parts, self.dtype, self.scale)
 
 
@@ -55,22 +52,17 @@ def _read_dtype(format: Format, dtype: object) -> str:
     return checks.float_dtype(dtype, "dtype")
 
 
-def _rope_start(format: Format, latent_dim: int) -> int:
-    return latent_dim * ITEM_BYTES[format.latent] + 4 * format.groups(latent_dim)
-
-
 def _split(rows: Array, format: Format, latent_dim: int, dtype: str, scale: float) -> Pool:
-    """Find the parts of fused rows."""
-    groups, rope_start, rope_dtype = format.groups(latent_dim), _rope_start(format, latent_dim), format.rope or dtype
-    rope_dim, rest = divmod(rows.shape[2] * ITEM_BYTES[rows.dtype] - rope_start, ITEM_BYTES[rope_dtype])
+    """Find the parts of fused rows. The rope has what the others leave."""
+    others, rope_dtype = format.row_bytes(latent_dim, 0, dtype), format.rope or dtype
+    rope_dim, rest = divmod(rows.shape[2] * ITEM_BYTES[rows.dtype] - others, ITEM_BYTES[rope_dtype])
     if rope_dim < 0 or rest:
         raise ValueError(
-            f"rows: expected {rope_start} bytes for a {format.name} latent of {latent_dim}, then a {rope_dtype} rope, "
+            f"rows: expected {others} bytes for a {format.name} latent of {latent_dim}, then a {rope_dtype} rope, "
             f"got rows of {rows.shape[2]} {rows.dtype}"
         )
-    latent = rows.columns(0, latent_dim, format.latent)
-    scales = rows.columns(rope_start - 4 * groups, groups, "float32")
-    return Pool(format, latent, rows.columns(rope_start, rope_dim, rope_dtype), scales, dtype, scale)
+    parts = {name: rows.columns(*part) for name, part in format.parts(latent_dim, rope_dim, dtype).items()}
+    return Pool(format, parts["latent"], parts["rope"], parts["scales"], dtype, scale)
 
 
 def allocate(
@@ -78,7 +70,7 @@ def allocate(
 ) -> Pool:
     """Fused rows of zeros."""
     read_dtype = _read_dtype(format, dtype)
-    row_bytes = _rope_start(format, latent_dim) + rope_dim * ITEM_BYTES[format.rope or read_dtype]
+    row_bytes = format.row_bytes(latent_dim, rope_dim, read_dtype)
     leases.end_leases()
     with ExecContext.on(device) as ctx:
         rows = ctx.zeros((*shape, row_bytes), "uint8")
@@ -117,7 +109,7 @@ def from_rows(source: object, latent_dim: int, format_name: str | None, dtype: o
     if (
         format_name is None
         and rows.dtype == E4M3
-        and rows.shape[2] == _rope_start(FORMATS["fp8_grouped"], latent_dim) + 128
+        and rows.shape[2] == FORMATS["fp8_grouped"].row_bytes(latent_dim, 64, "bfloat16")
     ):
         raise ValueError(
             f"format: expected one to be named, since rows of {rows.shape[2]} may be fp8_grouped, got None"
@@ -157,7 +149,7 @@ def from_parts(
     read_dtype = _read_dtype(format, dtype)
     latent = _part(latent, "latent", format.latent, latent)
     rope = _part(rope, "rope", format.rope or read_dtype, latent)
-    scales = _part(scales_source, "scales", "float32", latent)
+    scales = _part(scales_source, "scales", format.scales, latent)
     groups = format.groups(checks.count(latent.shape[2], "latent's width", 1))
     if scales.shape[2] != groups:
         expected = f"shape {(*latent.shape[:2], groups)}" if groups else "None"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from ..runtime import Array, leased
@@ -34,21 +34,21 @@ class Weights:
     interleaved: bool
     latent_factor: float = 1.0
     """Multiplies `gamma_kv`."""
-    prepared: dict[Any, Any] = field(default_factory=dict)
-    """Whatever the launchers work out once for these weights."""
 
     def __post_init__(self) -> None:
         self.dtype, (self.heads, self.nope, self.latent) = self.w_uk.dtype, self.w_uk.shape
         self.rope, self.hidden = self.dkv.matrix.shape[0] - self.latent, self.dkv.matrix.shape[1]
         self.q_rank = self.uq.matrix.shape[1]
         """The width of c, which is `hidden` where queries are not compressed."""
+        self.identity = object()
+        """Stands for these weights in the key of a cached launch, which must not keep them alive."""
         projections = [each for each in (self.dq, self.uq, self.dkv) if each]
         others = [array for each in projections for array in (each.matrix, each.scale, each.bias)]
         self.w_uk = leased(self.w_uk, self.gamma_q, self.gamma_kv, self.smooth, *others)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the weights, and nothing that was worked out for their addresses."""
-        return Weights, tuple(getattr(self, each.name) for each in fields(self) if each.name != "prepared")
+        """A copy gets its own lease and identity."""
+        return Weights, tuple(getattr(self, each.name) for each in fields(self))
 
 
 class Rotary(NamedTuple):

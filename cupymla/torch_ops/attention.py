@@ -10,6 +10,7 @@ from torch.types import Number
 
 import cupymla
 
+from ..specs.options import DecodeOptions
 from .cache import PagedCache, joined, shown
 from .operators import metadata, operator, require_tensors
 
@@ -26,24 +27,26 @@ def _output(out: Tensor | None, q: Tensor, values: Tensor) -> Tensor:
 def _decode(
     q_latent: Tensor, q_rope: Tensor | None, memory: list[Tensor], cache: Tensor, block_table: Tensor, seq_lens: Tensor,
     cu_q_lens: Tensor | None, tree_mask: Tensor | None, scale: Number, causal: bool, shared_prefix: int,
-    batch_invariant: bool, out: Tensor,
+    batch_invariant: bool, fp8_queries: bool, out: Tensor,
 ) -> Tensor:  # fmt: skip
     return cupymla.decode(
         q_latent, q_rope, joined(memory, cache), block_table, seq_lens, scale=scale, cu_q_lens=cu_q_lens,
         causal=causal, tree_mask=tree_mask, out=out, shared_prefix=shared_prefix, batch_invariant=batch_invariant,
+        fp8_queries=fp8_queries,
     )[1]  # fmt: skip
 
 
 def decode(
     q_latent: Tensor, q_rope: Tensor | None, cache: PagedCache, block_table: Any, seq_lens: Any, *, scale: float,
     cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None, out: Tensor | None = None,
-    shared_prefix: int = 0, batch_invariant: bool = False,
+    shared_prefix: int = 0, batch_invariant: bool = False, fp8_queries: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`cupymla.decode`."""
     require_tensors(q_latent=q_latent, q_rope=q_rope, out=out)
     step = metadata(block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens, tree_mask=tree_mask)
     out = _output(out, q_latent, q_latent)
-    return out, _decode(q_latent, q_rope, *shown(cache), *step, scale, causal, shared_prefix, batch_invariant, out)
+    options = DecodeOptions(scale, causal, shared_prefix, batch_invariant, fp8_queries)
+    return out, _decode(q_latent, q_rope, *shown(cache), *step, *options, out)
 
 
 @operator(_lse, mutates=("out",))

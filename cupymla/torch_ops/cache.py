@@ -99,7 +99,7 @@ def joined(memory: list[Tensor], cache: Tensor) -> plain.PagedCache:
     """The cache in `memory`, which may be the compiler's copy."""
     first, addresses = runtime.view(memory[0], "cache"), tuple([each.data_ptr() for each in memory])
     original = tickets.holder(cache)
-    if lease := original._pool.latent.lease:
+    if lease := plain.pool_of(original).latent.lease:
         lease.lend(first.library.stream(first.device), first.library)
     return borrowed.cache_at(original._layout, addresses, first.device, first.library)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 import cupymla
 
 from .. import runtime
+from ..kvcache.cache import pool_of
 from ..kvcache.steps import check_step
 from ..ops.prolog import weights_of
 from ..specs.trees import LARGEST_TREE
@@ -89,7 +90,8 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._ticket, self._top_k = tickets.issue(self, self.device), self._indexer.top_k if self._indexer else 0
+        indexer = self._attention.indexer
+        self._ticket, self._top_k = tickets.issue(self, self.device), indexer.top_k if indexer else 0
 
     def new_cache(self, num_pages: int, page_size: int = 64, *arguments: Any, **keywords: Any) -> PagedCache:  # type: ignore[override]
         def enlarged(sample: cupymla.PagedCache) -> PagedCache:
@@ -106,7 +108,7 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
     ) -> Any:
         require_tensors(x=x)
         rows, keys = shown(cache), ([], None) if cache.index_keys is None else shown(cache.index_keys)
-        check_step(step, cache._pool)
+        check_step(step, pool_of(cache))
         may_prefill = x.is_cuda and step.tree_mask is None and x.shape[0] > LARGEST_TREE
         may_prefill = may_prefill and isinstance(step.host.cu_q_lens, np.ndarray)  # a Step made by hand has no host
         given = metadata(

@@ -25,7 +25,7 @@ struct ReadArgs {
 };
 
 struct MoveArgs {
-  Integers from, to;
+  Integers sources, targets;
   i64 chain;  // moves per block; a later one may overwrite the source of an earlier one
 };
 
@@ -109,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 cache_move(const __grid_constant__ MoveArgs args, const __grid_constant__ Pool pool) {
   pdl_wait();
   for (i64 move = blockIdx.x * args.chain; move < (blockIdx.x + 1) * args.chain; ++move) {
-    const RowLocation from = pool.find(args.from.at(move)), to = pool.find(args.to.at(move));
+    const RowLocation from = pool.find(args.sources.at(move)), to = pool.find(args.targets.at(move));
     if (!from.exists() || !to.exists()) continue;
     move_part<LATENT * sizeof(LATENT_T)>(pool.latent, from, to);
     move_part<ROPE * sizeof(ROPE_T)>(pool.rope, from, to);

@@ -11,7 +11,7 @@ struct Strided {
 };
 
 struct CopyArgs {
-  Strided from, to;
+  Strided source, target;
   i64 shape[3];
 };
 
@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_strided(const __grid_
   const i64 i = row / args.shape[1], j = row % args.shape[1], k = item % args.shape[2];
   if (i >= args.shape[0]) return;
   FROM_T value;  // either array may not even be aligned to its elements
-  memcpy(&value, args.from.at(i, j, k), sizeof(value));
+  memcpy(&value, args.source.at(i, j, k), sizeof(value));
   const TO_T converted = value;
-  memcpy(args.to.at(i, j, k), &converted, sizeof(converted));
+  memcpy(args.target.at(i, j, k), &converted, sizeof(converted));
 }

@@ -21,7 +21,7 @@ struct RowsArgs {
   Matrix plain_c;  // if not null, also gets c in T when `c` is int8
   Integers slots;
   float q_eps, kv_eps, latent_factor;
-  int settled;  // the previous kernel is ours and has fenced all earlier writes: only the sums need the PDL wait
+  int fenced;  // the previous kernel is ours and has fenced all earlier writes: only the sums need the PDL wait
 };
 
 struct HeadsArgs {
@@ -78,7 +78,7 @@ DEVICE void write_cache(const RowsArgs& args, const Pool& pool, i64 token) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 prolog_rows(const __grid_constant__ RowsArgs args, const __grid_constant__ Pool pool) {
-  if (!args.settled) pdl_wait();
+  if (!args.fenced) pdl_wait();
   else if (threadIdx.x == THREADS - 1) pdl_fence_and_launch_dependents();  // it reads its weights early
   if (blockIdx.x % 2) write_cache(args, pool, blockIdx.x / 2);
   else make_c(args, blockIdx.x / 2);

@@ -33,8 +33,6 @@ DEVICE void pdl_wait() {
   pdl_launch_dependents();
 }
 
-DEVICE void await_earlier_kernels() { pdl_wait(); }  // only for common/replay.cu
-
 // ---- Thread block clusters. Call these only from sm_90 up.
 
 // The cluster's size, this block's rank in it, and the cluster's index in the grid.

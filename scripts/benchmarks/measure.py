@@ -145,6 +145,8 @@ def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Pat
     if not ops or "host" in ops:
         cold, warm = overheads.first_call_seconds()
         host = {f"eager decode, {name} arrays (µs)": overheads.eager_call_us(name) for name in ("CuPy", "torch")}
+        one, many = overheads.eager_layer_us()
+        host |= {"eager layer, one batch size (µs)": one, "eager layer, 40 batch sizes in turn (µs)": many}
         host |= {"first decode, compiling (s)": cold, "first decode, from the disk cache (s)": warm}
         results["host"] = {name: round(value, 3) for name, value in host.items()}
     return results

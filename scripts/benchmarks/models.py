@@ -40,11 +40,11 @@ class Figures(NamedTuple):
 
 
 def _build(model_type: str, sizes: dict[str, Any]) -> Any:
-    rotation = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096, "rope_theta": 1e4}
+    yarn = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096, "rope_theta": 1e4}
     config = transformers.AutoConfig.for_model(
         model_type, **sizes, num_key_value_heads=sizes["num_attention_heads"], num_hidden_layers=LAYERS,
         first_k_dense_replace=LAYERS, intermediate_size=SMALL, vocab_size=SMALL, max_position_embeddings=163840,
-        rope_parameters=rotation, eos_token_id=None,
+        rope_parameters=yarn, eos_token_id=None,
     )  # fmt: skip
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]

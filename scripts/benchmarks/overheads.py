@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
 import torch
 
 import cupymla
+from cupymla.models.synthetic import random_layer
 
 from .decode import LATENT, SCALE, Workload
 
@@ -24,16 +27,35 @@ def _arguments(work: Workload, library: str) -> tuple[Any, ...]:
     return q[..., :LATENT], q[..., LATENT:], cache, convert(work.table), convert(work.seq_lens)
 
 
-def eager_call_us(library: str) -> float:
+def _host_us(calls: Sequence[Callable[[], object]]) -> float:
     """The median over short bursts, so that the host never waits for room in the GPU's queue."""
-    arguments, times = _arguments(Workload("16,16,1,1024"), library), []
+    times = []
     for _ in range(50):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(50):
-            cupymla.decode(*arguments, scale=SCALE)
-        times.append((time.perf_counter() - start) / 50 * 1e6)
+        for call in calls:
+            call()
+        times.append((time.perf_counter() - start) / len(calls) * 1e6)
     return statistics.median(times)
+
+
+def eager_call_us(library: str) -> float:
+    arguments = _arguments(Workload("16,16,1,1024"), library)
+    return _host_us([lambda: cupymla.decode(*arguments, scale=SCALE)] * 50)
+
+
+def eager_layer_us() -> tuple[float, float]:
+    """Decoding steps of 20 sequences; and of 1 to 40 sequences in turn."""
+    layer, calls = random_layer(16, "bfloat16", "cuda"), []
+    manager = cupymla.BlockManager(cache := layer.new_cache(200))
+    manager.advance(dict.fromkeys(range(40), 200))
+    for batch in range(1, 41):
+        step = manager.advance(dict.fromkeys(range(batch), 1))
+        # Copies, since a manager's own step holds only until its next.
+        arrays = (each.copy() for each in (step.block_table, step.seq_lens, step.cu_q_lens, step.slots, step.positions))
+        x = torch.randn(batch, layer.hidden_size, dtype=torch.bfloat16, device="cuda")
+        calls.append(functools.partial(layer, x, cache, cupymla.Step(*arrays, tree_mask=None)))  # type: ignore[misc]
+    return _host_us([calls[19]] * 40), _host_us(calls)
 
 
 _FIRST_CALL = """

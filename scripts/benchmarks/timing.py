@@ -71,7 +71,7 @@ def _streaming_us(size: int) -> float:
 
 @functools.cache
 def matrix_rate() -> float:
-    """FLOP a microsecond in a large bfloat16 product."""
+    """FLOP a microsecond in a large bfloat16 GEMM."""
     a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
     return 2 * 8192**3 / microseconds({"": [lambda: a @ b.T]})[""]
 

@@ -12,8 +12,8 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from cupymla import MLALayer
 from cupymla.__main__ import main
+from cupymla.layers.attention import LatentAttention
 from tests import checkpoints
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -64,13 +64,13 @@ def test_a_chat_model_is_given_a_turn(tmp_path, capsys):
 
 def test_it_streams_from_a_cache_of_the_format(tmp_path, capsys, monkeypatch):
     save(tmp_path)
-    seen, call = [], MLALayer._call
+    seen, call = [], LatentAttention.__call__
 
     def spy(self, x, cache, *rest):
         seen.append((cache.format, capsys.readouterr().out))
         return call(self, x, cache, *rest)
 
-    monkeypatch.setattr(MLALayer, "_call", spy)
+    monkeypatch.setattr(LatentAttention, "__call__", spy)
     assert generate(tmp_path, "--format", "fp8_grouped") == 0
     assert {format for format, _ in seen} == {"fp8_grouped"}
     assert len("".join(text for _, text in seen).split()) >= 3
@@ -78,10 +78,10 @@ def test_it_streams_from_a_cache_of_the_format(tmp_path, capsys, monkeypatch):
 
 def test_an_fp8_cache_takes_the_checkpoints_calibrated_scale(tmp_path, monkeypatch):
     save(tmp_path)
-    file, scales, call = tmp_path / "model.safetensors", set(), MLALayer._call
+    file, scales, call = tmp_path / "model.safetensors", set(), LatentAttention.__call__
     calibrated = {"model.layers.1.self_attn.k_scale": torch.tensor(0.25)}
     safetensors.save_file(safetensors.load_file(file) | calibrated, file, {"format": "pt"})
-    monkeypatch.setattr(MLALayer, "_call", lambda *given: scales.add(given[2].scale) or call(*given))
+    monkeypatch.setattr(LatentAttention, "__call__", lambda *given: scales.add(given[2].scale) or call(*given))
     assert generate(tmp_path, "--format", "fp8") == 0
     assert scales == {1, 0.25}
 

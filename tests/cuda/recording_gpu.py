@@ -19,6 +19,7 @@ import numpy as np
 
 from cupymla.cuda import cublas, tensor_maps
 from cupymla.cuda.jit import compiler, loader, structs
+from cupymla.cuda.jit.kernel import Kernel
 from cupymla.runtime import context, libcuda, streams, toolkit
 from cupymla.runtime.toolkit import cupy, driver
 
@@ -43,12 +44,12 @@ class RecordingGpu:
     def __init__(self, capability):
         self.capability = self.number = capability  # what is remembered by device must not meet a real one's
         self.device, self.stream, self.launches = f"cuda:{self.number}", 0, []
-        self._blocks, self._names, self._maps, self._workspace = [], {}, [], None
+        self.blocks, self._names, self._maps, self._workspace = [], {}, [], None
 
     def allocate(self, size):
         memory = np.zeros(size + 1024, np.uint8)
         address = -(-memory.ctypes.data // 512) * 512
-        bisect.insort(self._blocks, (address, size, memory), key=lambda block: block[0])
+        bisect.insort(self.blocks, (address, size, memory), key=lambda block: block[0])
         return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, memory, self.number), 0)
 
     def array(self, name, *shape, dtype="bfloat16"):
@@ -61,7 +62,7 @@ class RecordingGpu:
 
     def block_of(self, address):
         """The start and the size of the allocation that holds an address, which must be in one."""
-        start, size, _ = self._blocks[bisect.bisect_right(self._blocks, address, key=lambda block: block[0]) - 1]
+        start, size, _ = self.blocks[bisect.bisect_right(self.blocks, address, key=lambda block: block[0]) - 1]
         assert start <= address <= start + size, "a pointer outside every allocation"
         return start, size
 
@@ -79,7 +80,7 @@ class RecordingGpu:
     def _kernel(self, module, name, device):
         number = next(_function_numbers)
         _functions[number] = module, name
-        return loader.Kernel(module, SimpleNamespace(name=name, kernel=SimpleNamespace(ptr=number)))
+        return Kernel(module, name, SimpleNamespace(kernel=SimpleNamespace(ptr=number)))
 
     def _launch(self, config, function, parameters, extra):
         (module, name), values = _functions[int(function)], {}

@@ -17,7 +17,6 @@ from cupymla.cuda import (
     prolog,
     prolog_sm90,
     quantise,
-    replay,
     rope,
     sampling,
     sparse,
@@ -25,8 +24,8 @@ from cupymla.cuda import (
 from cupymla.cuda.decode_kernels import Kind
 from cupymla.cuda.jit import compiler
 from cupymla.cuda.jit.loader import Target
-from cupymla.cuda.pool import RowType, describe
 from cupymla.cuda.prolog_sm90 import Shape
+from cupymla.cuda.row_type import RowType
 from cupymla.kvcache.cache import pool_of
 from tests.support import FLOATS, FORMATS
 
@@ -34,7 +33,7 @@ SHARED_LIMIT = {False: 99 * 1024, True: 227 * 1024}  # sm_86, sm_89 and sm_120; 
 
 
 def row_of(format, latent_dim=512, rope_dim=64):
-    return describe(pool_of(PagedCache(2, 8, latent_dim=latent_dim, rope_dim=rope_dim, format=format, device="cpu")))[0]
+    return RowType.of(pool_of(PagedCache(2, 8, latent_dim=latent_dim, rope_dim=rope_dim, format=format, device="cpu")))
 
 
 def prolog_modules(target):
@@ -62,7 +61,6 @@ def modules_for(target):
         yield from (make(target, row_of(format, 128, 0), dtype) for make in (sparse.scores_module, indexer.module))
     yield from (sampling.module(target), sampling.module(target, "float16"), sampling.accept_module(target))
     yield sampling.accept_module(target, "bfloat16", "float32")
-    yield replay.module(target)
     yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
     yield from (plans.module(target), merge.module(target), merge.module(target, 7, FLOATS, 2, pairs=True))
     for widths in (

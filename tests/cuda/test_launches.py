@@ -42,7 +42,7 @@ def test_the_recordings_would_show_any_two_members_swapped():
                     value for path, value in launch.values.items() if f"{path}.".replace("[", ".").startswith(prefix)
                 ]
                 columns[parameter.kind.name][member.name].append(values)
-    assert seen | {"copy_arrays"} == {"cublas", *kernels_of_the_sources()} == {"cublas", *kernels}
+    assert seen == {"cublas", *kernels_of_the_sources()} == {"cublas", *kernels}
     pairs = [(name, *pair) for name, members in columns.items() for pair in itertools.combinations(members, 2)]
     alike = [(name, one, other) for name, one, other in pairs if columns[name][one] == columns[name][other]]
     assert not alike, f"no call of launches.py tells these apart: {alike}"

@@ -12,7 +12,8 @@ import pytest
 
 from cupymla.cuda import tensor_maps
 from cupymla.cuda.jit import compiler, disk_cache
-from cupymla.cuda.jit.loader import Kernel, Module, Target
+from cupymla.cuda.jit.kernel import Kernel
+from cupymla.cuda.jit.loader import Module, Target
 from cupymla.runtime import libcuda, toolkit
 from tests.ops.test_prefill import Turn
 from tests.support import Batch
@@ -125,7 +126,7 @@ def test_programmatic_launches_need_a_driver_that_can_capture_them(nvrtc, monkey
     machine = dataclasses.replace(toolkit.machine(), driver=libcuda.Driver(version))
     monkeypatch.setattr(toolkit, "machine", lambda: machine)
     raw = types.SimpleNamespace(kernel=types.SimpleNamespace(ptr=0))
-    config = Kernel(Module("cache/blocks.cu", Target(90), {"THREADS": 32}), raw)._config(0, 2, 2)
+    config = Kernel(Module("cache/blocks.cu", Target(90), {"THREADS": 32}), "copy_runs", raw)._config(0, 2, 2)
     names = {each.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_") for each in config.attrs}
     assert names == {"CLUSTER_DIMENSION", *["PROGRAMMATIC_STREAM_SERIALIZATION"] * overlaps}
 

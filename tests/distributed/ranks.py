@@ -217,7 +217,7 @@ def sharded(device, folder, numbers, dtype, turns):
             if len(layers) > 1:
                 out, selection = layer(x, cache, step, selection=selection, return_selection=True)
             outs.append(get(out if len(layers) > 1 else layer(x, cache, step)))
-    owner = layers[0]._w_uk.owner
+    owner = layers[0]._attention._w_uv.owner
     return layers[0].heads, (owner if owner.base is None else owner.base).nbytes, outs
 
 

@@ -238,10 +238,10 @@ def test_repeated_calls_follow_their_arrays(gpu, rng, library, request, monkeypa
         batch.assert_right(result, **keywords)
         results.append((q, table, lengths, totals, result))  # so that the next call's lie elsewhere
 
-    for keywords in ({}, {"into": True}, {"causal": False}, {"shift": 1}, {"shift": 1}):
+    for keywords in ({}, {"into": True}, {"causal": False}, {"scale": 0.05}, {"shift": 1}):
         call(**keywords)
     monkeypatch.setattr(ExecContext, "__enter__", None)
-    for keywords in ({}, {"into": True}, {"causal": False}, {"scale": 0.05}, {"shift": 8}):
+    for keywords in ({}, {"into": True}, {"causal": False}, {"scale": 0.05}, {"shift": 8}, {"shift": 1}):
         call(**keywords)
 
 

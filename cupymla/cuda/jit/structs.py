@@ -39,8 +39,8 @@ class Member(NamedTuple):
     offset: int
     kind: str | Struct
     """A format code, or a nested struct."""
-    count: int | None
-    """Of an array's elements."""
+    length: int | None
+    """If it is an array."""
 
 
 class Value(NamedTuple):
@@ -68,6 +68,9 @@ class Struct:
         self.size = -(-self.size // self.alignment) * self.alignment
         self.leaves = [leaf for member in self.members for leaf in _leaves(member)]
         self.zeros = [None if leaf.code in (POINTER, TENSOR_MAP) else 0 for leaf in self.leaves]
+        self.pointers, self.tensor_maps = (
+            [index for index, leaf in enumerate(self.leaves) if leaf.code == code] for code in (POINTER, TENSOR_MAP)
+        )
         self._names = members.keys()
 
     @functools.cached_property
@@ -102,8 +105,8 @@ class Struct:
 
 def _leaves(member: Member) -> Iterator[Leaf]:
     size, _ = _size_and_alignment(member.kind)
-    for index in range(member.count or 1):
-        path, offset = f"{member.name}[{index}]" if member.count else member.name, member.offset + index * size
+    for index in range(member.length or 1):
+        path, offset = f"{member.name}[{index}]" if member.length else member.name, member.offset + index * size
         if isinstance(member.kind, str):
             yield Leaf(path, offset, member.kind)
         else:

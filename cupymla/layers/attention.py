@@ -1,0 +1,177 @@
+"""Multi-head Latent Attention, from normalised hidden states to the output projection."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .. import runtime
+from ..kvcache.cache import PagedCache, pool_of
+from ..kvcache.group import CacheGroup, CacheSpec
+from ..kvcache.steps import Step, check_step
+from ..ops import decode, internal
+from ..ops.prefill import prefill
+from ..ops.prolog import PrologWeights, project, weights_of
+from ..ops.sparse import run_sparse_decode
+from ..runtime import Array, ExecContext
+from ..specs import checks
+from ..specs.metadata import DecodeArrays
+from ..specs.options import DecodeOptions
+from ..specs.pool import Pool
+from ..specs.projections import Rotary, Tokens
+from .indexer import Indexer
+from .inputs import Inputs, Lengths, plainly_few, prompt_lengths
+from .parts import Linear, Norm
+
+
+class Parts(NamedTuple):
+    q_down: Linear | None
+    """None, with `q_norm`, where queries are not compressed."""
+    q_norm: Norm | None
+    q_up: Linear
+    kv_down: Linear
+    """To the latent and the rope."""
+    kv_norm: Norm
+    w_uk: Array
+    """[heads, nope, latent]"""
+    w_uv: Array
+    """[heads, latent, value]"""
+    out_proj: Linear
+    rotary: Rotary
+    rope_pairs: str
+    scale: float
+    """Of the scores."""
+    query_factor: float = 1.0
+    latent_factor: float = 1.0
+    """These multiply the normalised query and latent."""
+    is_sparse: bool = False
+    indexer: Indexer | None = None
+
+
+def _arrays(parts: object) -> Iterator[Array]:
+    if isinstance(parts, Array):
+        yield parts
+    elif isinstance(parts, tuple):
+        yield from (array for each in parts for array in _arrays(each))
+
+
+class LatentAttention:
+    """The fused prolog, then dense or sparse attention, then the two GEMMs back to the hidden size."""
+
+    def __init__(self, parts: Parts) -> None:
+        given: dict[str, Any] = {"w_dq": None, **parts.q_up.for_prolog("uq"), **parts.kv_down.for_prolog("dkv")}
+        given |= parts.q_down.for_prolog("dq") if parts.q_down else {}
+        prolog = PrologWeights(
+            w_uk=parts.w_uk,
+            gamma_q=parts.q_norm and parts.q_norm.weight,
+            gamma_kv=parts.kv_norm.weight,
+            eps=((parts.q_norm or parts.kv_norm).eps, parts.kv_norm.eps),
+            rope_pairs=parts.rope_pairs,
+            **given,
+        )
+        self._prolog = weights_of(prolog)
+        self._prolog.latent_factor = parts.latent_factor
+        self._w_uv, self._out_proj, self._query_factor = parts.w_uv, parts.out_proj, parts.query_factor
+        self.rotary, self.indexer, self.scale = parts.rotary, parts.indexer, parts.scale
+        self.needs_selection = parts.is_sparse and not parts.indexer
+        self.hidden_size, self.dtype = self._prolog.hidden, self._prolog.dtype
+        self.device = runtime.place_name(parts.w_uv.device)
+        self.caches = CacheGroup(
+            CacheSpec(self._prolog.latent, self._prolog.rope, self.dtype),
+            CacheSpec(parts.indexer.width, 0, self.dtype) if parts.indexer else None,
+        )
+        self._lease_weights()
+
+    def _lease_weights(self) -> None:
+        """The prolog's have their own."""
+        self._w_uv = runtime.leased(self._w_uv, *_arrays((self._out_proj, self.rotary, self.indexer)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._lease_weights()
+
+    def __call__(
+        self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool, angles: Sequence[Any] = (None, None)
+    ) -> tuple[Any, Any]:
+        """The output, and if it `selects` the selection. `angles`, cos and sin [T, rope], replace the layer's own."""
+        pool = pool_of(cache)
+        sources = Inputs.sources(x, check_step(step, pool), selection, angles)
+        keys = pool_of(cache.index_keys) if self.indexer and cache.index_keys else None
+        kept = {"the layer": self._w_uv, "its prolog": self._prolog.w_uk, "cache": pool.latent}
+        if keys:
+            kept["cache.index_keys"] = keys.latent
+        forward = functools.partial(self._forward, cache, keys, kept, step, selects)
+        if getattr(x, "shape", None) and plainly_few(x.shape[0], step):  # a prompt's launches follow its lengths
+            key = self._prolog.identity, keys, self.scale, selects
+            out, chosen = pool.launches.call(forward, sources, key, tuple(kept.values()))
+        else:
+            out, chosen = forward(*sources)
+        return out, chosen if selection is None else selection
+
+    def _forward(
+        self, cache: PagedCache, keys: Pool | None, kept: dict[str, Array], step: Step, selects: bool, *sources: Any
+    ) -> tuple[Any, Any]:
+        given = Inputs.checked(sources, self.hidden_size, self._prolog.rope, self.dtype)
+        self._check_sparse(keys, given)
+        with ExecContext({"x": given.x, **kept, **given._asdict()}) as ctx:
+            self._check_limits(ctx, pool_of(cache), keys, given)
+            out, own = self._run(ctx, given, cache, keys, prompt_lengths(ctx, given.x.shape[0], step), selects)
+            return ctx.result(out), ctx.result(own) if own and selects else None
+
+    def _check_sparse(self, keys: Pool | None, given: Inputs) -> None:
+        if self.indexer and not (keys and keys.latent_dim == self.indexer.width):
+            raise ValueError("cache: expected one from this layer's new_cache, got one without its indexer's keys")
+        if self.needs_selection and given.selection is None:
+            raise ValueError("selection: expected an earlier layer's, since this one has no indexer, got None")
+        if not self.needs_selection and given.selection is not None:
+            raise ValueError("selection: expected None, got an array")
+
+    def _check_limits(self, ctx: ExecContext, pool: Pool, keys: Pool | None, given: Inputs) -> None:
+        """What attention would refuse only after the prolog has written the step's rows."""
+        internal.check_widths(ctx, pool)
+        if self.indexer and keys:
+            internal.check_keys(ctx, keys, self.dtype, self.indexer.heads)
+        if given.selection is not None:
+            checks.slots(ctx, given.selection, pool.num_pages * pool.page_size)
+        given.metadata.check_shapes(given.x.shape[0], "x")
+        given.metadata.check_values(ctx, pool, given.x.shape[0])
+
+    def _run(
+        self,
+        ctx: ExecContext,
+        given: Inputs,
+        cache: PagedCache,
+        keys: Pool | None,
+        lengths: Lengths | None,
+        selects: bool,
+    ) -> tuple[Array, Array | None]:
+        """The output, and the indexer's selection if one was made. Only a step with a prompt has `lengths`."""
+        count, (heads, _, value), pool, indexer = given.x.shape[0], self._w_uv.shape, pool_of(cache), self.indexer
+        # Prompts that the indexer would select whole are attended densely, which is the same and quicker.
+        sparse = self.needs_selection or bool(indexer and (not lengths or lengths.seq_lens.max() > indexer.top_k))
+        tokens, own = self._tokens(ctx, given), None
+        made = project(ctx, tokens, self._prolog, pool, given.slots, sparse or not lengths, bool(indexer))
+        if indexer and keys:
+            queries = indexer.prepare(ctx, tokens, made.plain_c or made.c, keys, given.slots)
+            own = indexer.select(ctx, queries, keys, given.metadata) if sparse or selects else None
+
+        merged, scale = ctx.empty((count, heads * value), self.dtype), self.scale * self._query_factor
+        values = merged.split(1, heads)
+        if lengths and not sparse:
+            weights = self._prolog.w_uk, self._w_uv
+            prefill(made.q, made.q_rope, *weights, cache, given.block_table, *lengths, scale=scale, out=values)
+        else:
+            in_place = DecodeArrays(made.q, made.q_rope, made.q, ctx.empty((count, heads), "float32"))
+            if (slots := own or given.selection) is not None and sparse:
+                run_sparse_decode(ctx, in_place, pool, slots, DecodeOptions(scale, causal=False))
+            else:
+                decode.run(ctx, in_place, pool, given.metadata, DecodeOptions(scale))
+            internal.gemm(ctx, made.q, self._w_uv, values)
+        return self._out_proj(ctx, merged), own
+
+    def _tokens(self, ctx: ExecContext, given: Inputs) -> Tokens:
+        if given.cos and given.sin and not self.rotary.growth:
+            return Tokens(given.x, given.cos, given.sin)
+        own = internal.with_angles(ctx, given.x, self.rotary, given.positions, given.seq_lens, given.cu_q_lens)
+        return own._replace(cos=given.cos or own.cos, sin=given.sin or own.sin)

@@ -1,0 +1,45 @@
+"""What one call allocates and launches, noted so that a `CachedLaunch` can do the same for other arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from .array import Array
+from .libraries import Library
+
+Locate = Callable[[Array], tuple[int, int]]
+"""Gives a place in the list of addresses that a replay is handed, and an array's distance from that address."""
+Replay = Callable[[int, Sequence[int]], None]
+"""Takes the stream and that list."""
+
+
+class Launch(Protocol):
+    """One piece of work for a GPU: a kernel, or a GEMM of cuBLAS."""
+
+    def run(self, stream: int) -> None: ...
+
+    def relocatable(self, locate: Locate) -> Replay:
+        """The same work on arrays that lie elsewhere. It keeps no memory alive."""
+        ...
+
+
+class Recording:
+    """An `ExecContext` fills it. Any use of the stream but to run a `Launch` makes it `refused`."""
+
+    def __init__(self) -> None:
+        self.origins: list[Array | None] = []
+        """The arguments, and then what the call allocated."""
+        self.workspaces: list[Array] = []
+        self.results: list[tuple[Any, Array]] = []
+        """The allocations that went to the caller, each after the object that it went as."""
+        self.launches: list[Launch] = []
+        self.place: tuple[int, int, Library] | None = None
+        """The device, stream and library of the call."""
+        self.refused = False
+
+    def track(self, array: Array | None) -> None:
+        """From now on, views of the array tell where they came from."""
+        if array:
+            array.origin = len(self.origins)
+        self.origins.append(array)
