@@ -163,7 +163,8 @@ class LatentAttention:
             prefill(made.q, made.q_rope, *weights, cache, given.block_table, *lengths, scale=scale, out=values)
         else:
             in_place = DecodeArrays(made.q, made.q_rope, made.q, ctx.empty((count, heads), "float32"))
-            if (slots := own or given.selection) is not None and sparse:
+            if sparse:
+                slots = runtime.integers(own or given.selection, "selection", 2)
                 run_sparse_decode(ctx, in_place, pool, slots, DecodeOptions(scale, causal=False))
             else:
                 decode.run(ctx, in_place, pool, given.metadata, DecodeOptions(scale))
