@@ -4,13 +4,6 @@
 // That warp may also have wgmmas to issue, so it looks up several tiles at once, and most tiles cost it only the load.
 #pragma once
 
-// The tensor maps view the pool as [page][8-row group][128-byte atom][row][16-bit column], so that one box arrives as
-// whole rows of swizzle atoms. A box is `box_rows` rows of one page.
-struct PoolMaps {
-  TensorMap latent, rope, scales;
-  int box_rows;  // 8, 16 or 32, and a divisor of the page size
-};
-
 struct Producer {
   static constexpr int PLANNER = PRODUCER_WARPS - 1, ARRIVALS = 1, STALE_ROWS = 32;
 

@@ -4,8 +4,6 @@
 // Each warp copies its share of a tile's rows by cp.async, which writes zeros for a row that does not exist.
 #pragma once
 
-using PoolMaps = Pool;  // the kernel's third parameter, which this producer does not read
-
 struct Producer {
   static constexpr int OWN_ROWS = KEYS / PRODUCER_WARPS, PLANNER = 0, STALE_ROWS = 1;
   static constexpr int ARRIVALS = PRODUCER_WARPS * 33;  // per warp: one arrival, and one for each lane's cp.async

@@ -144,6 +144,13 @@ DEVICE void prefetch_query(const DecodeArgs& args, const Segment& segment, int r
   bulk_prefetch_l2(args.row_of(args.q_latent, args.first_row(segment) + row), 2 * LATENT);
 }
 
+// The tensor maps view the pool as [page][8-row group][128-byte atom][row][16-bit column], so that one box arrives as
+// whole rows of swizzle atoms. A box is `box_rows` rows of one page. The producer of single rows reads none.
+struct PoolMaps {
+  TensorMap latent, rope, scales;
+  int box_rows;  // 8, 16 or 32, and a divisor of the page size
+};
+
 #if BY_ROWS
 #include "decode/rows_sm90.cuh"
 #else

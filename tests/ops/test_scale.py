@@ -172,8 +172,8 @@ def test_past_the_limits_comes_a_quick_refusal(place):
 @pytest.mark.parametrize("fixed", [False, True])
 def test_a_step_costs_little_more_when_its_rows_shift(place, fixed):
     """As they do when the first of 256 sequences of 128K tokens leaves."""
-    manager = BlockManager(place.cache(270 * 2050, 64, latent_dim=1, rope_dim=0, format="fp8"))
-    into = manager.fixed_step(270, 270, 2**17 + 128) if fixed else None
+    manager = BlockManager(place.cache(270 * 2053, 64, latent_dim=1, rope_dim=0, format="fp8"))
+    into = manager.fixed_step(270, 270, 2**17 + 320) if fixed else None
     manager.advance(dict.fromkeys(range(270), 2**17))
 
     def seconds(first):
@@ -181,7 +181,11 @@ def test_a_step_costs_little_more_when_its_rows_shift(place, fixed):
         step = manager.advance(counts, into=into)
         return time.perf_counter() - start, step
 
-    steady, shifting = (min(seconds(first)[0] for first in firsts) for firsts in ([0] * 30, [1, 2, 3, 0] * 15))
+    steady = shifting = np.inf
+    for _ in range(12):  # the least of many, since other processes take their share of memory's bandwidth
+        steady = min(steady, *(seconds(0)[0] for _ in range(10)))
+        shifting = min(shifting, *(seconds(first)[0] for first in range(1, 14)))
+        time.sleep(0.05 if shifting < 3 * steady else 2)
     print(f"{steady * 1e6:.0f} us in a steady order, {shifting * 1e6:.0f} us when the rows shift")
     assert shifting < 3 * steady
     step = seconds(14)[1]
