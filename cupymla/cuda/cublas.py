@@ -7,7 +7,7 @@ import functools
 import importlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -114,8 +114,12 @@ class _Gemm(NamedTuple):
         self.start(stream, *[each.ptr for each in self.arrays])
 
     def relocatable(self, locate: Locate) -> Replay:
-        start, places = self.start, [locate(each) for each in self.arrays]
-        return lambda stream, addresses: start(stream, *[addresses[at] + distance for at, distance in places])
+        start, places, pointers = self.start, [locate(each) for each in self.arrays], [0] * len(self.arrays)
+
+        def relocate(addresses: Sequence[int]) -> None:
+            pointers[:] = [addresses[at] + distance for at, distance in places]
+
+        return Replay(relocate, lambda stream: start(stream, *pointers))
 
 
 def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:

@@ -112,6 +112,7 @@ class CachedLaunch:
             return at, offset + array.ptr - origin.ptr
 
         self._replays = [launch.relocatable(locate) for launch in recording.launches]
+        self._addresses: list[int] | None = None
         self._makers = [self._library.maker(each.shape, each.dtype) for each in made]
         self._makers.append(self._library.maker((size,), "uint8") if size else lambda: (None, 0))
         self._workspace_bytes = max((each.shape[0] for each in recording.workspaces), default=0)
@@ -136,8 +137,13 @@ class CachedLaunch:
             addresses.append(address)
         addresses += self._workspace_bytes and reserve_workspace(device, stream, library, self._workspace_bytes), 0
         with self._lock:  # a replay writes its pointers into the launch's own bytes
-            for replay in self._replays:
-                replay(stream, addresses)
+            if addresses != self._addresses:  # in a decoding loop the allocators tend to give the same ones
+                self._addresses = None
+                for relocate, _ in self._replays:
+                    relocate(addresses)
+                self._addresses = addresses
+            for _, run in self._replays:
+                run(stream)
         for other in self._other_libraries:
             if other.stream(device) != stream:  # its allocator would reuse its arrays without waiting for our stream
                 streams.keep_alive(sources, stream)

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .array import Array
 from .libraries import Library
 
 Locate = Callable[[Array], tuple[int, int]]
 """Gives a place in the list of addresses that a replay is handed, and an array's distance from that address."""
-Replay = Callable[[int, Sequence[int]], None]
-"""Takes the stream and that list."""
+
+
+class Replay(NamedTuple):
+    """A launch that keeps no memory alive, and whose arrays can be moved."""
+
+    relocate: Callable[[Sequence[int]], None]
+    """Takes that list."""
+    run: Callable[[int], None]
+    """Takes the stream."""
 
 
 class Launch(Protocol):
@@ -19,9 +26,7 @@ class Launch(Protocol):
 
     def run(self, stream: int) -> None: ...
 
-    def relocatable(self, locate: Locate) -> Replay:
-        """The same work on arrays that lie elsewhere. It keeps no memory alive."""
-        ...
+    def relocatable(self, locate: Locate) -> Replay: ...
 
 
 class Recording:

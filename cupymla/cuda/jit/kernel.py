@@ -76,7 +76,7 @@ class Kernel:
     def launch(self, ctx: ExecContext, blocks: int, cluster: int = 1, **parameters: Value | None) -> None:
         ctx.run(_Launch(self, blocks, cluster, self.signature(**parameters)))
 
-    def start(self, stream: int, blocks: int, cluster: int, parameters: int) -> None:
+    def start(self, blocks: int, cluster: int, parameters: int, stream: int) -> None:
         result = driver.cuLaunchKernelEx(self._config(stream, blocks, cluster), self._function, parameters, 0)
         if result[0]:
             check(result)
@@ -90,7 +90,7 @@ def _packer(signature: structs.Struct) -> struct.Struct:
 
 class _Launch:
     def __init__(self, kernel: Kernel, blocks: int, cluster: int, parameters: Value) -> None:
-        self._kernel, self._blocks, self._cluster, self._parameters = kernel, blocks, cluster, parameters
+        self._parameters = parameters
         signature, items = parameters.struct, parameters.items.copy()
         for index in signature.pointers:
             items[index] = items[index].ptr if items[index] else 0
@@ -102,10 +102,10 @@ class _Launch:
         self._bytes = memoryview(buffer)[-address % 64 :][: packer.size]
         address += -address % 64
         packer.pack_into(self._bytes, 0, *items, *[address + each.offset for each in signature.members])
-        self._pointers = address + signature.size
+        self._start = functools.partial(kernel.start, blocks, cluster, address + signature.size)
 
     def run(self, stream: int) -> None:
-        self._kernel.start(stream, self._blocks, self._cluster, self._pointers)
+        self._start(stream)
 
     def relocatable(self, locate: Locate) -> Replay:
         (signature, items), content = self._parameters, self._bytes
@@ -119,13 +119,12 @@ class _Launch:
             for index in signature.tensor_maps
             if items[index] and items[index].array.origin is not None
         ]
-        words, start, settings = content.cast("Q"), self._kernel.start, (self._blocks, self._cluster, self._pointers)
+        words = content.cast("Q")
 
-        def replay(stream: int, addresses: Sequence[int]) -> None:
+        def relocate(addresses: Sequence[int]) -> None:
             for word, at, distance in pointers:
                 words[word] = addresses[at] + distance
             for offset, layout, at, distance in maps:
                 content[offset : offset + 128] = layout.encode(addresses[at] + distance)
-            start(stream, *settings)
 
-        return replay
+        return Replay(relocate, self._start)
