@@ -109,7 +109,11 @@ def _copy_runs(ctx: ExecContext, table: Array, packed: Array, places: Array, off
 
 
 class Table:
-    """A block table. Its copy is sent only new entries, and moves rows itself when sequences change places."""
+    """A block table. Its copy is sent only new entries, and moves rows itself when sequences change places.
+
+    On the host a sequence keeps its row, wherever it stands in the step, until someone asks for the table in order.
+    Shifting rows costs the host several times the rest of a step, and beside a GPU few programs ever ask.
+    """
 
     def __init__(self, rows: int, width: int) -> None:
         self.shape = rows, width
@@ -117,6 +121,10 @@ class Table:
         self._entries = np.zeros(self.shape, np.int32)
         self._flat = self._entries.ravel().data  # to whose slices a list's pages are assigned quicker than in NumPy
         self._rows: dict[PageList, int] = {}
+        """Each sequence's place in the step."""
+        self._host_rows: dict[PageList, int] | None = {}
+        """Where each lies in `_entries`; None once they are kept in the step's order."""
+        self._host_order = np.zeros(0, np.int64)
         self._unsent: _Changes | None = None
         self._copy: Array | None = None
         self._wrapped: tuple[tuple[int, int], Any] = (-1, -1), None
@@ -135,32 +143,49 @@ class Table:
 
     def lay_out(self, lists: Sequence[PageList]) -> None:
         """Give each list a row, in order."""
-        number, width, flat, before, changes = self._number, self.shape[1], self._flat, self._rows, _Changes()
+        before = self._rows
+        if list(before) != lists:
+            self._seat(lists)
+        number, width, flat, host_rows, changes = self._number, self.shape[1], self._flat, self._host_rows, _Changes()
         for row, each in enumerate(lists):
             old_row, end = before.get(each, -1), len(each.pages)
             first = each.shown[number] if old_row >= 0 else 0
             if first and old_row != row:
                 place, old = row * width, old_row * width
-                # A later row is still as it was, and is in the processor's cache when its own turn comes.
-                flat[place : place + first] = flat[old : old + first] if old > place else each.pages[:first]
                 changes.moves += old, place, first
+                if host_rows is None:  # a later row is as it was, and is in the processor's cache when its turn comes
+                    flat[place : place + first] = flat[old : old + first] if old > place else each.pages[:first]
             if first < end:
-                place, new = row * width + first, each.pages[first:]
+                place, new = (row if host_rows is None else host_rows[each]) * width + first, each.pages[first:]
                 flat[place : place + len(new)] = new
                 changes.pages += new
-                changes.places.append(place)
+                changes.places.append(row * width + first)
                 changes.offsets.append(len(changes.pages))
             if first < end or old_row < 0:
                 each.shown[number] = end
-        if list(before) != lists:
-            self._rows = dict(zip(lists, itertools.count()))
-            for each in before.keys() - self._rows.keys():
-                del each.shown[number]
         if self._unsent:  # an earlier step failed before its changes were sent, so the copy gets everything
-            changes = _Changes([0], [0, len(flat)], array("i", flat.tobytes()))
+            changes = _Changes([0], [0, len(flat)], array("i", self.on_host(self.shape).tobytes()))
         self._unsent = changes
 
+    def _seat(self, lists: Sequence[PageList]) -> None:
+        rows = dict(zip(lists, itertools.count()))
+        for each in self._rows.keys() - rows.keys():
+            del each.shown[self._number]
+        self._rows = rows
+        if (old := self._host_rows) is not None:
+            taken = {old[each] for each in lists if each in old}
+            vacant = itertools.filterfalse(taken.__contains__, itertools.count())
+            self._host_rows = {each: old[each] if each in old else next(vacant) for each in lists}
+            self._host_order = np.fromiter(self._host_rows.values(), np.int64)
+
+    def pages_at(self, rows: np.ndarray, columns: np.ndarray | int) -> np.ndarray:
+        return np.asarray(self._entries[rows if self._host_rows is None else self._host_order[rows], columns])
+
     def on_host(self, shape: tuple[int, int]) -> np.ndarray:
+        """That corner of the table, which stays up to date."""
+        if self._host_rows is not None:
+            moved = np.flatnonzero(self._host_order != np.arange(len(self._host_order)))
+            self._entries[moved], self._host_rows = self._entries[self._host_order[moved]], None
         return _read_only(self._entries[: shape[0], : shape[1]])
 
     def send_edits(self, ctx: ExecContext, vectors: Sequence[np.ndarray] = ()) -> list[Array]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,24 @@ class Step:
         return self._host or self
 
 
+class _HostStep(Step):
+    """The `host` of a mirrored step. Its table is put in order only if someone reads it."""
+
+    _table: Any
+    """The array, or a function that gives it."""
+
+    @property
+    def block_table(self) -> Any:
+        return self._table() if callable(self._table) else self._table
+
+    @block_table.setter
+    def block_table(self, table: Any) -> None:
+        vars(self)["_table"] = table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Step, tuple(getattr(self, each.name) for each in fields(self))
+
+
 @dataclass(slots=True)
 class Growth:
     """Sequences that have the pages for their new tokens."""
@@ -95,7 +114,7 @@ class Growth:
     trees: list[Tree] | None
     page_size: int
 
-    def vectors(self, table: np.ndarray) -> list[np.ndarray]:
+    def vectors(self, table: Table) -> list[np.ndarray]:
         """The fields of a Step from `seq_lens` on, without `tree_mask` if there are no trees."""
         seq_lens, counts = np.array(self.lengths, np.int32), np.array(self.counts, np.int32)
         cu_q_lens = np.zeros(len(counts) + 1, np.int32)
@@ -103,27 +122,38 @@ class Growth:
         rows = np.arange(len(counts)).repeat(counts)
         tokens = np.arange(len(rows), dtype=np.int64) + (seq_lens - cu_q_lens[1:])[rows]
         columns, slots = np.divmod(tokens, self.page_size)
-        slots += table[rows, columns] * np.int64(self.page_size)
+        slots += table.pages_at(rows, columns) * np.int64(self.page_size)
         if self.trees is None:
             return [seq_lens, cu_q_lens, slots, tokens]
         masks = np.concatenate([np.zeros(0, np.uint64), *(tree.masks for tree in self.trees)])
         depths = np.concatenate([np.zeros(0, np.int64), *(tree.depths for tree in self.trees)])
         return [seq_lens, cu_q_lens, slots, (seq_lens - counts)[rows] + depths, masks]
 
-    def shared_prefix(self, table: np.ndarray) -> int:
+    def shared_prefix(self, table: Table) -> int:
         """Sequences that share a page share all before it too, so each that differs costs one bisection."""
         if len(self.lists) < 2 or self.lists[0].pages[:1] != self.lists[-1].pages[:1]:
             return 0
         first, pages = self.lists[0].pages, min(map(int.__sub__, self.lengths, self.counts)) // self.page_size
-        while pages and (others := (table[:, pages - 1] != first[pages - 1]).nonzero()[0]).size:
+        rows = np.arange(len(self.lists))
+        while pages and (others := (table.pages_at(rows, pages - 1) != first[pages - 1]).nonzero()[0]).size:
             other = self.lists[others[-1]].pages
             pages = bisect_left(range(pages), True, key=lambda index: other[index] != first[index])
         return pages * self.page_size
 
 
-def _step(table: Any, vectors: Sequence[Any], stamp: Stamp, host: Step | None = None, shared_prefix: int = 0) -> Step:
+def _step(kind: type[Step], table: Any, vectors: Sequence[Any], *rest: Any) -> Step:
     seq_lens, cu_q_lens, slots, positions, *masks = vectors
-    return Step(table, seq_lens, cu_q_lens, slots, positions, masks[0] if masks else None, host, shared_prefix, stamp)
+    return kind(table, seq_lens, cu_q_lens, slots, positions, masks[0] if masks else None, *rest)
+
+
+def _new_step(
+    table: Table, shape: tuple[int, int], vectors: Sequence[Any], mirrored: Sequence[Any], prefix: int, stamp: Stamp
+) -> Step:
+    """`mirrored` is the table and the vectors in the caches' kind of array, or nothing if that is NumPy."""
+    if not mirrored:
+        return _step(Step, table.on_host(shape), vectors, None, prefix, stamp)
+    host = _step(_HostStep, functools.partial(table.on_host, shape), vectors, None, prefix, stamp)
+    return _step(Step, mirrored[0], mirrored[1:], host, prefix, stamp)
 
 
 def check_step(step: object, pool: Pool) -> Step:
@@ -146,11 +176,8 @@ class NewSteps:
         shape = len(growth.lists), max(-(-max(growth.lengths, default=0) // growth.page_size), 1)
         table = self._table.with_room(*shape)
         table.lay_out(growth.lists)
-        entries = table.on_host(shape)
-        vectors, shared_prefix = growth.vectors(entries), growth.shared_prefix(entries)
-        step = _step(entries, vectors, stamp, None, shared_prefix)
-        if mirrored := table.publish(ctx, shape, vectors):
-            step = _step(mirrored[0], mirrored[1:], stamp, step, shared_prefix)
+        vectors, shared_prefix = growth.vectors(table), growth.shared_prefix(table)
+        step = _new_step(table, shape, vectors, table.publish(ctx, shape, vectors), shared_prefix, stamp)
         # Work on another library's stream may read a step until the next one orders the streams.
         self._table, self._last = table, step
         return step
@@ -170,9 +197,9 @@ class FixedStep:
     def new_step(self, ctx: ExecContext) -> Step:
         """A Step over these arrays."""
         shape = self._table.shape
-        host = _step(self._table.on_host(shape), self._vectors.on_host(), self.stamp)
         mirrored = self._table.publish(ctx, shape, [])
-        return _step(mirrored[0], self._vectors.mirrored(ctx), self.stamp, host) if mirrored else host
+        mirrored += self._vectors.mirrored(ctx) if mirrored else []
+        return _new_step(self._table, shape, self._vectors.on_host(), mirrored, 0, self.stamp)
 
     def check(self, lengths: list[int], counts: list[int], has_trees: bool) -> None:
         if has_trees and not self.has_trees:
@@ -189,5 +216,5 @@ class FixedStep:
 
     def _fill(self, ctx: ExecContext, growth: Growth) -> None:
         self._table.lay_out(growth.lists)
-        vectors = growth.vectors(self._table.on_host(self._table.shape))
+        vectors = growth.vectors(self._table)
         self._vectors.fill(ctx, vectors, (0, vectors[1][-1], -1, 0, 0))

@@ -254,14 +254,23 @@ def test_bad_requests_change_nothing():
     assert (manager.free_pages, manager.length("a"), "b" in manager) == (39, 3, False)
 
 
-def test_a_mirrored_table_follows_rows_that_change_places(rng):
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize("first_look", [0, 1, 7, 60])
+def test_a_mirrored_table_follows_rows_that_change_places(rng, fixed, first_look):
     """A cache in torch's memory has a copy of the table on the host too, which takes the same edits as a GPU's."""
     torch = pytest.importorskip("torch")
-    manager = BlockManager(PagedCache.from_rows(torch.zeros(4000, 2, 1), latent_dim=1))
-    for _ in range(100):
+    rows = np.zeros((4000, 2, 1), np.float32)
+    manager, plain = (BlockManager(PagedCache.from_rows(each, latent_dim=1)) for each in (torch.tensor(rows), rows))
+    into = manager.fixed_step(8, 24, 400) if fixed else None
+    for turn in range(100):
         counts = {seq_id: int(rng.integers(4)) for seq_id in rng.permutation(9)[: rng.integers(1, 9)].tolist()}
-        step = manager.advance(counts)
-        for row, seq_id in enumerate(counts):
-            pages = list(manager._sequences[seq_id].pages)
-            assert step.block_table[row, : len(pages)].tolist() == pages
-        manager.truncate(seq_id, manager.length(seq_id) // 2)
+        step, want = manager.advance(counts, into=into), plain.advance(counts)
+        assert step.slots[: len(want.slots)].tolist() == want.slots.tolist()
+        last = list(counts)[-1]
+        for each in (manager, plain):
+            each.truncate(last, each.length(last) // 2)
+        if turn == first_look or (turn > first_look and not fixed):  # a fixed step's array stays up to date
+            on_host = step.host.block_table
+        for table in [step.block_table] if turn < first_look else [step.block_table, on_host]:
+            for row, length in enumerate(want.seq_lens):
+                assert table[row, : -(-length // 2)].tolist() == want.block_table[row, : -(-length // 2)].tolist()

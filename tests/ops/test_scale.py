@@ -182,14 +182,13 @@ def test_a_step_costs_little_more_when_its_rows_shift(place, fixed):
         return time.perf_counter() - start, step
 
     steady = shifting = np.inf
-    for _ in range(12):  # the least of many, since other processes take their share of memory's bandwidth
+    for _ in range(10):  # the least of many, since other processes take their share of memory's bandwidth
         steady = min(steady, *(seconds(0)[0] for _ in range(10)))
         shifting = min(shifting, *(seconds(first)[0] for first in range(1, 14)))
-        time.sleep(0.05 if shifting < 3 * steady else 2)
     print(f"{steady * 1e6:.0f} us in a steady order, {shifting * 1e6:.0f} us when the rows shift")
     assert shifting < 3 * steady
     step = seconds(14)[1]
-    assert_close(step.block_table, step.host.block_table)
+    assert_close(step.block_table[:256, :2049], step.host.block_table[:256, :2049])
     assert_close(step.host.block_table[:256, 0], np.arange(14, 270) * 2048)
 
 
