@@ -42,7 +42,16 @@ def _nvrtc(machine: Machine) -> str | Problem:
     return machine.of_nvrtc() or dotted(compiler.version())
 
 
+def _cuda_core(machine: Machine) -> str | Problem:
+    try:
+        return str(compiler.cuda_core().__version__)
+    except RuntimeError as error:
+        return Problem(str(error).removesuffix(f"; {machine.install}"), machine.install)
+
+
 def _cublas(machine: Machine) -> str | Problem:
+    if machine.of_driver():
+        return Problem("it cannot be loaded without a driver", "see the driver's line")
     return cublas.problem() or dotted(cublas.version())
 
 
@@ -85,6 +94,7 @@ def main() -> int:
         "CuPy": _cupy,
         "cuda-bindings": _bindings,
         "NVRTC": _nvrtc,
+        "cuda.core": _cuda_core,
         "cuBLAS": _cublas,
         "headers": _headers,
         "kernel cache": _disk_cache,

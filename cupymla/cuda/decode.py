@@ -145,9 +145,8 @@ def decode(
     out, lse = call.out, call.lse
     batch, pages = metadata.block_table.shape[0], options.shared_prefix // pool.page_size
     if options.shared_prefix:  # now, so that no later batch has to wait for the compiler
-        merge.module(loader.target_of(ctx.device), pool.latent_dim, (out.dtype,) * 3, out.alignment).kernel(
-            "merge", ctx.device
-        )
+        merging = merge.module(loader.target_of(ctx.device), pool.latent_dim, (out.dtype,) * 3, out.alignment)
+        merging.kernel("merge", ctx.device)
     if (batch - 1) * pages * pool.page_size < LEAST_SAVING or lse.shape[0] * lse.shape[1] >= _BUSY_ROWS * batch:
         _attend(ctx, call, pool, options, *metadata)
         return

@@ -50,7 +50,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(cublas, "version", lambda: (12, 8))
         monkeypatch.setattr(doctor, "cupy", types.SimpleNamespace(__version__="14"))
         monkeypatch.setattr(doctor.importlib.metadata, "version", lambda name: "12.9")
-        for probe in ("_headers", "_kernels"):
+        for probe in ("_cuda_core", "_headers", "_kernels"):
             monkeypatch.setattr(doctor, probe, lambda machine: "as on a healthy machine")
         forget()
 
@@ -163,6 +163,14 @@ def test_an_old_nvrtc_is_not_given_the_source(pretend):
     pretend(nvrtc=(12, 3))
     with pytest.raises(RuntimeError, match=r"NVRTC 12\.3 is too old: the kernels need 12\.4"):
         compiler.compile_source("", "empty.cu", "sm_80")
+
+
+def test_without_cuda_core(nvrtc, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cuda.core", None)
+    with pytest.raises(RuntimeError, match=r"cuda\.core cannot be imported .*; run pip install"):
+        compiler.compile_source("", "empty.cu", "sm_80")
+    assert doctor.main() == toolkit.machine().has_gpu
+    assert "missing  cuda.core     cuda.core cannot be imported" in capsys.readouterr().out
 
 
 def test_a_home_that_cannot_be_written(tmp_path):

@@ -3,10 +3,13 @@
 import itertools
 from collections import defaultdict
 
+import numpy as np
 import pytest
 
+import cupymla
 from cupymla.cuda.jit import compiler, structs
 from tests.cuda import launches
+from tests.cuda.recording_gpu import RecordingGpu
 from tests.every_kernel import kernels_of_the_sources
 
 pytest.importorskip("cupy")
@@ -46,3 +49,31 @@ def test_the_recordings_would_show_any_two_members_swapped():
     pairs = [(name, *pair) for name, members in columns.items() for pair in itertools.combinations(members, 2)]
     alike = [(name, one, other) for name, one, other in pairs if columns[name][one] == columns[name][other]]
     assert not alike, f"no call of launches.py tells these apart: {alike}"
+
+
+def test_a_call_with_no_token_launches_nothing():
+    with RecordingGpu(90).installed() as gpu:
+        cache, keys = launches.new_cache(gpu), launches.new_cache(gpu, latent_dim=128, rope_dim=0)
+        (q, rope), step, lse = launches.queries(gpu, 0, 5), launches.metadata(gpu), gpu.array("lse", 0, 5, dtype="f")
+        assert cupymla.decode(q, rope, cache, *step, scale=1)[0].shape == (0, 5, 512)
+        cupymla.attention(rope, rope, rope, [0], [0], scale=1)
+        cupymla.merge_states(q, lse, q, lse)
+        cupymla.select_slots(gpu.array("q", 0, 5, 128), lse, keys, *step, 4)
+        cupymla.accept(np.zeros((0, 2), int), gpu.array("logits", 0, 9))
+    assert gpu.launches == []
+
+
+def test_what_no_kernel_takes_is_refused_before_any_launch():
+    with RecordingGpu(80).installed() as gpu:
+        odd, step = launches.new_cache(gpu, latent_dim=500, rope_dim=0), launches.metadata(gpu)
+        q, weights, k = gpu.array("q", 3, 5, 500), gpu.array("weights", 3, 5, dtype="f"), gpu.array("k", 3, 5, 64)
+        for message, call in {
+            "cache: expected widths that are multiples of 16": lambda: cupymla.decode(q, None, odd, *step, scale=1),
+            "q: expected a width that is": lambda: cupymla.attention(q, q, k, [0, 3], [0, 3], scale=1),
+            "v: expected a width that is": lambda: cupymla.attention(k, k, q, [0, 3], [0, 3], scale=1),
+            "q: expected keys of a multiple of 8": lambda: cupymla.select_slots(q, weights, odd, *step, 4),
+            "logits: expected a vocabulary of at most": lambda: cupymla.sample(gpu.array("logits", 1, 2**23 + 1)),
+        }.items():
+            with pytest.raises(ValueError, match=message):
+                call()
+    assert gpu.launches == []

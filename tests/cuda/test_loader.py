@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -107,6 +109,22 @@ def test_concurrent_processes(folder):
     processes = [subprocess.Popen([sys.executable, "-c", program]) for _ in range(4)]
     assert [process.wait() for process in processes] == [0] * 4
     assert sorted(path.name for path in folder.iterdir()) == sorted(map(str, range(100)))
+
+
+def test_threads_import_cuda_core_one_at_a_time(monkeypatch):
+    """A process's first kernels are compiled together, and cuda.core does not survive being imported like that."""
+    inside, crowds = [], []
+
+    def importing(name):
+        inside.append(name)
+        time.sleep(0.02)
+        crowds.append(len(inside))
+        inside.pop()
+
+    monkeypatch.setattr(compiler, "importlib", types.SimpleNamespace(import_module=importing))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: compiler.cuda_core(), range(4)))
+    assert crowds == [1] * 4
 
 
 def test_import_makes_a_raw_module_of_every_source_and_compiles_none(folder):

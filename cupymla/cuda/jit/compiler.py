@@ -9,17 +9,19 @@ import functools
 import importlib
 import io
 import re
+import threading
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...runtime import toolkit
-from ...runtime.diagnosis import LEAST_NVRTC, dotted
+from ...runtime.diagnosis import LEAST_NVRTC, dotted, first_line
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 SOURCES = _PACKAGE / "kernels_cu" if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent / "kernels_cu"
 """Inside the package once it is installed, and beside it in a checkout."""
 
 OPTIONS = {"std": "c++17", "device_as_default_execution_space": True, "ptxas_options": "-v"}
+_importing = threading.Lock()
 _INCLUDE = re.compile(r'#include "(.+)"')
 
 
@@ -57,10 +59,19 @@ def version() -> tuple[int, int]:
     return found
 
 
+def cuda_core() -> Any:
+    """Importing it takes 0.2 s, which a process whose kernels are all on disk is spared."""
+    try:
+        with _importing:  # it replaces its own __spec__, so Python would hand a second thread the half-made module
+            return importlib.import_module("cuda.core")
+    except ImportError as error:
+        raise RuntimeError(f"cuda.core cannot be imported ({first_line(error)}); {toolkit.machine().install}") from None
+
+
 def compile_source(text: str, name: str, arch: str) -> Compiled:
     # NVRTC's own cache, new in 12.9, would only hold second copies, and gives no report on a hit.
     uncached = version() >= (12, 9) or None
-    core, log = importlib.import_module("cuda.core"), io.StringIO()  # 0.2 s, which a cached kernel is spared
+    core, log = cuda_core(), io.StringIO()
     options = core.ProgramOptions(name=name, arch=arch, no_cache=uncached, **OPTIONS)
     try:
         cubin = core.Program(text, "c++", options).compile("cubin", logs=log).code
