@@ -42,7 +42,6 @@ _HEADLINES = {
     "attention": ("`attention`", "FlashAttention-3, cuDNN"),
     "prefill": ("`prefill`", "the same steps in torch with FlashAttention-3"),
     "prolog": ("`prolog`", "torch.compile"),
-    "sample": ("`sample`", "FlashInfer"),
     "accept": ("`accept`", "FlashInfer"),
 }
 """The rows of the README's table: what it calls an operation, and its peers."""

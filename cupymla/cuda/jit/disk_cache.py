@@ -3,7 +3,7 @@
 An entry is a cubin followed by a digest of itself and its name, so a damaged one is noticed and made
 again. It appears by an atomic rename, so processes need no lock and never see half of one.
 
-cuda.core has a cache too, but a hit there costs the 0.2 s of importing it, against 0.013 s for a whole first decode
+cuda.core has a cache too, but a hit there costs the 0.2 s of importing it, against 0.01 s for a whole first decode
 from here. It also returns a damaged entry as it is, and gives no path, which a RawModule needs.
 """
 
