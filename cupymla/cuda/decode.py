@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ..runtime import ITEM_BYTES, ExecContext, Integers, toolkit
 from ..specs import checks
-from ..specs.metadata import AttentionMetadata, DecodeArrays
-from ..specs.options import DecodeOptions
+from ..specs.metadata import AttentionMetadata, DecodeArrays, Selection
+from ..specs.options import DecodeOptions, SparseOptions
 from ..specs.pool import Pool
 from . import inputs, merge, tensor_maps, views
 from .decode_kernels import FLOAT32, HOPPER, MOST_PIECES, PORTABLE, Kind, check_widths, choose, takes
@@ -132,7 +132,11 @@ def _attend(
     variant.combine.launch(ctx, variant.blocks, args=args)
 
 
-def sparse_decode(ctx: ExecContext, call: DecodeArrays, pool: Pool, slots: Integers, options: DecodeOptions) -> None:
+def sparse_decode(
+    ctx: ExecContext, call: DecodeArrays, selections: Sequence[Selection], settings: SparseOptions
+) -> None:
+    pool, slots, _ = selections[0]
+    options = DecodeOptions(settings.scale, causal=False)
     if pool.num_pages * pool.page_size >= 2**32:
         raise ValueError(f"cache: expected under 2**32 slots on a GPU, got {pool.num_pages} x {pool.page_size}")
     _attend(ctx, call, pool, options, slots, sparse=True)

@@ -215,9 +215,9 @@ class PagedCache:
             checks.pages(entries, starts, starts + counts, self.page_size, self.num_pages)
 
 
-def pool_of(cache: object) -> pools.Pool:
+def pool_of(cache: object, name: str = "cache") -> pools.Pool:
     if not isinstance(cache, PagedCache):
-        raise TypeError(f"cache: expected a PagedCache (see PagedCache.from_rows), got {type(cache).__name__}")
+        raise TypeError(f"{name}: expected a PagedCache (see PagedCache.from_rows), got {type(cache).__name__}")
     return cache._pool
 
 

@@ -16,8 +16,8 @@ from ..ops.prolog import PrologWeights, project, weights_of
 from ..ops.sparse import run_sparse_decode
 from ..runtime import Array, ExecContext
 from ..specs import checks
-from ..specs.metadata import DecodeArrays
-from ..specs.options import DecodeOptions
+from ..specs.metadata import DecodeArrays, Selection
+from ..specs.options import DecodeOptions, SparseOptions
 from ..specs.pool import Pool
 from ..specs.projections import Rotary, Tokens
 from .indexer import Indexer
@@ -165,7 +165,7 @@ class LatentAttention:
             in_place = DecodeArrays(made.q, made.q_rope, made.q, ctx.empty((count, heads), "float32"))
             if sparse:
                 slots = runtime.integers(own or given.selection, "selection", 2)
-                run_sparse_decode(ctx, in_place, pool, slots, DecodeOptions(scale, causal=False))
+                run_sparse_decode(ctx, in_place, [Selection(pool, slots)], SparseOptions(scale))
             else:
                 decode.run(ctx, in_place, pool, given.metadata, DecodeOptions(scale))
             internal.gemm(ctx, made.q, self._w_uv, values)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..cuda import decode as cuda
 from ..kvcache.cache import PagedCache, pool_of
 from ..reference import decode as reference
@@ -113,7 +115,9 @@ def run(ctx: ExecContext, call: DecodeArrays, pool: Pool, metadata: AttentionMet
     if metadata.tree_mask is not None:
         options = options._replace(causal=False)
     if ctx.on_host:
-        q_latent, q_rope, out, lse = (each.numpy() for each in call)
+        q_latent, q_rope, out, lse = (each.numpy() for each in call[:4])
         reference.decode(q_latent, q_rope, pool, *metadata, options.scale, options.causal, out, lse)
+        if call.flash_mla_lse:
+            lse[lse == -np.inf] = np.inf
     else:
         cuda.decode(ctx, call, pool, metadata, options)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ..specs.metadata import DecodeArrays, Selection
 from ..specs.pool import Pool
 from . import cache
 from .decode import visible
@@ -24,7 +26,8 @@ def select_top_k(scores: np.ndarray, lens: Any, out: np.ndarray) -> None:
         limits = width if lens is None else lens[rows, None]
         # A stable sort puts NaN last, and of those the ones past a row's end.
         order = np.argsort(np.where(np.arange(width) < limits, -scores[rows].astype(np.float32), np.nan), stable=True)
-        out[rows, :k] = np.where(order[:, :k] < limits, order[:, :k], -1)
+        best = np.sort(order[:, :k])
+        out[rows, :k] = np.where(best < limits, best, -1)
 
 
 def index_scores(q: np.ndarray, weights: np.ndarray, pool: Pool, slots: np.ndarray) -> np.ndarray:
@@ -60,18 +63,34 @@ def select_slots(
             seen = visible(keys, queries, older, masks is None, None if masks is None else masks[first:end])
             chosen = np.empty_like(out[piece])
             select_top_k(np.where(seen, index_scores(q[piece], weights[piece], pool, slots), np.nan), None, chosen)
-            out[piece] = np.where((chosen >= 0) & np.take_along_axis(seen, chosen, 1), slots[chosen], -1)
+            kept = (chosen >= 0) & np.take_along_axis(seen, chosen, 1)
+            out[piece] = np.take_along_axis(np.where(kept, slots[chosen], -1), np.argsort(~kept, stable=True), 1)
+
+
+def _counted_slots(selection: Selection, token: int, tokens: int) -> np.ndarray:
+    pool, slots, lens = selection
+    assert isinstance(slots, np.ndarray) and isinstance(lens, np.ndarray | None)
+    own = slots[token, : None if lens is None else max(lens[token * len(lens) // tokens], 0)]
+    return np.asarray(own[(own >= 0) & (own < pool.num_pages * pool.page_size)])
 
 
 @np.errstate(all="ignore")
-def sparse_decode(
-    q_latent: np.ndarray, q_rope: np.ndarray, pool: Pool, slots: Any, scale: float, out: np.ndarray, lse: np.ndarray
-) -> None:
-    step = max(ELEMENTS // (pool.latent_dim + pool.rope_dim + lse.shape[1]), 1)
-    for token, own in enumerate(slots):
-        q, own = [part[token].astype(np.float32) for part in (q_latent, q_rope)], own[own >= 0]
-        state = RunningAttention(lse.shape[1:], pool.latent_dim)
-        for start in range(0, len(own), step):
-            latent, rope = cache.load(pool, own[start : start + step])
-            state.add((q[0] @ latent.T + q[1] @ rope.T) * np.float32(scale), np.array(True), latent)
-        out[token], lse[token] = state.out(), state.lse()
+def sparse_decode(call: DecodeArrays, selections: Sequence[Selection], scale: float) -> None:
+    q_latent, q_rope, out, lse = (each.numpy() for each in call[:4])
+    tokens, heads, width = out.shape
+    step = max(ELEMENTS // (width + q_rope.shape[2] + heads), 1)
+    for token in range(tokens):
+        q, state = [part[token].astype(np.float32) for part in (q_latent, q_rope)], RunningAttention((heads,), width)
+        for selection in selections:
+            own = _counted_slots(selection, token, tokens)
+            for start in range(0, len(own), step):
+                latent, rope = cache.load(selection.pool, own[start : start + step])
+                state.add((q[0] @ latent.T + q[1] @ rope.T) * np.float32(scale), np.array(True), latent)
+        values, of_keys = state.out(), state.lse()
+        with_sinks, empty = of_keys, of_keys == -np.inf
+        if call.sinks:
+            with_sinks = np.logaddexp(of_keys, call.sinks.numpy())
+            values *= np.where(empty, np.float32(0), np.exp(of_keys - with_sinks))[:, None]
+        out[token], lse[token] = values, np.where(empty, np.inf, of_keys) if call.flash_mla_lse else with_sinks
+        if call.max_logits:
+            call.max_logits.numpy()[token] = np.where(empty, -np.inf, state.row_max[:, 0])

@@ -197,8 +197,8 @@ def sequences(ctx: ExecContext, table: Integers, seq_lens: Integers, page_size: 
             pages(entries, 0, lengths, page_size, num_pages)
 
 
-def slots(ctx: ExecContext, given: Integers, size: int) -> None:
+def slots(ctx: ExecContext, given: Integers, size: int, name: str = "slots") -> None:
     """Check that slots are padding or lie in a cache of `size` rows, as far as the values are known."""
-    values = known(ctx, given, "slots")
+    values = known(ctx, given, name)
     if values is not None and values.max(initial=-1) >= size:
-        raise ValueError(f"slots: expected values under {size}, the size of the cache, got {values.max()}")
+        raise ValueError(f"{name}: expected values under {size}, the size of the cache, got {values.max()}")

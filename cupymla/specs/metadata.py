@@ -20,6 +20,22 @@ class DecodeArrays(NamedTuple):
     q_rope: Array
     out: Array
     lse: Array
+    sinks: Array | None = None
+    """Sparse only: a float32 logit for each head, which joins the softmax's denominator."""
+    max_logits: Array | None = None
+    """Sparse only, on a cache of the queries' dtype: each row's largest scaled score, shaped like `lse`."""
+    flash_mla_lse: bool = False
+    """Whether `lse` is as FlashMLA gives it: without the sinks, and +inf for a row that sees no key."""
+
+
+class Selection(NamedTuple):
+    """The rows of one cache that each query of a sparse decode attends to."""
+
+    pool: Pool
+    slots: Integers
+    """[tokens, k]. Those that lie outside the pool are skipped."""
+    lens: Integers | None = None
+    """How many leading slots count. If there are n tokens for each entry, n adjacent tokens share it."""
 
 
 class AttentionMetadata(NamedTuple):

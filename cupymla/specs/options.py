@@ -39,6 +39,15 @@ class DecodeOptions(NamedTuple):
         return cls(scale, bool(causal), prefix, bool(batch_invariant), bool(fp8_queries))
 
 
+class SparseOptions(NamedTuple):
+    scale: float
+    batch_invariant: bool = False
+
+    @classmethod
+    def checked(cls, scale: Any, batch_invariant: Any) -> SparseOptions:
+        return cls(checks.real(scale, "scale"), bool(batch_invariant))
+
+
 class PrefillOptions(NamedTuple):
     scale: float
     budget: int

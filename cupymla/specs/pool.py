@@ -36,6 +36,8 @@ class Pool:
         self.parts = (self.latent, self.rope, self.scales)
         self.named = dict(zip(("cache", "the cache's rope", "the cache's scales"), self.parts, strict=True))
         """The parts, as errors call them."""
+        self.identity = object()
+        """Stands for this pool in the key of another's cached launch, without keeping its memory alive."""
         if not self.format.scaled:
             self.scale = 1.0
         if max(self.num_pages, self.page_size) > checks.LONGEST:
