@@ -1,4 +1,4 @@
-"""Launches top_k.cu and index_scores.cu. Sparse attention itself is a variant of decode."""
+"""Launches top_k.cu and the indexer's kernels of scores. Sparse attention itself is a variant of decode."""
 
 from __future__ import annotations
 
@@ -15,27 +15,54 @@ from .row_type import RowType
 SCORE_BYTES = 256 << 20
 """Of one piece of queries."""
 THREADS = 256
+_PIECE_TOKENS = 4096
+"""Hopper's kernel plans its work in shared memory, for up to so many."""
+_TOP_K_THREADS = 512
+_LEAST_PART = 4096
+"""Scores for a block of top_k.cu. With fewer, a larger cluster costs more than it saves."""
 _TOP_K_ARGS, _INDEX_ARGS = struct_named("TopKArgs"), struct_named("IndexArgs")
 
 
 def top_k_module(target: Target, dtype: str = "float32") -> Module:
-    return clusters.module("sparse/top_k.cu", target, dtype)
+    threads, blocks = (_TOP_K_THREADS, 16) if target.hopper else (1024, 1)
+    return loader.module("sparse/top_k.cu", target, T=dtype, THREADS=threads, MOST_BLOCKS=blocks)
 
 
 def _query_bytes(width: int, dtype: str, heads: int) -> int:
-    return -(-heads // 8) * 8 * (-(-width // 32) * 32 * ITEM_BYTES[dtype] + 4)
+    return -(-heads // 8) * 8 * (-(-width // 32) * 32 * max(ITEM_BYTES[dtype], 2) + 4)
 
 
-def scores_module(target: Target, row: RowType, dtype: str = "bfloat16", heads: int = 64) -> Module:
+def scores_module(
+    target: Target, row: RowType, dtype: str = "bfloat16", heads: int = 64, fp8_queries: bool = False
+) -> Module:
+    shared, key_bytes = {**row.parameters(), "T": dtype, "HEADS": heads}, ITEM_BYTES[row.latent]
+    types_fit = dtype != "float32" and (key_bytes == 1 or row.latent == dtype) and row.group in (0, 128)
+    if target.hopper and types_fit and row.latent_dim == 128 and heads <= 128 and row.alignment >= 4:
+        rounds = fp8_queries and ITEM_BYTES[dtype] == 2
+        stages, query_bytes = 12 // key_bytes, 1 if rounds else ITEM_BYTES[dtype]
+        size = stages * 64 * (128 * key_bytes + 4) + 3 * 128 * 128 * query_bytes + 4 * _PIECE_TOKENS + 3072
+        return loader.module(
+            "sparse/index_scores_sm90.cu", target, **shared, FP8_QUERIES=int(rounds), STAGES=stages,
+            MOST_TOKENS=_PIECE_TOKENS, THREADS=512, SHARED_BYTES=size,
+        )  # fmt: skip
     size = _query_bytes(row.latent_dim, dtype, heads)
     queries = min(loader.PORTABLE_SHARED_BYTES // size, 8)
     return loader.module(
-        "sparse/index_scores.cu", target, **row.parameters(), T=dtype, HEADS=heads, QUERIES=queries, THREADS=THREADS,
-        SHARED_BYTES=queries * size,
-    )  # fmt: skip
+        "sparse/index_scores.cu", target, **shared, QUERIES=queries, THREADS=THREADS, SHARED_BYTES=queries * size
+    )
 
 
-DEFAULT = top_k_module(Target()), scores_module(Target(), RowType(128, 0))
+DEFAULT = top_k_module(Target()), *(scores_module(Target(portable=each), RowType(128, 0)) for each in (False, True))
+
+
+def _top_k_blocks(rows: int, width: int, held: int, room: int, most: int) -> int:
+    """For each row: enough to hold it in registers, up to four, and more while the GPU has `room` for them."""
+    blocks = 1
+    while 2 * blocks <= most and (
+        (blocks < 4 and width > blocks * held) or (2 * blocks * rows <= room and width >= 2 * blocks * _LEAST_PART)
+    ):
+        blocks *= 2
+    return blocks
 
 
 def _top_k(
@@ -46,9 +73,13 @@ def _top_k(
     pool: Pool | None = None,
     table: Array | None = None,
     sequences: Array | None = None,
+    skips_nan: bool = False,
 ) -> None:
     """With a pool, its table and each row's sequence, the result is slots instead of positions."""
     (count, width), kernels = scores.shape, top_k_module(loader.target_of(ctx.device), scores.dtype)
+    kernel = kernels.kernel("top_k", ctx.device)
+    held, room = 32 * kernel.threads, toolkit.multiprocessors(ctx.device) * 1024 // kernel.threads
+    blocks = _top_k_blocks(count, width, held, room, min(kernels.parameters["MOST_BLOCKS"], kernel.largest_cluster))
     args = _TOP_K_ARGS(
         scores=views.matrix(scores),
         lens=views.integers(lens),
@@ -59,8 +90,10 @@ def _top_k(
         page_size=pool.page_size if pool else 0,
         width=width,
         k=out.shape[1],
+        skips_nan=skips_nan,
+        unshared=held if count * blocks > room else 2 * _LEAST_PART,
     )
-    clusters.launch(ctx, kernels, "top_k", count, width * ITEM_BYTES[scores.dtype], args)
+    kernel.launch(ctx, count * blocks, cluster=blocks, args=args)
 
 
 def select_top_k(ctx: ExecContext, scores: Array, lens: Integers | None, out: Array) -> None:
@@ -81,7 +114,7 @@ def check_keys(pool: Pool, dtype: str, heads: int) -> None:
 
 
 def select_slots(
-    ctx: ExecContext, q: Array, weights: Array, pool: Pool, metadata: AttentionMetadata, out: Array
+    ctx: ExecContext, q: Array, weights: Array, pool: Pool, metadata: AttentionMetadata, out: Array, fp8_queries: bool
 ) -> None:
     """Scores are made and used a piece of queries at a time, each with room for all that the table can hold."""
     tokens, heads, _ = q.shape
@@ -89,19 +122,21 @@ def select_slots(
     if not inputs.count_rows(tokens, 1, "q") * out.shape[1]:
         return
     batch, longest = metadata.block_table.shape[0], checks.table_capacity(metadata.block_table, pool.page_size)
-    kernels = scores_module(loader.target_of(ctx.device), RowType.of(pool), q.dtype, heads)
-    kernel, queries = kernels.kernel("index_scores", ctx.device), kernels.parameters["QUERIES"]
-    pitch = max(-(-longest // 4) * 4, 4)
-    step = min(max(SCORE_BYTES // (4 * pitch), 1), tokens)
+    kernels = scores_module(loader.target_of(ctx.device), RowType.of(pool), q.dtype, heads, fp8_queries)
+    kernel, pitch = kernels.kernel(kernels.name, ctx.device), max(-(-longest // 32) * 32, 32)
+    step = min(max(SCORE_BYTES // (4 * pitch), 1), _PIECE_TOKENS, tokens)
     scores, lens, sequences = ctx.empty((step, pitch), "float32"), *(ctx.empty((step,), "int32") for _ in range(2))
     q, weights = inputs.rows(ctx, q), clusters.rows(ctx, weights)
     table, seq_lens, cu_q_lens, tree_mask = inputs.integers(ctx, *metadata)
 
     for first in range(0, tokens, step):
         end = min(first + step, tokens)
-        runs = -(-(end - first) // queries)
-        # Spans are as long as leaves each multiprocessor several blocks, since each block loads its queries anew.
-        span = THREADS * min(max(runs * pitch // (THREADS * 8 * toolkit.multiprocessors(ctx.device)), 1), 16)
+        blocks, span = toolkit.multiprocessors(ctx.device), 0
+        if queries := kernels.parameters.get("QUERIES"):  # the portable kernel, which is not persistent
+            # Spans are as long as leaves each multiprocessor several blocks, since each block loads its queries anew.
+            runs = -(-(end - first) // queries)
+            span = THREADS * min(max(runs * pitch // (THREADS * 8 * blocks), 1), 16)
+            blocks = runs * -(-pitch // span)
         args = _INDEX_ARGS(
             q=views.tensor(q),
             weights=views.matrix(weights),
@@ -120,5 +155,5 @@ def select_slots(
             pitch=pitch,
             span=span,
         )
-        kernel.launch(ctx, runs * -(-pitch // span), args=args, pool=views.pool(pool))
-        _top_k(ctx, scores[: end - first], lens, out[first:end], pool, table, sequences)
+        kernel.launch(ctx, blocks, args=args, pool=views.pool(pool))
+        _top_k(ctx, scores[: end - first], lens, out[first:end], pool, table, sequences, tree_mask is not None)

@@ -102,7 +102,7 @@ def run_select_slots(
     if ctx.on_host:
         reference.select_slots(q.numpy(), weights.numpy(), keys, *metadata, out.numpy())
     else:
-        cuda.select_slots(ctx, q, weights, keys, metadata, out)
+        cuda.select_slots(ctx, q, weights, keys, metadata, out, fp8_queries)
     return out
 
 

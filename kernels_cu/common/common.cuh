@@ -52,6 +52,9 @@ struct Table {
   template <LoadKind KIND = PLAIN> DEVICE i64 at(i64 row, i64 column) const {
     return entries.at<KIND>(column, row * row_stride);
   }
+  DEVICE const char* address(i64 row, i64 column) const {
+    return entries.data + row * row_stride + column * entries.stride;
+  }
 };
 
 DEVICE int lane_id() { return threadIdx.x % 32; }

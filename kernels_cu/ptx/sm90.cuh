@@ -21,6 +21,10 @@ struct Mbarrier {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                  ::"r"(shared_address(this)), "r"(u32(pred)) : "memory");
   }
+  DEVICE void arrive_many(u32 count, bool pred) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }"
+                 ::"r"(shared_address(this)), "r"(count), "r"(u32(pred)) : "memory");
+  }
   // Arrives at the barrier with the same address in block `rank` of the cluster.
   DEVICE void arrive_remote(u32 rank) {
     asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
@@ -261,9 +265,14 @@ DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
 DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
 
 // The same in e4m3, where a is 64 x 32 and b is K-major.
-template <int N> DEVICE void wgmma_e4m3(float (&d)[N], u64 a, u64 b, bool first) {
-#define WGMMA_E4M3(ADDS) "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 " LIST32 ", %32, %33, " #ADDS ", 1, 1;"
-  if (first) asm volatile(WGMMA_E4M3(0) : BIND32("=f", 0) : "l"(a), "l"(b));
-  else asm volatile(WGMMA_E4M3(1) : BIND32("+f", 0) : "l"(a), "l"(b));
-#undef WGMMA_E4M3
-}
+#define DEFINE_WGMMA_E4M3(COLUMNS, N, I0, I1)                                                                        \
+  DEVICE void wgmma_e4m3(float (&d)[N], u64 a, u64 b, bool first) {                                                  \
+    if (first)                                                                                                       \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k32.f32.e4m3.e4m3 " LIST##N ", %" #I0 ", %" #I1     \
+                   ", 0, 1, 1;" : BIND##N("=f", 0) : "l"(a), "l"(b));                                                \
+    else                                                                                                             \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k32.f32.e4m3.e4m3 " LIST##N ", %" #I0 ", %" #I1     \
+                   ", 1, 1, 1;" : BIND##N("+f", 0) : "l"(a), "l"(b));                                                \
+  }
+DEFINE_WGMMA_E4M3(64, 32, 32, 33)
+DEFINE_WGMMA_E4M3(128, 64, 64, 65)

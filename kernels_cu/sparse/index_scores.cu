@@ -1,4 +1,4 @@
-// The indexer's scores: for a query and a cached key, the sum over heads of weight * relu(q . key).
+// The indexer's scores on any GPU: for a query and a cached key, the sum over heads of weight * relu(q . key).
 //
 // A block takes QUERIES adjacent tokens and a span of keys. The queries stay in shared memory, and each warp loads 32
 // keys at a time from the cache straight into mma fragments. Keys are the A operand (the result's rows), so the sum
@@ -10,11 +10,11 @@
 // Limits: the key width is a multiple of 8, up to 256.
 // Parameters: those of pool.cuh, with the keys as its latent; T (the queries' type); HEADS; QUERIES; THREADS;
 // SHARED_BYTES.
-#include "cache/pool.cuh"
-#include "ptx/sm80.cuh"
+#include "sparse/index_args.cuh"
 
 constexpr int GROUPS = ceil_div(HEADS, 8), CHUNKS = ceil_div(LATENT, 32);  // of 8 heads; of 32 columns
-using QueryVec = Vector<T, 8, 16>;
+using Widened = conditional_t<sizeof(T) == 1, bfloat16, T>;           // of the queries
+using QueryVec = Vector<Widened, 8, 16>;
 
 struct Shared {
   QueryVec q[QUERIES][GROUPS][CHUNKS][32];  // the last axis is [head][vec]
@@ -22,57 +22,23 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-struct IndexArgs {
-  Tensor q;
-  Matrix weights;  // float32
-  BlockTable table;
-  Integers seq_lens, cu_q_lens, tree_mask;
-  float* scores;          // [end - first, pitch]: NaN where a tree hides a key, and untouched past `lens`
-  int *lens, *sequences;  // [end - first]
-  int first, end;         // the range of tokens
-  int batch, queries_each, longest, pitch, span;
-};
-
-// Adjacent tokens of one sequence.
-struct Queries {
-  int sequence, first, count;
-  int length, cached;  // all the sequence's keys, and those before its new tokens
-  int index;           // of token `first` among the new tokens
-
-  DEVICE Queries(const IndexArgs& args, int token, int end) : first(token) {
-    const bool ragged = args.cu_q_lens.data;
-    sequence = ragged ? args.cu_q_lens.sequence_of(token, args.batch) : token / args.queries_each;
-    count = end - token, length = cached = index = 0;
-    if (sequence >= args.batch) return;  // padding
-    const int start = ragged ? clamp(args.cu_q_lens.at(sequence), 0, token) : sequence * args.queries_each;
-    const int stop = ragged ? clamp(args.cu_q_lens.at(sequence + 1), token + 1, MAX_INT32) : start + args.queries_each;
-    length = clamp(args.seq_lens.at(sequence), 0, args.longest);
-    count = min(stop, end) - token, cached = length - (stop - start), index = token - start;
-  }
-
-  // One past the last key that a query may see.
-  DEVICE int key_limit(const IndexArgs& args, int query) const {
-    return args.tree_mask.data ? length : clamp(cached + index + query + 1, 0, length);
-  }
-  DEVICE bool tree_masked(const IndexArgs& args, int query, int key) const {
-    return args.tree_mask.data && key >= cached &&
-           (u32(key - cached) >= 64 || !(u64(args.tree_mask.at(first + query)) >> (key - cached) & 1));
-  }
-  DEVICE RowLocation find(const IndexArgs& args, const Pool& pool, int key) const {
-    return key < length ? args.table.find(pool, sequence, key) : NO_ROW;
-  }
-};
-
 DEVICE void load_queries(Shared& shared, const IndexArgs& args, const Queries& queries) {
   __syncthreads();
   for (int item = threadIdx.x; item < queries.count * GROUPS * CHUNKS * 32; item += THREADS) {
     const int query = item / (GROUPS * CHUNKS * 32), head = item / (CHUNKS * 32) % GROUPS * 8 + item % 32 / 4;
     const int column = item / 32 % CHUNKS * 32 + item % 4 * 8;
     const char* from = args.q.at(queries.first + query, min(head, HEADS - 1)) + min(column, LATENT - 8) * sizeof(T);
+    QueryVec& to = (&shared.q[0][0][0][0])[item];
+    const bool exists = head < HEADS && column < LATENT;
+    if constexpr (is_same<Widened, T>) {
 #pragma unroll
-    for (int word = 0; word < QueryVec::WORDS; ++word)
-      cp_async_16(shared_address(&(&shared.q[0][0][0][0])[item].words[word]), from + 16 * word,
-                  head < HEADS && column < LATENT);
+      for (int word = 0; word < QueryVec::WORDS; ++word)
+        cp_async_16(shared_address(&to.words[word]), from + 16 * word, exists);
+    } else {
+      Vec8 values = {};
+      if (exists) load_floats<T, LATENT % 16 ? 1 : 8>(values, from);
+      store_floats<Widened, 16>(reinterpret_cast<char*>(&to), values);
+    }
   }
   for (int item = threadIdx.x; item < queries.count * 8 * GROUPS; item += THREADS) {
     const int query = item / (8 * GROUPS), head = item % (8 * GROUPS);
@@ -180,12 +146,12 @@ index_scores(const __grid_constant__ IndexArgs args, const __grid_constant__ Poo
       args.lens[row + threadIdx.x] = queries.key_limit(args, threadIdx.x),
                       args.sequences[row + threadIdx.x] = queries.sequence;
     if (first_key >= last_key) continue;
-    int key = first_key + warp_id() * 32 + Keys<T>::own_key();
+    int key = first_key + warp_id() * 32 + Keys<Widened>::own_key();
     RowLocation location = queries.find(args, pool, key);
     load_queries(shared, args, queries);
 
-    for (; key - Keys<T>::own_key() < last_key; key += THREADS) {
-      const Keys<T> keys(pool, location);
+    for (; key - Keys<Widened>::own_key() < last_key; key += THREADS) {
+      const Keys<Widened> keys(pool, location);
       location = queries.find(args, pool, key + THREADS);
 #pragma unroll 1
       for (int query = 0; query < queries.count; ++query) {
