@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from . import __version__
 from .cli import demo, doctor, errors
 from .specs import checks
-from .specs.formats import FORMATS
+from .specs.formats import WITH_ROPE
 
 _DEVICE = '"cpu", "cuda" or "cuda:N" (default: the GPU if there is one)'
 
@@ -22,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("demo", help="run a layer on prompts and decoding steps, check the result and time it")
     run.add_argument("--device", help=_DEVICE)
-    run.add_argument("--format", choices=FORMATS, help="of the cache (default: the layer's dtype)")
+    run.add_argument("--format", choices=WITH_ROPE, help="of the cache (default: the layer's dtype)")
     run.add_argument("--model", metavar="PATH_OR_ID", help="a checkpoint's folder or hub id (default: random weights)")
     run.add_argument("--layer", type=int, default=0, help="of that checkpoint (default: %(default)s)")
     run.add_argument("--heads", type=int, help="of the random layer (default: 128 on a GPU, as in DeepSeek-V3, or 16)")
@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--model", metavar="PATH_OR_ID", required=True, help="a checkpoint's folder or hub id")
     run.add_argument("--prompt", metavar="TEXT", required=True, help="a user's turn, or text for a base model")
     run.add_argument("--device", help=_DEVICE)
-    run.add_argument("--format", choices=FORMATS, help="of the cache (default: the model's dtype)")
+    run.add_argument("--format", choices=WITH_ROPE, help="of the cache (default: the model's dtype)")
     run.add_argument("--max-new-tokens", metavar="N", type=int, default=256, help="(default: %(default)s)")
 
     commands.add_parser("doctor", help="say what was found, and how to mend what is missing")

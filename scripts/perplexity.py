@@ -21,7 +21,7 @@ import transformers
 
 import cupymla.hf
 from cupymla.runtime.toolkit import default_device
-from cupymla.specs.formats import FORMATS
+from cupymla.specs.formats import WITH_ROPE
 
 TEXT = topics["compound"]
 """The chapter "Compound statements" of Python's manual. The conversion calibrates on another."""
@@ -70,7 +70,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", metavar="PATH_OR_ID", required=True)
     parser.add_argument("--original", metavar="PATH_OR_ID", help="the model that it was converted from, to compare")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=WITH_ROPE, default=list(WITH_ROPE))
     parser.add_argument("--sequences", type=int, default=8, help="decoded as one batch (default: %(default)s)")
     parser.add_argument("--length", type=int, default=512, help="of each (default: %(default)s)")
     parser.add_argument("--device", default=default_device())

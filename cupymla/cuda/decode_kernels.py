@@ -55,6 +55,7 @@ class Kind(NamedTuple):
     def _portable(self, rows: int) -> Variant:
         row = self.row
         narrow = ITEM_BYTES[row.latent] == 1 and row.latent_dim in (128, 256, 512) and _rope_fits(row, self.dtype)
+        narrow = narrow and not row.tail
         narrow, pitch = narrow and row.alignment == 16 and rows == 16, 2 * (row.latent_dim + row.rope_dim) + 16
         threads = min(8 * rows, 256)
         if narrow:
@@ -134,7 +135,7 @@ def choose(
     row = RowType.of(pool)
     kind = Kind(FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse)
     latent_fits = (ITEM_BYTES[row.latent] == 1 or row.latent == dtype) and row.latent_dim in (256, 512)
-    fits = latent_fits and _rope_fits(row, dtype) and row.alignment == alignment == 16
+    fits = latent_fits and _rope_fits(row, dtype) and row.alignment == alignment == 16 and not row.tail
     if kind.name == PORTABLE and target.hopper and fits:
         by_rows = sparse or not tensor_maps.can_describe(pool)
         return kind._replace(name=HOPPER, by_rows=by_rows, fp8_queries=fp8_queries and row.rope_dim % 32 == 0)

@@ -17,9 +17,10 @@ def row_bytes(**settings: Any) -> tuple[int, dict[str, Any]]:
 
 
 def fused_row(sample: PagedCache) -> tuple[int, dict[str, Any]]:
-    """The bytes of a row of a cache that made its own memory, and the keywords with which `from_rows` reads it."""
+    """The width in bytes of the array that `from_rows` takes for a cache like this, and the keywords to give it."""
     names = "latent_dim", "format", "scale", "dtype"
-    return pool_of(sample).latent.strides[1], {name: getattr(sample, name) for name in names}
+    width = pool_of(sample).format.row_bytes(sample.latent_dim, sample.rope_dim, sample.dtype)
+    return width, {name: getattr(sample, name) for name in names}
 
 
 class _Part(NamedTuple):

@@ -17,11 +17,19 @@ from ..specs import pool as pools
 from ..specs.formats import format_named
 
 
+class _Default(int):
+    """Tells an argument that was left out from the same number given."""
+
+
+_ROPE_DIM = _Default(64)
+
+
 class PagedCache:
     """One layer's cached rows, a latent and a rope part for each token, in pages of `page_size`.
 
     A slot is `page * page_size + row`. `format` is how rows are stored, and `dtype` what they read as:
     by default the format itself, or bfloat16 for the quantised ones. Only `fp8` uses `scale`.
+    `fp8_v4` and `fp8_index` store no rope part, so there `rope_dim` defaults to 0.
     `device` is "cpu", "cuda" or "cuda:N"; None takes the GPU if there is one.
     """
 
@@ -34,7 +42,7 @@ class PagedCache:
         page_size: int,
         *,
         latent_dim: int = 512,
-        rope_dim: int = 64,
+        rope_dim: int = _ROPE_DIM,
         format: str = "bfloat16",
         dtype: Any = None,
         scale: float = 1.0,
@@ -43,16 +51,20 @@ class PagedCache:
         self._scale = _positive(scale)
         most = checks.LONGEST
         shape = checks.count(num_pages, "num_pages", 1, most), checks.count(page_size, "page_size", 1, most)
+        stored = format_named(format)
+        if rope_dim is _ROPE_DIM and not stored.has_rope:
+            rope_dim = 0
         widths = checks.count(latent_dim, "latent_dim", 1), checks.count(rope_dim, "rope_dim")
-        self._pool = pools.allocate(
-            shape, *widths, format_named(format), dtype, self._scale, runtime.parse_device(device)
-        )
+        self._pool = pools.allocate(shape, *widths, stored, dtype, self._scale, runtime.parse_device(device))
 
     @classmethod
     def from_rows(
         cls, rows: Any, *, latent_dim: int = 512, format: str | None = None, scale: float = 1.0, dtype: Any = None
     ) -> PagedCache:
-        """Use the caller's fused rows, [pages, page_size, width] or [pages, page_size, 1, width], in place."""
+        """Use the caller's fused rows, [pages, page_size, width] or [pages, page_size, 1, width], in place.
+
+        In `fp8_v4` and `fp8_index` a page's scales follow all its rows, so each page must be contiguous.
+        """
         cache = cls.__new__(cls)
         cache._scale = _positive(scale)
         cache._pool = pools.from_rows(rows, checks.count(latent_dim, "latent_dim", 1), format, dtype, cache._scale)
@@ -109,7 +121,10 @@ class PagedCache:
 
     @property
     def latent(self) -> Any:
-        """The stored latents, [pages, page_size, latent_dim], as a view. CuPy shows fp8 as uint8."""
+        """The stored latents, [pages, page_size, latent_dim], as a view. CuPy shows fp8 as uint8.
+
+        In `fp8_v4` these are the 448 quantised columns, and `rope` holds the other 64.
+        """
         return _wrap(self._pool.latent)
 
     @property
@@ -119,7 +134,7 @@ class PagedCache:
 
     @property
     def scales(self) -> Any:
-        """The group scales, [pages, page_size, groups], as a view; None if the format has none."""
+        """The group scales, [pages, page_size, groups], as a view; None if the format has none. E8M0 is uint8."""
         return _wrap(self._pool.scales) if self._pool.format.group else None
 
     def __copy__(self) -> PagedCache:

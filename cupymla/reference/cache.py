@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..runtime import DTYPES
-from ..specs.formats import LARGEST
+from ..specs.formats import E4M3, E8M0, LARGEST
 from ..specs.pool import Pool
 
 CHUNK = 4096
 """Rows converted at once, which bounds the working memory."""
+LEAST_TOP = np.float32(1e-4)
+"""An E8M0 scale is at least that of a group whose largest magnitude is this."""
+_E8M0_VALUES = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(np.float32)
 
 
 def stored(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -38,24 +41,41 @@ def quantise_groups(rows: np.ndarray, group: int, dtype: str) -> tuple[np.ndarra
     return stored(np.where(spread == 0, np.float32(0), scaled), dtype), scales
 
 
+@np.errstate(all="ignore")
+def quantise_e8m0(rows: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray]:
+    """float32 rows in e4m3, and for each `group` columns the least power of two under which none saturates."""
+    width = rows.shape[1]
+    top = np.maximum(np.maximum.reduceat(np.abs(rows), np.arange(0, width, group), axis=1), LEAST_TOP)
+    (fraction, exponent), (most, its_exponent) = np.frexp(top), np.frexp(LARGEST[E4M3])  # exact, unlike log2
+    scales = np.where(np.isfinite(top), exponent - its_exponent + (fraction > most) + 127, 255).astype(np.uint8)
+    spread = _by_column(_E8M0_VALUES[scales], group, width)
+    return stored(np.where(np.isnan(spread), spread, rows / spread), E4M3), scales
+
+
 def quantise(pool: Pool, latent: np.ndarray, rope: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows as the pool stores them: latent, rope and group scales."""
     latent, rope = (part.astype(np.float32) / np.float32(pool.scale) for part in (latent, rope))
     group, dtype = pool.format.group, pool.latent.dtype
-    latent, scales = quantise_groups(latent, group, dtype) if group else (stored(latent, dtype), latent[:, :0])
+    if pool.format.tail:
+        latent, rope = np.hsplit(latent, [-pool.format.tail])
+    if pool.format.scales == E8M0:
+        latent, scales = quantise_e8m0(latent, group)
+    else:
+        latent, scales = quantise_groups(latent, group, dtype) if group else (stored(latent, dtype), latent[:, :0])
     return latent, stored(rope, pool.rope.dtype), scales
 
 
 def load(pool: Pool, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The float32 latent and rope of slots that exist."""
     place = np.divmod(slots, pool.page_size)
-    latent, rope, scales = (part.numpy()[place].astype(np.float32, copy=False) for part in pool.parts)
-    if pool.format.group:
-        latent *= _by_column(scales, pool.format.group, pool.latent_dim)
+    latent, rope = (part.numpy()[place].astype(np.float32, copy=False) for part in (pool.latent, pool.rope))
+    if group := pool.format.group:
+        scales = pool.scales.numpy()[place]
+        latent *= _by_column(_E8M0_VALUES[scales] if pool.format.scales == E8M0 else scales, group, latent.shape[1])
     if pool.format.scaled:
         latent *= np.float32(pool.scale)
         rope *= np.float32(pool.scale)
-    return latent, rope
+    return (np.hstack([latent, rope]), rope[:, :0]) if pool.format.tail else (latent, rope)
 
 
 def slots_of(pool: Pool, table: np.ndarray, sequences: Any, tokens: np.ndarray) -> np.ndarray:

@@ -15,7 +15,10 @@ _BYTES = ("uint8", "int8")
 
 @dataclass(eq=False)
 class Pool:
-    """Each part is [pages, page_size, width], in its stored dtype. `scales` has width 0 where there are none."""
+    """Each part is [pages, page_size, width], in its stored dtype. `scales` has width 0 where there are none.
+
+    In a format with a tail, `latent` lacks those columns and `rope` holds them. `latent_dim` counts them.
+    """
 
     format: Format
     latent: Array
@@ -30,8 +33,8 @@ class Pool:
     """The identity of the BlockManager that last took these pages over, if any has."""
 
     def __post_init__(self) -> None:
-        self.num_pages, self.page_size, self.latent_dim = self.latent.shape
-        self.rope_dim = self.rope.shape[2]
+        self.num_pages, self.page_size, width = self.latent.shape
+        self.latent_dim, self.rope_dim = width + self.format.tail, self.rope.shape[2] - self.format.tail
         self.latent = runtime.leased(self.latent, self.rope, self.scales)
         self.parts = (self.latent, self.rope, self.scales)
         self.named = dict(zip(("cache", "the cache's rope", "the cache's scales"), self.parts, strict=True))
@@ -54,8 +57,28 @@ def _read_dtype(format: Format, dtype: object) -> str:
     return checks.float_dtype(dtype, "dtype")
 
 
+def _split_pages(rows: Array, format: Format, latent_dim: int, dtype: str, scale: float) -> Pool:
+    """Find the parts of pages whose scales lie apart. The array's rows only count the bytes of a page."""
+    format.check_widths(latent_dim, 0)
+    (pages, page_size, width), page_stride = rows.shape, rows.strides[0]
+    if width != (expected := format.row_bytes(latent_dim, 0, dtype)):
+        raise ValueError(f"rows: expected {expected} bytes for a {format.name} latent of {latent_dim}, got {width}")
+    if (page_size > 1 and rows.strides[1] != width) or (pages > 1 and abs(page_stride) < page_size * width):
+        raise ValueError(
+            f"rows: expected each page in {page_size * width} contiguous bytes of its own, since format {format.name} "
+            f"puts a page's scales after all its rows, got byte strides {rows.strides}"
+        )
+    parts = format.parts(latent_dim, 0, dtype)
+    cut = parts["scales"].first_byte
+    values = replace(rows, strides=(page_stride, cut, 1))
+    scales = replace(rows, strides=(page_stride, width - cut, 1)).columns(page_size * cut, *parts["scales"][1:])
+    return Pool(format, values.columns(*parts["latent"]), values.columns(*parts["rope"]), scales, dtype, scale)
+
+
 def _split(rows: Array, format: Format, latent_dim: int, dtype: str, scale: float) -> Pool:
     """Find the parts of fused rows. The rope has what the others leave."""
+    if format.scales_apart:
+        return _split_pages(rows, format, latent_dim, dtype, scale)
     others, rope_dtype = format.row_bytes(latent_dim, 0, dtype), format.rope or dtype
     rope_dim, rest = divmod(rows.shape[2] * ITEM_BYTES[rows.dtype] - others, ITEM_BYTES[rope_dtype])
     if rope_dim < 0 or rest:
@@ -71,12 +94,15 @@ def allocate(
     shape: tuple[int, int], latent_dim: int, rope_dim: int, format: Format, dtype: object, scale: float, device: int
 ) -> Pool:
     """Fused rows of zeros."""
+    format.check_widths(latent_dim, rope_dim)
     read_dtype = _read_dtype(format, dtype)
     row_bytes = format.row_bytes(latent_dim, rope_dim, read_dtype)
+    page_bytes = format.page_bytes(shape[1], row_bytes)
     leases.end_leases()
     with ExecContext.on(device) as ctx:
-        rows = ctx.zeros((*shape, row_bytes), "uint8")
+        pages = ctx.zeros((shape[0], page_bytes), "uint8")
         ctx.synchronize()  # the first write may come on any stream
+    rows = replace(pages, shape=(*shape, row_bytes), strides=(page_bytes, row_bytes, 1))
     return _split(rows, format, latent_dim, read_dtype, scale)
 
 
@@ -108,14 +134,12 @@ def _implied_format(dtype: str, name: str, has_scales: bool) -> Format:
 
 def from_rows(source: object, latent_dim: int, format_name: str | None, dtype: object, scale: float) -> Pool:
     rows = _paged(source, "rows")
-    if (
-        format_name is None
-        and rows.dtype == E4M3
-        and rows.shape[2] == FORMATS["fp8_grouped"].row_bytes(latent_dim, 64, "bfloat16")
-    ):
-        raise ValueError(
-            f"format: expected one to be named, since rows of {rows.shape[2]} may be fp8_grouped, got None"
-        )
+    if format_name is None and rows.dtype == E4M3:  # in which engines also hold rows that are not plain fp8
+        for name, latent, rope in (("fp8_grouped", latent_dim, 64), ("fp8_v4", 512, 0), ("fp8_index", 128, 0)):
+            if (latent_dim, rows.shape[2]) == (latent, FORMATS[name].row_bytes(latent, rope, "bfloat16")):
+                raise ValueError(
+                    f"format: expected one to be named, since rows of {rows.shape[2]} may be {name}, got None"
+                )
     format = _implied_format(rows.dtype, "rows", False) if format_name is None else format_named(format_name)
     if rows.dtype not in (format.latent, *_BYTES):
         raise TypeError(f"rows: expected {format.latent} or bytes for format {format.name}, got {rows.dtype}")
@@ -135,6 +159,16 @@ def _part(source: object, name: str, dtype: str, latent: Array) -> Array:
     return array.columns(0, width, dtype)
 
 
+def _padded_scales(scales: Array, groups: int, pitch: int) -> Array:
+    """Scales of a byte each, given with their pad or without. Kernels may read all `pitch` bytes of a row at once."""
+    if scales.shape[2] not in (groups, pitch) or (scales.shape[1] > 1 and scales.strides[1] != pitch):
+        raise ValueError(
+            f"scales: expected rows of {groups} or {pitch} bytes that are {pitch} bytes apart, "
+            f"got shape {scales.shape} with byte strides {scales.strides}"
+        )
+    return replace(scales, shape=(*scales.shape[:2], groups), strides=(scales.strides[0], pitch, 1))
+
+
 def from_parts(
     latent_source: object,
     rope_source: object,
@@ -152,7 +186,14 @@ def from_parts(
     latent = _part(latent, "latent", format.latent, latent)
     rope = _part(rope, "rope", format.rope or read_dtype, latent)
     scales = _part(scales_source, "scales", format.scales, latent)
-    groups = format.groups(checks.count(latent.shape[2], "latent's width", 1))
+    latent_dim = checks.count(latent.shape[2], "latent's width", 1) + format.tail
+    stored = format.parts(format.latent_dim or latent_dim, rope.shape[2] if format.has_rope else 0, read_dtype)
+    for name, part in (("latent", latent), ("rope", rope)):
+        if part.shape[2] != (width := stored[name].width):
+            raise ValueError(f"{name}: expected a width of {width} for format {format.name}, got {part.shape[2]}")
+    groups = format.groups(latent_dim)
+    if has_scales and format.scale_pitch:
+        scales = _padded_scales(scales, groups, format.scale_pitch)
     if scales.shape[2] != groups:
         expected = f"shape {(*latent.shape[:2], groups)}" if groups else "None"
         raise ValueError(

@@ -1,6 +1,6 @@
 // Copies rows into, out of and within a paged KV cache, in any format.
 //
-//   cache_write  a warp quantises one row, eight columns per lane, so half a warp holds one quantisation group
+//   cache_write  a warp quantises one row, eight columns per lane, so adjacent lanes hold a quantisation group
 //   cache_read   a block looks up READ_ROWS rows, then all its threads convert them, eight columns at a time
 //   cache_move   a block does one chain of moves in order; each thread always copies the same bytes of a row, so
 //                the moves need no barrier between them
@@ -111,11 +111,11 @@ cache_move(const __grid_constant__ MoveArgs args, const __grid_constant__ Pool p
   for (i64 move = blockIdx.x * args.chain; move < (blockIdx.x + 1) * args.chain; ++move) {
     const RowLocation from = pool.find(args.sources.at(move)), to = pool.find(args.targets.at(move));
     if (!from.exists() || !to.exists()) continue;
-    move_part<LATENT * sizeof(LATENT_T)>(pool.latent, from, to);
-    move_part<ROPE * sizeof(ROPE_T)>(pool.rope, from, to);
+    move_part<STORED_LATENT * sizeof(LATENT_T)>(pool.latent, from, to);
+    move_part<STORED_ROPE * sizeof(ROPE_T)>(pool.rope, from, to);
 #if GROUP
 #pragma unroll
-    for (int byte = threadIdx.x; byte < ceil_div(LATENT, GROUP) * 4; byte += THREADS)
+    for (int byte = threadIdx.x; byte < ceil_div(STORED_LATENT, GROUP) * SCALE_BYTES; byte += THREADS)
       pool.scales.at(to.page, to.row)[byte] = pool.scales.at(from.page, from.row)[byte];
 #endif
   }

@@ -24,13 +24,18 @@ DEVICE float to_float(float8_e4m3fn x) {
   return to_float(float16{u16(magnitude == 0x7f ? 0x7fff : sign << 8 | magnitude << 7)}) * 256.f;
 #endif
 }
+// The mantissa's top bit turns the exponent 0 into 2^-127, and 255 into NaN.
+DEVICE float to_float(e8m0 x) { return __uint_as_float(u32(x.bits) << 23 | (u8(x.bits + 1) < 2 ? 1 << 22 : 0)); }
 
-// Round to nearest, ties to even. The 8-bit types saturate; NaN stays NaN, or becomes 0 in int8.
+// Round to nearest, ties to even. The 8-bit types saturate; NaN stays NaN, or becomes 0 in int8. For e8m0,
+// `x` must be a power of two or NaN.
 template <class Item> DEVICE Item from_float(float x) {
   if constexpr (is_same<Item, float>) {
     return x;
   } else if constexpr (is_same<Item, int8>) {
     return int8(min(max(__float2int_rn(x), -127), 127));
+  } else if constexpr (is_same<Item, e8m0>) {
+    return {u8(__float_as_uint(x) >> 23)};
   } else if constexpr (is_same<Item, float8_e4m3fn>) {
 #if ARCH >= 890
     return {u8(cvt_e4m3x2(x))};
@@ -188,6 +193,18 @@ template <class Stored> DEVICE float quantise(Vec8& values, float amax) {
 #pragma unroll
   for (float& value : values) value = scale == 0.f ? 0.f : is_same<Stored, int8> ? value * factor : value / scale;
   return scale;
+}
+
+// The same for e4m3 under the least power of two that is at least max(amax, 1e-4) / 448. As 448 is 1.75 * 2^8, a
+// mantissa above 1.75 has to carry into the exponent. With an infinity or a NaN, the scale and all values become NaN.
+DEVICE float quantise_e8m0(Vec8& values, float amax) {
+  const u32 bits = max(__float_as_uint(amax), __float_as_uint(1e-4f));
+  const int exponent = int(bits + 0x1fffff >> 23) - 127 - 8;
+  const bool finite = bits < 0x7f800000u;
+  const float factor = finite ? power_of_two(-exponent) : not_a_number();
+#pragma unroll
+  for (float& value : values) value *= factor;
+  return finite ? power_of_two(exponent) : not_a_number();
 }
 
 // A dense vector of any floating type, aligned to 16 bytes. `data` is null for one that was left out.

@@ -17,6 +17,7 @@ using int8 = signed char;
 struct float16 { u16 bits; };
 struct bfloat16 { u16 bits; };
 struct float8_e4m3fn { u8 bits; };
+struct e8m0 { u8 bits; };  // a scale of 2^(bits - 127), or NaN if they are 255
 
 constexpr u32 FULL_MASK = 0xffffffffu;
 constexpr int MAX_INT32 = 0x7fffffff;

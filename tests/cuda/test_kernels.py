@@ -41,6 +41,7 @@ def prolog_modules(target):
     int8 = {"dq": "int8", "dkv": "int8", "uq": "int8"}
     yield prolog.module(target, row_of("bfloat16"), Shape(), few_tokens=target.hopper)
     yield prolog.module(target, row_of("int8_grouped"), Shape(**int8))
+    yield prolog.module(target, row_of("fp8_v4", 512, 0), Shape(rope=0))
     yield prolog.module(target, row_of("fp8", 37, 6), Shape("float32", 50, 0, 5, 6, 37, *["float32"] * 4, False))
     if target.hopper:
         for shape in (
@@ -77,6 +78,8 @@ def modules_for(target):
         yield attention.module(target, attention.Widths(), *settings)
     yield from (cache.module(target, row_of(each), each if each in FLOATS else "bfloat16") for each in FORMATS)
     yield cache.module(target, row_of("int8_grouped", 261, 7), "float32", 4)
+    v4 = row_of("fp8_v4", 512, 0)
+    yield from (cache.module(target, v4), cache.module(target, v4._replace(alignment=1), "float32", 4))
     yield from (module for kind in decode_kinds(target) for variant in kind.variants() for module in variant)
 
 
@@ -90,6 +93,9 @@ def decode_kinds(target):
             yield from (
                 Kind(decode.HOPPER, target, row_of(format), dtype, 16, sparse, True) for sparse in (False, True)
             )
+    v4 = row_of("fp8_v4", 512, 0)
+    yield from (Kind(decode.PORTABLE, target, v4, sparse=True), Kind(decode.FLOAT32, target, v4, "float32"))
+    yield Kind(decode.PORTABLE, target, v4._replace(alignment=8), "float16")
     yield Kind(decode.PORTABLE, target, RowType(512, 128))
     yield Kind(decode.FLOAT32, target, RowType(512, 128), "float32")
     if target.hopper:
@@ -156,6 +162,7 @@ def test_compiles_within_its_budget(nvrtc, module):
         ({"format": "fp8"}, "float16", Target(90), decode.HOPPER),
         ({"format": "int8_grouped"}, "bfloat16", Target(90), decode.HOPPER),
         ({"format": "fp8_grouped"}, "float16", Target(90), decode.PORTABLE),
+        ({"format": "fp8_v4"}, "bfloat16", Target(90), decode.PORTABLE),
         ({}, "float32", Target(90), decode.FLOAT32),
     ],
 )
