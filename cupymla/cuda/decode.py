@@ -11,7 +11,7 @@ from ..specs import checks
 from ..specs.metadata import AttentionMetadata, DecodeArrays, Selection
 from ..specs.options import DecodeOptions, SparseOptions
 from ..specs.pool import Pool
-from . import inputs, merge, tensor_maps, views
+from . import inputs, merge, selection_lengths, tensor_maps, views
 from .decode_kernels import FLOAT32, HOPPER, MOST_PIECES, PORTABLE, Kind, check_widths, choose, takes
 from .jit import loader
 from .jit.kernel import Kernel
@@ -85,30 +85,37 @@ def _attend(
     *,
     skipped: int = 0,
     sparse: bool = False,
+    extra: Selection | None = None,
 ) -> None:
-    """Without `seq_lens` the sequences fill the table; if `sparse`, with each query's slots.
+    """Without `seq_lens` the sequences fill the table. If `sparse`, each query is one, and the table has its slots.
 
     `skipped` tokens of each sequence lie before the table's first column, and are not attended.
     """
     (tokens, heads), batch, out = call.lse.shape, table.shape[0], call.out
     if not inputs.count_rows(tokens, heads, "q_latent"):
         return
-    kind = choose(loader.target_of(ctx.device), pool, out.dtype, out.alignment, sparse, options.fp8_queries)
-    variant = _cheapest(
-        _load(kind, ctx.device), heads if options.batch_invariant else -(-tokens * heads // (batch or 1))
-    )
+    target, extra_pool = loader.target_of(ctx.device), extra and extra.pool
+    kind = choose(target, pool, out.dtype, out.alignment, sparse, options.fp8_queries, extra_pool)
+    kind = kind._replace(float32_partials=call.flash_mla_lse)
+    variants = _load(kind, ctx.device)
+    if call.max_logits and kind.name == HOPPER:  # which the transposed kernel does not track
+        assert kind.row.latent == kind.dtype
+        variants = variants[1:]
+    variant = _cheapest(variants, heads if options.batch_invariant else -(-tokens * heads // (batch or 1)))
     longest = min(checks.table_capacity(table, 1 if sparse else pool.page_size), checks.LONGEST - skipped)
+    if extra:
+        longest = -(-longest // 64) * 64 + extra.slots.shape[1]
     piece, partials = _pieces(tokens, heads, longest) if options.batch_invariant else (0, variant.partials)
-    workspace_bytes = partials * (pool.latent_dim * ITEM_BYTES[out.dtype] + 4) + 2 * variant.blocks * _SPLIT_BYTES
+    partial_bytes = pool.latent_dim * ITEM_BYTES[kind.partial_dtype] + 4
 
     q_latent, q_rope = inputs.rows(ctx, call.q_latent), inputs.rows(ctx, call.q_rope)
-    pages, lengths, totals, masks = inputs.integers(ctx, table, seq_lens, cu_q_lens, tree_mask)
+    pages, lengths, totals, masks, extra_slots = inputs.integers(ctx, table, seq_lens, cu_q_lens, tree_mask, extra and extra.slots)
     args = _ARGS(
         q_latent=views.tensor(q_latent),
         q_rope=views.tensor(q_rope),
         out=views.tensor(out),
         lse=call.lse,
-        workspace=ctx.workspace(workspace_bytes),
+        workspace=ctx.workspace(partials * partial_bytes + 2 * variant.blocks * _SPLIT_BYTES),
         table=views.table(pages),
         seq_lens=views.integers(lengths),
         cu_q_lens=views.integers(totals),
@@ -123,6 +130,11 @@ def _attend(
         least_piece=piece,
         partials=partials,
         scale=options.scale,
+        flash_mla_lse=call.flash_mla_lse,
+        extra_slots=views.table(extra_slots),
+        extra_pool=extra_pool and views.pool(extra_pool),
+        sinks=call.sinks,
+        max_logits=call.max_logits,
     )
     if kind.name == HOPPER:
         maps = None if kind.by_rows else tensor_maps.pool_maps(pool)
@@ -133,13 +145,22 @@ def _attend(
 
 
 def sparse_decode(
-    ctx: ExecContext, call: DecodeArrays, selections: Sequence[Selection], settings: SparseOptions
+    ctx: ExecContext, call: DecodeArrays, selections: Sequence[Selection], options: SparseOptions
 ) -> None:
-    pool, slots, _ = selections[0]
-    options = DecodeOptions(settings.scale, causal=False)
-    if pool.num_pages * pool.page_size >= 2**32:
-        raise ValueError(f"cache: expected under 2**32 slots on a GPU, got {pool.num_pages} x {pool.page_size}")
-    _attend(ctx, call, pool, options, slots, sparse=True)
+    for pool, _, _ in selections:
+        check_widths(pool)
+        if pool.num_pages * pool.page_size >= 2**32:
+            raise ValueError(f"cache: expected under 2**32 slots on a GPU, got {pool.num_pages} x {pool.page_size}")
+    if (width := sum(each.slots.shape[1] for each in selections)) > checks.LONGEST:
+        raise ValueError(f"slots: expected at most 2**30 for each query on a GPU, got {width}")
+    if not inputs.count_rows(call.lse.shape[0], call.lse.shape[1], "q_latent"):
+        return
+    first, *extra = placed = [Selection(pool, *inputs.integers(ctx, *arrays)) for pool, *arrays in selections]
+    if call.sinks and (call.sinks.strides[0] != 4 or call.sinks.ptr % 4):
+        call = call._replace(sinks=inputs.dense(ctx, call.sinks))
+    lengths = selection_lengths.find(ctx, placed, call.max_logits)
+    settings = DecodeOptions(options.scale, causal=False, batch_invariant=options.batch_invariant)
+    _attend(ctx, call, first.pool, settings, first.slots, lengths, sparse=True, extra=extra[0] if extra else None)
 
 
 def decode(

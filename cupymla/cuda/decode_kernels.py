@@ -12,6 +12,7 @@ from .jit.loader import HOPPER_SHARED_BYTES, Module, Target
 from .row_type import RowType
 
 HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"
+TUNE: dict = {}
 MOST_PIECES = 32
 """Of a sequence, in a batch-invariant call."""
 
@@ -42,10 +43,18 @@ class Kind(NamedTuple):
     """Whether Hopper's kernels copy each row by itself, and not boxes of pages."""
     fp8_queries: bool = False
     """Whether Hopper's kernel for 64 rows rounds them."""
+    extra_cache: bool = False
+    """Whether a sparse decode reads a second cache."""
+    float32_partials: bool = False
+    """Whether the results of splits are kept in float32, and so rounded only once."""
+
+    @property
+    def partial_dtype(self) -> str:
+        return "float32" if self.float32_partials else self.dtype
 
     def _variant(self, name: str, rows: int, combiners: int = 1024, **own: int) -> Variant:
         shared = {"T": self.dtype, "OUT_ALIGN": self.alignment, "ROWS": rows, "MOST_PIECES": MOST_PIECES}
-        shared["SPARSE"] = int(self.sparse)
+        shared |= {"PARTIAL_T": self.partial_dtype, "SPARSE": int(self.sparse), "EXTRA_CACHE": int(self.extra_cache)}
         any_pool = RowType(self.row.latent_dim).parameters()
         return Variant(
             loader.module(f"decode/{name}.cu", self.target, **self.row.parameters(), **shared, **own),
@@ -64,11 +73,12 @@ class Kind(NamedTuple):
             PORTABLE, rows, THREADS=threads, CLUSTER=1, SHARED_BYTES=64 * pitch + 64 * threads, NARROW=int(narrow)
         )
 
-    def _hopper(self, name: str, rows: int, other_bytes: int, combiners: int = 1024, **own: int) -> Variant:
+    def _hopper(self, name: str, rows: int, keys: int, other_bytes: int, combiners: int = 1024, **own: int) -> Variant:
         row = self.row
-        tile = 64 * (row.latent_dim * ITEM_BYTES[row.latent] + 128 + (16 if row.group else 0))
-        stages = min((HOPPER_SHARED_BYTES - other_bytes) // tile, 4)
-        own |= {"STAGES": stages, "BY_ROWS": int(self.by_rows), "SHARED_BYTES": stages * tile + other_bytes}
+        tile = keys * (row.latent_dim * ITEM_BYTES[row.latent] + (256 if row.tail else 128) + (16 if row.group else 0))
+        stages = min((HOPPER_SHARED_BYTES - other_bytes) // tile, 256 // keys)
+        own |= {"KEYS": keys, "STAGES": stages, "BY_ROWS": int(self.by_rows)}
+        own |= {"SHARED_BYTES": stages * tile + other_bytes}
         return self._variant(name, rows, combiners, **own)
 
     def _transposed(self, rows: int) -> Variant:
@@ -79,6 +89,7 @@ class Kind(NamedTuple):
         return self._hopper(
             "decode_transposed_sm90",
             rows,
+            64,
             other_bytes,
             combiners,
             THREADS=512,
@@ -97,15 +108,17 @@ class Kind(NamedTuple):
         if self.row.latent != self.dtype:
             return [self._transposed(32), self._transposed(64)]
         clusters, other_bytes = (1,) if self.by_rows else (1, 2), 1024 * (11 if self.row.latent_dim == 512 else 12)
+        keys = TUNE.get("keys", 32 if self.by_rows else 64)
         return [
             self._transposed(32),
-            *(self._hopper(HOPPER, 64, other_bytes, THREADS=384, CLUSTER=n) for n in clusters),
+            *(self._hopper(HOPPER, 64, keys, other_bytes, THREADS=384, CLUSTER=n, **TUNE.get("macros", {})) for n in clusters),
         ]
 
 
 def _rope_fits(row: RowType, dtype: str) -> bool:
     """Whether the kernels that copy rows as they are stored take the rope."""
-    return row.rope_dim <= 64 and (ITEM_BYTES[row.rope] == 1 or row.rope == dtype or not row.rope_dim)
+    width = row.rope_dim + row.tail
+    return width <= 64 and (ITEM_BYTES[row.rope] == 1 or row.rope == dtype or not width)
 
 
 DEFAULT = [
@@ -128,15 +141,23 @@ def check_widths(pool: Pool) -> None:
 
 
 def choose(
-    target: Target, pool: Pool, dtype: str, alignment: int = 16, sparse: bool = False, fp8_queries: bool = False
+    target: Target,
+    pool: Pool,
+    dtype: str,
+    alignment: int = 16,
+    sparse: bool = False,
+    fp8_queries: bool = False,
+    extra: Pool | None = None,
 ) -> Kind:
     """The kernel for queries of `dtype` and an output of that alignment."""
     check_widths(pool)
     row = RowType.of(pool)
-    kind = Kind(FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse)
+    if extra:
+        row = row._replace(alignment=min(row.alignment, RowType.of(extra).alignment))
+    kind = Kind(FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse, extra_cache=bool(extra))
     latent_fits = (ITEM_BYTES[row.latent] == 1 or row.latent == dtype) and row.latent_dim in (256, 512)
-    fits = latent_fits and _rope_fits(row, dtype) and row.alignment == alignment == 16 and not row.tail
+    fits = latent_fits and _rope_fits(row, dtype) and row.alignment == alignment == 16
     if kind.name == PORTABLE and target.hopper and fits:
-        by_rows = sparse or not tensor_maps.can_describe(pool)
+        by_rows = sparse or bool(row.tail) or not tensor_maps.can_describe(pool)
         return kind._replace(name=HOPPER, by_rows=by_rows, fp8_queries=fp8_queries and row.rope_dim % 32 == 0)
     return kind

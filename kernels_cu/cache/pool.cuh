@@ -32,6 +32,11 @@ struct Pool {
     return {int(Slot(slot) / Slot(page_size)), int(Slot(slot) % Slot(page_size))};
   }
 
+  // The same for a token whose page was fetched from a block table.
+  DEVICE RowLocation find(TableEntry page, u32 token) const {
+    return {page.high || page.low >= pages ? -1 : int(page.low), int(token % page_size)};
+  }
+
   // Loads eight columns of a row, times their group's scale but not the per-tensor scale. Only a tail needs a
   // branch, so several loads can be in flight: for a row that does not exist it reads page 0, and discards the values.
   template <bool OF_ROPE> DEVICE void load(Vec8& values, RowLocation location, int column) const {

@@ -44,6 +44,11 @@ struct Integers {
   DEVICE void prefetch(i64 index) const { prefetch_l1(data + index * stride); }
 };
 
+// An entry of a Table as it was loaded. Nothing waits for the load until the entry is used.
+struct TableEntry {
+  u32 low, high;  // `high` stays 0 in a table of int32
+};
+
 // A 2-D array of int32 or int64.
 struct Table {
   Integers entries;
@@ -54,6 +59,14 @@ struct Table {
   }
   DEVICE const char* address(i64 row, i64 column) const {
     return entries.data + row * row_stride + column * entries.stride;
+  }
+  // Unless it `exists`, the entry's low word is -1.
+  DEVICE TableEntry fetch(i64 row, i64 column, bool exists) const {
+    const u32* words = reinterpret_cast<const u32*>(address(row, column));
+    TableEntry entry = {~0u, 0};
+    if (exists) entry.low = words[0];
+    if (exists && entries.item_bytes == 8) entry.high = words[1];
+    return entry;
   }
 };
 

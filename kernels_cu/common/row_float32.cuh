@@ -62,6 +62,8 @@ template <int KEY_WIDTH, int FIRST_VALUE, int VALUE_WIDTH> struct Float32Row {
     for (int i = 0; i < 4 * PV_STEPS; ++i) out[i / 4][i % 4] = out[i / 4][i % 4] * rescale + added[i / 4][i % 4];
   }
 
+  DEVICE float lse() const { return row_max + log2f(row_sum); }
+
   // Calls store(column, four values) on the normalised output times `factor`. Returns lse in base 2.
   template <class Store> DEVICE float finish(float factor, Store store) {
 #pragma unroll
@@ -70,6 +72,6 @@ template <int KEY_WIDTH, int FIRST_VALUE, int VALUE_WIDTH> struct Float32Row {
       for (float& value : out[step]) value *= normaliser(row_sum) * factor;
       if (column_of(step) < VALUE_WIDTH) store(column_of(step), out[step]);
     }
-    return row_max + log2f(row_sum);
+    return lse();
   }
 };

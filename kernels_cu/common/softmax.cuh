@@ -43,6 +43,7 @@ template <int N> DEVICE void mask_scores_from(float (&scores)[N], int half, int 
 struct Softmax {
   float row_max[2] = {INITIAL_MAX, INITIAL_MAX};
   float row_sum[2] = {0.f, 0.f};  // this lane's columns only, until finish()
+  float largest[2] = {minus_infinity(), minus_infinity()};  // scaled score, which a lazy row_max may lie below
 
   // Turns scores into the weights 2^(scale * score - row_max), for a positive `scale`. The output so far must then be
   // multiplied by `rescale`. With LAZY, row_max is raised only when a weight would exceed 2^6.
@@ -52,7 +53,9 @@ struct Softmax {
     for (int i = 0; i < N; ++i) new_max[i / 2 % 2] = fmaxf(new_max[i / 2 % 2], scores[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      new_max[half] = fmaxf(row_max[half], warp_reduce_max<4>(new_max[half]) * scale);
+      new_max[half] = warp_reduce_max<4>(new_max[half]) * scale;
+      largest[half] = fmaxf(largest[half], new_max[half]);
+      new_max[half] = fmaxf(row_max[half], new_max[half]);
       if (LAZY && new_max[half] <= row_max[half] + 6.f) new_max[half] = row_max[half];
       rescale[half] = fast_exp2(row_max[half] - new_max[half]);
       row_max[half] = new_max[half];

@@ -85,7 +85,8 @@ decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool poo
   int buffer = 0;
   for (Segment segment; plan.next(args, segment);) {
     if (threadIdx.x == 0) plan.record_split(args, segment);
-    shared.tiles[buffer].load(pool, look_up(args, pool, segment, segment.begin));
+    shared.tiles[buffer].load(args.pool_at(pool, segment, segment.begin * KEYS),
+                              look_up(args, pool, segment, segment.begin));
     RowLocation next = look_up(args, pool, segment, segment.begin + 1);
     u32 q[QK_STEPS][4];
     load_queries(q, args, segment, first_row, slice);
@@ -96,7 +97,7 @@ decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool poo
     for (int index = segment.begin; index < segment.end; ++index, buffer ^= 1) {
       cp_async_wait_all();
       __syncthreads();  // this tile has arrived, and no warp reads the previous one any more
-      if (index + 1 < segment.end) shared.tiles[buffer ^ 1].load(pool, next);
+      if (index + 1 < segment.end) shared.tiles[buffer ^ 1].load(args.pool_at(pool, segment, (index + 1) * KEYS), next);
       next = look_up(args, pool, segment, index + 2);
       if (ROWS > 16 && first_row >= segment.rows) continue;
 
@@ -118,10 +119,8 @@ decode(const __grid_constant__ DecodeArgs args, const __grid_constant__ Pool poo
       shared.tiles[buffer].pv(out, scores, slice);
     }
 
-    const auto store_lse = [&](int row, float lse) {
-      if (slice == 0) args.store_lse(segment, first_row + row, lse);
-    };
-    softmax.normalise(out, store_lse, pool.scale);
+    finish_rows(args, segment, first_row, softmax, factors, slice == 0);
+    scale_rows(out, {factors[0] * pool.scale, factors[1] * pool.scale});
     Tile::store(args, segment, first_row, slice, out);
   }
 }

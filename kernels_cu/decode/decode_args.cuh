@@ -6,9 +6,10 @@
 //            workspace, and decode_combine merges them.
 //   piece    a split whose bounds depend only on its sequence's length, for batch-invariant results
 //
-// Parameters: those of pool.cuh; T (type of queries and output); OUT_ALIGN (the output's alignment); ROWS (rows that a
-// block attends at once); MOST_PIECES (per sequence); and SPARSE, with which each query is a sequence of its own, whose
-// `longest` keys are the cache slots in its row of the table.
+// Parameters: those of pool.cuh; T (type of queries and output); OUT_ALIGN (the output's alignment); PARTIAL_T (type of
+// partial outputs: T or float32); ROWS (rows that a block attends at once); MOST_PIECES (per sequence); and
+//   SPARSE       each query is a sequence of its own, whose keys are the cache slots in its row of the table
+//   EXTRA_CACHE  those keys are followed, from the next multiple of 64, by the query's slots in a second cache
 #pragma once
 #include "cache/pool.cuh"
 
@@ -19,6 +20,9 @@ struct Segment {
   int begin, end;    // tiles; there is always at least one
   int partial;       // its first row in the workspace, or -1 where the result is final
   int masked_tiles;  // tiles after `end` that were assigned to this block, but are masked for all its rows
+#if EXTRA_CACHE
+  int first_length;  // the keys in the first cache
+#endif
 };
 
 // Describes one workspace slot of ROWS partial rows: it holds split `index` of `count`, or nothing if `count` is 0.
@@ -42,21 +46,34 @@ struct DecodeArgs {
   int least_piece;   // the shortest piece, in tokens; 0 unless the call is batch-invariant
   int partials;
   float scale;
+  int flash_mla_lse;  // whether lse leaves the sinks out, and is +inf for a row that sees no key
+  // SPARSE only, and optional. An entry of seq_lens is then followed by the sequence's `first_length`.
+  Table extra_slots;
+  Pool extra_pool;
+  const float* sinks;
+  float* max_logits;  // like lse, and -inf at first
 
   // A row, counted over all tokens, of an array [tokens, heads, width].
   DEVICE char* row_of(const Tensor& tensor, u32 row) const { return tensor.at(row / u32(heads), row % u32(heads)); }
   DEVICE int first_row(const Segment& segment) const { return segment.first_token * heads + segment.first_row; }
 
-  DEVICE char* partial_row(i64 index) const { return workspace + index * (LATENT * sizeof(T)); }
+  DEVICE char* partial_row(i64 index) const { return workspace + index * (LATENT * sizeof(PARTIAL_T)); }
   DEVICE float* partial_lse() const { return reinterpret_cast<float*>(partial_row(partials)); }
   DEVICE Split* splits() const { return reinterpret_cast<Split*>(partial_lse() + partials); }
   DEVICE char* result_row(const Segment& segment, int row) const {
     return segment.partial < 0 ? row_of(out, first_row(segment) + row) : partial_row(segment.partial + row);
   }
+  // Stores adjacent columns of such a row.
+  template <int N> DEVICE void store_result(const Segment& segment, char* row, int column, const float (&v)[N]) const {
+    if (is_same<PARTIAL_T, T> || segment.partial < 0) store_floats<T, OUT_ALIGN>(row + column * sizeof(T), v);
+    else store_floats<PARTIAL_T, 16>(row + column * sizeof(PARTIAL_T), v);
+  }
 
+  // From selection_lengths.cu.
+  DEVICE int2 sparse_lengths(int sequence) const { return reinterpret_cast<const int2*>(seq_lens.data)[sequence]; }
   template <LoadKind KIND = PLAIN> DEVICE int length_of(int sequence) const {
-    return SPARSE || !seq_lens.data ? longest
-                                    : clamp(seq_lens.at<KIND>(sequence), skipped, skipped + longest) - skipped;
+    if (SPARSE) return sparse_lengths(sequence).x;
+    return seq_lens.data ? clamp(seq_lens.at<KIND>(sequence), skipped, skipped + longest) - skipped : longest;
   }
 
   // The tokens in each piece of a sequence, a multiple of every tile size. Piece i of row r has the partial row i *
@@ -64,8 +81,38 @@ struct DecodeArgs {
   DEVICE int piece_of(int length) const { return max(least_piece, ceil_div<u32>(length, 64 * MOST_PIECES) * 64); }
 
   DEVICE RowLocation find(const Pool& pool, const Segment& segment, int key) const {
-    if (key >= segment.length) return NO_ROW;
-    return SPARSE ? pool.find<u32>(table.at(segment.sequence, key)) : table.find(pool, segment.sequence, key);
+    if (SPARSE) return locate(pool, segment, key, fetch(pool, segment, key));
+    return key < segment.length ? table.find(pool, segment.sequence, key) : NO_ROW;
+  }
+
+  // The cache that holds a key, and so all keys of its tile.
+  DEVICE const Pool& pool_at(const Pool& pool, const Segment& segment, int key) const {
+    return extra_column(segment, key) < 0 ? pool : extra_pool;
+  }
+
+  // `find` in two steps, between which other work can be done.
+  DEVICE TableEntry fetch(const Pool& pool, const Segment& segment, int key) const {
+    const int column = extra_column(segment, key);
+    const Table& from = column < 0 ? table : extra_slots;
+    bool exists = key < segment.length;
+#if EXTRA_CACHE
+    exists &= column >= 0 || key < segment.first_length;
+#endif
+    return from.fetch(segment.sequence, column >= 0 ? column : SPARSE ? key : u32(key) / pool.page_size, exists);
+  }
+  DEVICE RowLocation locate(const Pool& pool, const Segment& segment, int key, TableEntry entry) const {
+    if (!SPARSE) return pool.find(entry, key);
+    const bool wide = (extra_column(segment, key) < 0 ? table : extra_slots).entries.item_bytes == 8;
+    return pool_at(pool, segment, key).find<u32>(wide ? i64(u64(entry.high) << 32 | entry.low) : int(entry.low));
+  }
+
+  // A key's column in extra_slots, which is negative for a key of the first cache.
+  DEVICE int extra_column(const Segment& segment, int key) const {
+#if EXTRA_CACHE
+    return key - (segment.first_length + 63 & ~63);
+#else
+    return -1;
+#endif
   }
 
   // SPARSE only, called by a whole warp: bit i says whether key first_key + i exists.
@@ -92,9 +139,35 @@ struct DecodeArgs {
     return (bits_below(cached) | new_bits) & bits_below(keys);
   }
 
-  DEVICE void store_lse(const Segment& segment, int row, float lse_base2) const {
-    if (row >= segment.rows) return;
-    if (segment.partial < 0) lse[first_row(segment) + row] = lse_base2 * LN_2;
-    else partial_lse()[segment.partial + row] = lse_base2;
+  // Takes the final log-sum-exp of a row's keys, in base 2, and stores the row's lse if `stores`. Returns the factor
+  // for its normalised output: the keys' share of the softmax, beside the sink.
+  DEVICE float finish_row(u32 row, float of_keys, bool stores) const {
+    float share = 1.f, total = of_keys;
+    if (SPARSE && sinks) {
+      const float sink = sinks[row % u32(heads)] * LOG2_E;
+      const float ratio = sink == of_keys ? 1.f : fast_exp2(-fabsf(sink - of_keys));  // both may be infinite
+      share = __fdividef(of_keys < sink ? ratio : 1.f, 1.f + ratio);
+      total = fmaxf(sink, of_keys) + __log2f(1.f + ratio);
+    }
+    if (flash_mla_lse) total = of_keys == minus_infinity() ? -of_keys : of_keys;
+    if (stores) lse[row] = total * LN_2;
+    return share;
+  }
+
+  // The same for a row of a segment, which may be a split.
+  DEVICE float finish_row(const Segment& segment, int row, float of_keys, bool stores) const {
+    if (row >= segment.rows) return 1.f;
+    if (segment.partial < 0) return finish_row(first_row(segment) + row, of_keys, stores);
+    if (stores) partial_lse()[segment.partial + row] = of_keys;
+    return 1.f;
+  }
+
+  // `largest` is a segment's largest scaled score, in base 2. Floats order as their bits do, or in reverse if negative.
+  DEVICE void report_max(const Segment& segment, int row, float largest) const {
+    if (!SPARSE || !max_logits || row >= segment.rows) return;
+    float* to = max_logits + first_row(segment) + row;
+    const int bits = __float_as_int(largest * LN_2);
+    if (bits < 0) atomicMin(reinterpret_cast<u32*>(to), bits);
+    else atomicMax(reinterpret_cast<int*>(to), bits);
   }
 };

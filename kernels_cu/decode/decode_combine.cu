@@ -11,7 +11,7 @@
 #include "decode/decode_args.cuh"
 #include "common/softmax.cuh"
 
-constexpr int ITEM = 16 / sizeof(T), ROW_ITEMS = LATENT / ITEM;
+constexpr int ITEM = 16 / sizeof(PARTIAL_T), ROW_ITEMS = LATENT / ITEM;
 
 // The running merge of some splits, for one item.
 struct State {
@@ -35,7 +35,7 @@ struct State {
     for (int i = 0; i < BATCH; ++i) {
       const u32 partial = first_of(min(index + i * step, count - 1)) + row;  // a branch would serialise the loads
       lse[i] = args.partial_lse()[partial];
-      items[i] = *reinterpret_cast<const uint4*>(args.partial_row(partial) + column * sizeof(T));
+      items[i] = *reinterpret_cast<const uint4*>(args.partial_row(partial) + column * sizeof(PARTIAL_T));
     }
 #pragma unroll
     for (float value : lse) new_max = fmaxf(new_max, value);
@@ -43,7 +43,7 @@ struct State {
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const float weight = index + i * step < count ? fast_exp2(lse[i] - row_max) : 0.f;
-      T values[ITEM];
+      PARTIAL_T values[ITEM];
       memcpy(values, &items[i], 16);
       sum += weight;
 #pragma unroll
@@ -64,10 +64,10 @@ struct State {
   }
 
   DEVICE void store(const DecodeArgs& args, u32 row, u32 column) {
+    const float factor = normaliser(sum) * args.finish_row(row, row_max + __log2f(sum), column == 0);
 #pragma unroll
-    for (float& value : out) value *= normaliser(sum);
+    for (float& value : out) value *= factor;
     store_floats<T, OUT_ALIGN>(args.row_of(args.out, row) + column * sizeof(T), out);
-    if (column == 0) args.lse[row] = (row_max + __log2f(sum)) * LN_2;
   }
 };
 

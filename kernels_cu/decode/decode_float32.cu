@@ -19,7 +19,7 @@ DEVICE void load_tile(Tile& tile, const DecodeArgs& args, const Pool& pool, cons
     const RowLocation location = args.find(pool, segment, first_key + key);
     for (int index = lane_id(); index < ROW_VECS; index += 32) {
       Vec8 values;
-      pool.load(values, location, index);
+      args.pool_at(pool, segment, first_key).load(values, location, index);
       store_floats<float, 16>(reinterpret_cast<char*>(&tile[key][8 * index]), values);
     }
   }
@@ -53,8 +53,8 @@ decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ 
 
     if (!exists) continue;
     char* to = args.result_row(segment, row);
-    const float lse = state.finish(
-        pool.scale, [&](int column, const float (&four)[4]) { store_floats<float, OUT_ALIGN>(to + 4 * column, four); });
-    if (lane_id() == 0) args.store_lse(segment, row, lse);
+    state.finish(pool.scale * args.finish_row(segment, row, state.lse(), lane_id() == 0),
+                 [&](int column, const float (&four)[4]) { args.store_result(segment, to, column, four); });
+    if (lane_id() == 0 && state.row_sum != 0.f) args.report_max(segment, row, state.row_max);
   }
 }

@@ -48,10 +48,11 @@ struct GlobalSequences {
   DEVICE Sequence at(const DecodeArgs& args, int index) const { return Sequence::read(args, index); }
 };
 
-template <int KEYS> class Plan {
+template <int TILE> class Plan {  // for tiles of TILE keys
   static constexpr int OVERHEAD = ROWS == 64 ? 3 : 1;  // in tiles: loading queries and storing results
   static constexpr int MIN_SHARE =
-      ROWS < 64 && KEYS == 64 ? 1 : 2;  // shorter splits cost more to combine than they save
+      ROWS < 64 && TILE == 64 ? 1 : 2;  // shorter splits cost more to combine than they save
+  static constexpr int AT_ONCE = SPARSE ? 4 : 1;  // lengths that a lane loads; a sparse prefill has thousands
 
   int team_size, member, share;
   int even_cost;  // if all passes are equal, the cost of each without OVERHEAD; otherwise 0
@@ -61,14 +62,14 @@ template <int KEYS> class Plan {
     return ceil_div<u32>(s.queries * args.heads, ROWS * CLUSTER);
   }
   // A sequence without keys still has a tile, wholly masked, so that its rows get their zeros the usual way.
-  static DEVICE int tiles_of(const Sequence& s) { return max(1u, ceil_div<u32>(s.length, KEYS)); }
+  static DEVICE int tiles_of(const Sequence& s) { return max(1u, ceil_div<u32>(s.length, TILE)); }
   DEVICE int cost(const Sequence& s) const { return even_cost ? even_cost : tiles_of(s) + OVERHEAD; }
 
   // Sets team_size, share and even_cost, and returns the number of teams.
   template <class From> DEVICE u32 partition(const DecodeArgs& args, const From& from) {
     u64 passes = 0, total_cost = 0;
     u32 fewest_tiles = ~0u, most_tiles = 0, fewest_groups = ~0u, group_bits = 0;
-#pragma unroll 1
+#pragma unroll AT_ONCE
     for (int index = no_hoist(lane_id()); index <= args.batch; index += 32) {
       const Sequence s = from.at(args, index);
       const u32 groups = groups_of(args, s), tiles = tiles_of(s);
@@ -111,7 +112,18 @@ template <int KEYS> class Plan {
     member = blockIdx.x / CLUSTER - index * team_size;
     left = pass = offset = sequence = 0;
     i64 ahead = i64(index) * share * team_size;  // counts the cost of each member's passes separately
-    for (int first = 0; first <= args.batch && index < teams; first += 32) {
+    int first = 0;
+    for (; AT_ONCE > 1 && first + 32 * AT_ONCE <= args.batch; first += 32 * AT_ONCE) {
+      u64 size = 0;
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const Sequence s = from.at(args, first + 32 * i + lane_id());
+        size += u64(groups_of(args, s)) * cost(s);
+      }
+      if ((size = warp_sum(size)) > ahead) break;
+      ahead -= size;
+    }
+    for (; first <= args.batch && index < teams; first += 32) {
       const Sequence s = from.at(args, first + lane_id());
       const i64 size = i64(groups_of(args, s)) * cost(s), end = warp_prefix_sum(size);
       if (const u32 beyond = __ballot_sync(FULL_MASK, end > ahead)) {
@@ -131,7 +143,8 @@ template <int KEYS> class Plan {
  public:
   // The planning warp reads 32 lengths at a time. Other threads can bring the later ones into L1 meanwhile.
   static DEVICE void prefetch(const DecodeArgs& args) {
-    if (threadIdx.x < args.batch && args.seq_lens.data) args.seq_lens.prefetch(threadIdx.x);
+    const int sequence = threadIdx.x * (SPARSE ? 16 : 1);
+    if (sequence < args.batch && args.seq_lens.data) args.seq_lens.prefetch(sequence);
     if (threadIdx.x <= args.batch && args.cu_q_lens.data) args.cu_q_lens.prefetch(threadIdx.x);
   }
 
@@ -153,7 +166,7 @@ template <int KEYS> class Plan {
       const int tiles = tiles_of(s), first = offset - (even_cost ? 0 : OVERHEAD), group = pass * team_size + member;
       int taken = min(left, cost(s) - offset), begin = max(first, 0), end = min(first + taken, tiles), piece = 0;
       if (args.least_piece) {
-        const int piece_tiles = args.piece_of(s.length) / KEYS;
+        const int piece_tiles = args.piece_of(s.length) / TILE;
         piece = ceil_quotient(begin, piece_tiles);
         begin = piece * piece_tiles;
         if (begin + piece_tiles < end) taken = begin + piece_tiles - first;
@@ -167,6 +180,9 @@ template <int KEYS> class Plan {
       const int first_row = (group * CLUSTER + blockIdx.x % CLUSTER) * ROWS;
       const int rows = min(max(s.queries * args.heads - first_row, 0), ROWS);
       segment = {sequence, s.first_token, s.queries, s.length, first_row, rows, begin, end, -1};
+#if EXTRA_CACHE
+      segment.first_length = sequence < args.batch ? args.sparse_lengths(sequence).y : 0;
+#endif
       if (end - begin < tiles && args.least_piece) {
         segment.partial = piece * args.tokens * args.heads + args.first_row(segment);
       } else if (end - begin < tiles) {
@@ -174,7 +190,7 @@ template <int KEYS> class Plan {
       }
       if (args.causal && s.queries > 1) {  // skip the tiles that the group's last query cannot see
         const int keys = s.length - s.queries + int(ceil_quotient((group + 1) * CLUSTER * ROWS, args.heads));
-        segment.end = max(begin + 1, min(end, ceil_div(keys, KEYS)));
+        segment.end = max(begin + 1, min(end, ceil_div(keys, TILE)));
         segment.masked_tiles = end - segment.end;
       }
       return true;

@@ -11,7 +11,7 @@
 // beside that (PDL), and plan and warm L2 while it waits.
 //
 // Shared memory: STAGES tiles, (LATENT + 64) * 2 bytes for each query row, and 7 KB of bookkeeping: up to 227 KB.
-// Limits: LATENT is 256 or 512; ROPE up to 64; T has 16 bits.
+// Limits: LATENT is 256 or 512; ROPE up to 64; T has 16 bits; no max_logits.
 // Parameters: those of decode_args.cuh and tiles_sm90.cuh; REGISTERS (per thread, at launch); FP8_QUERIES (see
 // queries_sm90.cuh); CLUSTER (1); THREADS; SHARED_BYTES.
 #define PRODUCER_WARPS 4
@@ -20,7 +20,7 @@
 constexpr int QK_BARRIER = 1;
 constexpr int PRODUCER_REGISTERS = 40, PV_REGISTERS = ROWS == 64 ? 176 : STARTS_EARLY ? 128 : 144;
 constexpr int QK_REGISTERS = 4 * REGISTERS - 2 * PV_REGISTERS - PRODUCER_REGISTERS;
-static_assert((ROWS == 32 || ROWS == 64) && THREADS == 512 && CLUSTER == 1 && sizeof(T) == 2);
+static_assert((ROWS == 32 || ROWS == 64) && THREADS == 512 && CLUSTER == 1 && KEYS == 64 && sizeof(T) == 2);
 
 // Factors for the rows of the output, sent from the QK to the PV warpgroups with each tile's weights.
 struct RowScales {
@@ -70,7 +70,7 @@ template <class Visible> DEVICE void mask(Scores& scores, Visible visible) {
 DEVICE void store_weights(Tile& tile, const Scores& weights) {
   const u32 thread = no_hoist(threadIdx.x);
   const u32 to =
-      shared_address(tile.rope) + swizzled(thread % 32 / 16 * 8 + thread % 8, thread / 32 * 2 + thread / 8 % 2);
+      tile.weights() + swizzled(thread % 32 / 16 * 8 + thread % 8, thread / 32 * 2 + thread / 8 % 2);
 #pragma unroll
   for (int step = 0; step < ROWS / 16; ++step) {
     Fragment packed;
@@ -101,8 +101,7 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, const Pool& poo
       keys.wgmma_qk(scores, tile, shared.queries, no_hoist(threadIdx.x));
 
       if (SPARSE) {
-        const u64 present = shared.pipeline.present[stage.parity][stage.index];
-        if (warp_any(~present)) mask(scores, [&](int) { return present; });
+        if (!shared.pipeline.all_present(stage)) mask(scores, [&](int) { return shared.pipeline.present_rows(stage); });
       } else if ((index + 1) * KEYS > mask_from) {
         mask(scores, [&](int row) { return args.visible_keys(segment, row, index * KEYS); });
       }
@@ -113,8 +112,7 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, const Pool& poo
       if (threadIdx.x == 0) scales.raised = raised && index > begin;
       if (index + 1 == end)
         softmax.finish([&](int row, float normaliser, float lse) {
-          scales.normalisers[row] = normaliser * pool.scale;
-          args.store_lse(segment, row, lse);
+          scales.normalisers[row] = normaliser * pool.scale * args.finish_row(segment, row, lse, true);
         });
       scales.full.arrive();
     }
@@ -143,7 +141,7 @@ DEVICE void store_output(const DecodeArgs& args, const Segment& segment, const O
 #pragma unroll
     for (int column = 0; column < COLUMNS; ++column)
       values[column] = out[column / 2][i / 2 * 4 + column % 2 * 2 + i % 2];
-    store_floats<T, OUT_ALIGN>(args.result_row(segment, row) + thread / 4 * COLUMNS * sizeof(T), values);
+    args.store_result(segment, args.result_row(segment, row), thread / 4 * COLUMNS, values);
   }
 }
 

@@ -6,7 +6,7 @@
 //
 // Limits: LATENT 128, 256 or 512; ROPE up to 64, of 8 bits or of T; rows aligned to 16 bytes.
 #pragma once
-#include "decode/decode_args.cuh"
+#include "decode/decode_store.cuh"
 #include "common/rows_sm80.cuh"
 
 // Steps of 16 columns per warp; the last of Q K^T is for the RoPE columns.
@@ -102,11 +102,11 @@ struct Tile {
       const int row = first_row + fragment_row(half);
       if (row >= segment.rows) break;
       const int first = no_hoist(16 * PV_STEPS * quarter + lane_id() % 4 * 4);
-      char* to = args.result_row(segment, row) + 2 * first;
+      char* to = args.result_row(segment, row);
 #pragma unroll
       for (int step = 0; step < PV_STEPS; ++step) {
         const float* v = &out[8 * step + 2 * half];
-        store_floats<T, OUT_ALIGN>(to + 32 * step, {v[0], v[4], v[1], v[5]});
+        args.store_result(segment, to, first + 16 * step, {v[0], v[4], v[1], v[5]});
       }
     }
   }

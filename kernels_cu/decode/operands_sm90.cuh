@@ -4,6 +4,9 @@
 // registers, to float16 whatever T is, since that takes a third of the instructions that bfloat16 does. To stay in
 // float16's range, a row with group scales is multiplied only by their ratios to one "key scale", which follows from
 // the largest of them. The key scale is applied to the row's scores and weights in float32.
+//
+// Rows with a bfloat16 tail are converted to bfloat16 instead, so that one P serves all their columns. Their scales are
+// powers of two, which makes that exact, and the "ratios" are the scales themselves.
 #pragma once
 #include "decode/queries_sm90.cuh"
 #include "decode/softmax_transposed.cuh"
@@ -15,9 +18,18 @@ using Fragment = u32[4];
 constexpr int KEY_RUN = ROWS == 32 ? 64 : 16, KEYS_AHEAD = ROWS == 32 ? 256 : 128;
 constexpr int VALUES_AHEAD = ROWS == 32 && LATENT_8BIT ? 2 : 1;
 
-// Four stored bytes as two pairs of float16, times a pair of ratios if the format has group scales.
+static_assert(!TAIL || TAIL == 64 && GROUP == 64 && LATENT == 512 && is_same<SCALE_T, e8m0> && is_same<T, bfloat16>);
+
+// Four stored bytes as two pairs of MmaType, times a pair of ratios if the format has group scales.
 DEVICE uint2 dequantise(u32 bytes, u32 ratios) {
   const uint2 pairs = is_same<LATENT_T, int8> ? int8_as_halves(bytes) : fp8_as_halves(bytes);
+  if (TAIL) {
+    const auto widened = [&](u32 pair) {
+      const float low = to_float(float16{u16(pair)}), high = to_float(float16{u16(pair >> 16)});
+      return mul_bf16x2(__byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632), ratios);
+    };
+    return {widened(pairs.x), widened(pairs.y)};
+  }
   return GROUP ? uint2{mul_f16x2(pairs.x, ratios), mul_f16x2(pairs.y, ratios)} : pairs;
 }
 
@@ -25,14 +37,22 @@ DEVICE uint2 dequantise(u32 bytes, u32 ratios) {
 
 // A lane's view of a tile's keys: two of its warp's 16.
 struct Keys {
-  static constexpr int GROUPS = LATENT / 128;
+  static constexpr int GROUP_COLUMNS = GROUP ? GROUP : 128, GROUPS = STORED_LATENT / GROUP_COLUMNS;
   float key_scales[2] = {1.f, 1.f};
-  u32 ratios[GROUPS] = {};  // for each group, a float16 for each of the two keys
+  u32 ratios[GROUPS] = {};  // for each group, one for each of the two keys
 
   // Overwrites the warp's scales in the tile with the ratios, in the layout that Values reads. `count` keys exist.
   DEVICE Keys(Tile& tile, u32 thread, int count) {
 #if GROUP
-    const int first = thread / 32 * 16, own = thread % 32 / 4, group = thread % 4;
+    const int first = thread / 32 * 16, own = thread % 32 / 4;
+#if TAIL
+    u32 exponents[2][2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) ld_shared(exponents[half], shared_address(tile.scales[first + own + 8 * half]));
+#pragma unroll
+    for (int i = 0; i < GROUPS; ++i)
+      ratios[i] = __byte_perm(exponents[0][i / 4], exponents[1][i / 4], 0x0400 + 0x0101 * (i % 4)) << 7 & 0x7f807f80;
+#else
     float group_scales[2][4];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -47,15 +67,20 @@ struct Keys {
 #pragma unroll
       for (float& group_scale : group_scales[half]) group_scale = __fdividef(group_scale, key_scales[half]);
     }
-    u32 both = 0;
 #pragma unroll
-    for (int i = 0; i < GROUPS; ++i) {
-      ratios[i] = pack<float16>(group_scales[0][i], group_scales[1][i]);
-      if (i == group) both = ratios[i];
-    }
+    for (int i = 0; i < GROUPS; ++i) ratios[i] = pack<float16>(group_scales[0][i], group_scales[1][i]);
+#endif
     __syncwarp();
-    u16* to = reinterpret_cast<u16*>(tile.scales[first]) + 16 * group + own / 2 * 4 + own % 2;
-    to[0] = u16(both), to[2] = u16(both >> 16);
+#pragma unroll
+    for (int first_group = 0; first_group < GROUPS; first_group += 4) {
+      const int group = first_group + thread % 4;
+      u32 both = 0;
+#pragma unroll
+      for (int i = first_group; i < GROUPS && i < first_group + 4; ++i)
+        if (i == group) both = ratios[i];
+      u16* to = reinterpret_cast<u16*>(tile.scales[first]) + 16 * group + own / 2 * 4 + own % 2;
+      to[0] = u16(both), to[2] = u16(both >> 16);
+    }
 #endif
   }
 
@@ -78,16 +103,16 @@ struct Keys {
       for (int column = 0; column < LATENT; column += 16)
         wgmma<T, K_MAJOR>(scores, latent.at(Tile::byte_offset(2 * column)), queries.at(column), column == 0);
     }
-    if constexpr (GROUP != 0) {
+    if constexpr (KEY_SCALES) {
       wgmma_wait<0>();
       fence_operands(scores);
       scale_rows(scores, key_scales);
       wgmma_begin(scores);
     }
 #pragma unroll
-    for (int column = 0; column < ROPE && !ROPE_8BIT; column += 16)
-      wgmma<T, K_MAJOR>(scores, rope.at(2 * column), queries.at(LATENT + column));
-    if (!LATENT_8BIT || (ROPE && !ROPE_8BIT)) wgmma_commit();  // an empty group would cost a wgmma
+    for (int column = 0; column < STORED_ROPE && !ROPE_8BIT; column += 16)
+      wgmma<T, K_MAJOR>(scores, rope.at(2 * column), queries.at(STORED_LATENT + column));
+    if (!LATENT_8BIT || (STORED_ROPE && !ROPE_8BIT)) wgmma_commit();  // an empty group would cost a wgmma
     wgmma_wait<0>();
     fence_operands(scores);
   }
@@ -95,7 +120,7 @@ struct Keys {
  private:
   // The next columns are converted while the wgmmas on the previous ones run.
   DEVICE void wgmma_qk_8bit(Scores& scores, const Tile& tile, const Queries& queries, u32 thread) const {
-    constexpr int WIDTH = LATENT + (ROPE_8BIT ? ROPE : 0), RUN = KEY_RUN;
+    constexpr int WIDTH = STORED_LATENT + (ROPE_8BIT ? ROPE : 0), RUN = KEY_RUN;
     const u32 row = thread / 32 * 16 + thread % 16, piece = thread % 32 / 16;
     const u32 latent = shared_address(tile.latent) + Tile::piece_offset(row, piece);
     const u32 rope = shared_address(tile.rope) + swizzled(row, piece);
@@ -117,7 +142,7 @@ struct Keys {
       for (int column = first; column < first + RUN && column < WIDTH; column += 16) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const u32 ratio = __byte_perm(ratios[column / 128 % GROUPS], 0, half ? 0x3232 : 0x1010);
+          const u32 ratio = __byte_perm(ratios[column / GROUP_COLUMNS % GROUPS], 0, half ? 0x3232 : 0x1010);
           const uint2 four = dequantise(bytes[column / 32][column / 16 % 2 * 2 + half], ratio);
           keys[column % RUN / 16][half] = four.x, keys[column % RUN / 16][half + 2] = four.y;
         }
@@ -171,9 +196,24 @@ struct Values {
   }
 };
 
+// The last of the eight warps has the tail's columns, and makes its fragments `first` and the next straight from them.
+DEVICE void load_tail(Fragment (&fragments)[2], const Tile& tile, int first_key, int first, u32 thread) {
+  const u32 from = shared_address(tile.rope) + swizzled(thread % 4 * 2, thread % 32 / 4) + 4 * first;
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    u32 a[2], b[2];
+    ld_shared(a, from + (first_key / 8 + i / 2) * ATOM_BYTES);
+    ld_shared(b, (from ^ 144) + (first_key / 8 + i / 2) * ATOM_BYTES);
+#pragma unroll
+    for (int j = 0; j < 2; ++j)
+      fragments[j][i] = __byte_perm(a[j], b[j], 0x5410), fragments[j][i + 1] = __byte_perm(a[j], b[j], 0x7632);
+  }
+}
+
 // out += V^T P^T, two wgmmas at a time.
 DEVICE void wgmma_pv(Output& out, const Tile& tile, u32 thread) {
-  const SmemDesc weights(shared_address(tile.rope), ATOM_BYTES);
+  const SmemDesc weights(tile.weights(), ATOM_BYTES);
+  const bool is_tail = TAIL && warp_any(thread / 32 == 7);
   Values values[KEYS / 16];
 #pragma unroll
   for (int step = 0; step < VALUES_AHEAD; ++step) values[step].load(tile, 16 * step, thread);
@@ -183,8 +223,13 @@ DEVICE void wgmma_pv(Output& out, const Tile& tile, u32 thread) {
     for (int first = 0; first < COLUMNS / 2; first += 2) {
       wgmma_wait<1>();
       Fragment fragments[2];
+      if (is_tail) {
+        load_tail(fragments, tile, 16 * step, first, thread);
+      } else {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) values[step].make_fragment(fragments[i], first + i);
+        for (int i = 0; i < 2; ++i) values[step].make_fragment(fragments[i], first + i);
+      }
+      if (TAIL) fence_operands(fragments[0]), fence_operands(fragments[1]);
       if (first + 2 == COLUMNS / 2 && step + VALUES_AHEAD < KEYS / 16)
         values[step + VALUES_AHEAD].load(tile, 16 * (step + VALUES_AHEAD), thread);
       wgmma_fence();

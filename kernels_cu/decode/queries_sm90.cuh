@@ -1,13 +1,13 @@
 // The queries of decode_transposed_sm90.cu, in shared memory and in the type in which wgmma gets the keys.
 //
-// 8-bit keys are converted to float16 (operands_sm90.cuh). A bfloat16 query is then scaled by a power of two so that
+// Most 8-bit keys are converted to float16 (operands_sm90.cuh). A bfloat16 query is then scaled by a power of two so that
 // its largest element is near 2^14, which makes its conversion to float16 exact down to 2^-31 of that element. With
 // FP8_QUERIES it is rounded to e4m3 instead.
 #pragma once
 #include "decode/tiles_sm90.cuh"
 
 constexpr bool LATENT_8BIT = sizeof(LATENT_T) == 1, ROPE_8BIT = sizeof(ROPE_T) == 1;
-using MmaType = conditional_t<LATENT_8BIT, float16, T>;
+using MmaType = conditional_t<LATENT_8BIT && !TAIL, float16, T>;
 static_assert(!FP8_QUERIES || ROPE_8BIT && ROPE % 32 == 0 && ROWS == 64);
 
 // The B operand of K Q^T, in slabs that hold 128 bytes of every row. The last slab has the RoPE columns.
@@ -53,7 +53,7 @@ struct Queries {
     const float factor = copysignf(power_of_two(shift), sign);
 #pragma unroll
     for (int atom = 0; atom < ATOMS + (ROPE > 0); ++atom) {
-      const bool is_8bit = atom < ATOMS ? LATENT_8BIT : ROPE_8BIT;
+      const bool is_8bit = atom < STORED_LATENT / 64 ? LATENT_8BIT : ROPE_8BIT;
       u32(&run)[8] = runs[atom];
 #pragma unroll
       for (u32& pair : run) {

@@ -7,6 +7,7 @@
 #include "common/softmax.cuh"
 
 constexpr int LANE_ROWS = ROWS / 4;
+constexpr bool KEY_SCALES = GROUP && !TAIL;  // see operands_sm90.cuh
 using Scores = float[2 * LANE_ROWS];
 
 // From an array with a value per row, this lane's two: rows 8 * eighth + 2 * (lane % 4) and the next.
@@ -34,11 +35,11 @@ template <int BARRIER> struct TransposedSoftmax {
   RowStates& rows;
   float sums[LANE_ROWS] = {};  // over this lane's keys
 
-  // Turns scores into weights. With group scales, the weights of key half h are also multiplied by key_scales[h].
+  // Turns scores into weights. With KEY_SCALES, the weights of key half h are also multiplied by key_scales[h].
   // Returns whether the output so far must be multiplied by `rescale`, which is otherwise not written.
   DEVICE bool update(Scores& scores, const float (&key_scales)[2], float (&rescale)[ROWS]) {
-    const float log_scales[2] = {GROUP ? __log2f(key_scales[0]) : 0.f, GROUP ? __log2f(key_scales[1]) : 0.f};
-    const float inverse_scales[2] = {GROUP ? fast_exp2(-log_scales[0]) : 1.f, GROUP ? fast_exp2(-log_scales[1]) : 1.f};
+    const float log_scales[2] = {KEY_SCALES ? __log2f(key_scales[0]) : 0.f, KEY_SCALES ? __log2f(key_scales[1]) : 0.f};
+    const float inverse_scales[2] = {KEY_SCALES ? fast_exp2(-log_scales[0]) : 1.f, KEY_SCALES ? fast_exp2(-log_scales[1]) : 1.f};
     Scores exponents;
     find_exponents(exponents, scores, log_scales);
     int maxima[2] = {};  // positive floats order as their bits do, and one instruction takes the max of three integers
@@ -70,7 +71,7 @@ template <int BARRIER> struct TransposedSoftmax {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         exponents[first + i] = scores[first + i] * pair.factor[i % 2] - pair.row_max[i % 2];
-        if (GROUP) exponents[first + i] += log_scales[i / 2];
+        if (KEY_SCALES) exponents[first + i] += log_scales[i / 2];
       }
     }
   }

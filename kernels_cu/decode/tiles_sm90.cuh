@@ -1,4 +1,4 @@
-// What Hopper's decode kernels share: the KV pipeline, a ring of tiles of 64 cached rows as they are stored, and the
+// What Hopper's decode kernels share: the KV pipeline, a ring of tiles of KEYS cached rows as they are stored, and the
 // tile scheduler, which lists the block's segments.
 //
 // The QK and PV warpgroups know only Tile. A Producer fills the tiles: pages_sm90.cuh, or with BY_ROWS rows_sm90.cuh.
@@ -11,24 +11,30 @@
 // Its constants are ARRIVALS (at a `full` barrier), PLANNER (the warp that runs the scheduler) and STALE_ROWS (see
 // Tile::clear_stale_rows).
 //
-// Parameters: STAGES; BY_ROWS; and PRODUCER_WARPS, which the including kernel defines.
+// Parameters: KEYS (32 or 64); STAGES; BY_ROWS; and PRODUCER_WARPS, which the including kernel defines.
 #pragma once
 #include "decode/decode_plan.cuh"
 #include "ptx/sm90.cuh"
 
-constexpr int KEYS = 64, LATENT_BYTES = LATENT * sizeof(LATENT_T), ROPE_BYTES = ROPE * sizeof(ROPE_T);
+constexpr int LATENT_BYTES = STORED_LATENT * sizeof(LATENT_T), ROPE_BYTES = STORED_ROPE * sizeof(ROPE_T);
 constexpr int SEGMENT_SLOTS = STAGES + 3;  // the producer runs a few tiles ahead, so at most as many segments
 constexpr bool STARTS_EARLY = ROWS == 32 && !BY_ROWS;  // under PDL; the others take all of an SM's registers
-static_assert(POOL_ALIGN == 16 && ROPE <= 64);
+static_assert(POOL_ALIGN == 16 && STORED_ROPE <= 64 && (BY_ROWS || !TAIL));
 
 struct alignas(ATOM_BYTES) Tile {
-  static constexpr int ROW_GROUP_BYTES = LATENT_BYTES / 128 * ATOM_BYTES;  // from eight rows to the next
+  static constexpr int ROW_GROUP_BYTES = ceil_div(LATENT_BYTES, 128) * ATOM_BYTES;  // from eight rows to the next
 
   u8 latent[KEYS / 8][ROW_GROUP_BYTES];
-  u8 rope[KEYS / 8 * ATOM_BYTES];  // after Q K^T, overwritten with the softmax weights P
+  u8 rope[KEYS / 8 * ATOM_BYTES];  // or the latent's tail
+#if TAIL
+  u8 after_tail[KEYS / 8 * ATOM_BYTES];
+#endif
 #if GROUP
   float scales[KEYS][4];
 #endif
+
+  // Where the softmax weights P go. They overwrite the RoPE keys, but a tail is still needed as values.
+  DEVICE u32 weights() const { return shared_address(rope) + (TAIL ? sizeof(rope) : 0); }
 
   // Offsets from the start of `latent`: of a byte of row 0, and of a 16-byte piece of any row.
   static DEVICE constexpr u32 byte_offset(int byte) { return byte / 128 * ATOM_BYTES + byte % 128; }
@@ -126,8 +132,17 @@ struct KvPipeline {
   };
   union {
     Cursor cursor;           // for pages_sm90.cuh
-    u64 present[2][STAGES];  // for rows_sm90.cuh: a bit for each row of a tile that exists, by phase parity
+    u64 present[2][STAGES];  // for rows_sm90.cuh: by phase parity, bits that are clear for rows that do not exist
   };
+
+  // Whether all rows of a stage exist, and a bit for each that does. Each producer warp writes whole bytes.
+  DEVICE bool all_present(PipelineState<STAGES> stage) const { return !warp_any(~present[stage.parity][stage.index]); }
+  DEVICE u64 present_rows(PipelineState<STAGES> stage) const {
+    u64 bits = present[stage.parity][stage.index];
+    if (KEYS == 64) return bits;
+    bits = bits & 0x000f000f000f000f | bits >> 4 & 0x00f000f000f000f0;
+    return __byte_perm(u32(bits), bits >> 32, 0x6420);
+  }
 
   // A stage is released by the eight PV warps of each block.
   DEVICE void prepare(int arrivals) {

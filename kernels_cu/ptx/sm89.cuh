@@ -1,4 +1,4 @@
-// Inline PTX that sm_89 and later have: fp8 conversions, and a packed maximum. Any kernel may include this, but may
+// Inline PTX that sm_89 and later have: fp8 conversions, and packed arithmetic. Any kernel may include this, but may
 // call it only for such a GPU. numbers.cuh has the conversions that also run on sm_80.
 #pragma once
 #include "common/types.cuh"
@@ -29,6 +29,11 @@ DEVICE u32 cvt_e4m3x4(const float (&v)[4]) {
       " cvt.rn.satfinite.e4m3x2.f32 b, %4, %3; mov.b32 %0, {a, b}; }"
       : "=r"(word) : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
   return word;
+}
+
+DEVICE u32 mul_bf16x2(u32 a, u32 b) {  // from sm_90 up
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 // The elementwise maximum of two pairs by magnitude, with an arbitrary sign. NaN is ignored.

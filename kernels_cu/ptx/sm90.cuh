@@ -64,6 +64,7 @@ template <int SIZE> struct PipelineState {
   DEVICE void advance() {
     if (++index == SIZE) index = 0, parity ^= 1;
   }
+  DEVICE PipelineState previous() const { return {index ? index - 1 : SIZE - 1, parity ^ !index}; }
 };
 
 // Makes freshly initialised barriers usable by every thread and copy of the cluster.
@@ -274,5 +275,6 @@ DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k32.f32.e4m3.e4m3 " LIST##N ", %" #I0 ", %" #I1     \
                    ", 1, 1, 1;" : BIND##N("+f", 0) : "l"(a), "l"(b));                                                \
   }
+DEFINE_WGMMA_E4M3(32, 16, 16, 17)
 DEFINE_WGMMA_E4M3(64, 32, 32, 33)
 DEFINE_WGMMA_E4M3(128, 64, 64, 65)
