@@ -12,7 +12,7 @@ from .jit.loader import HOPPER_SHARED_BYTES, Module, Target
 from .row_type import RowType
 
 HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"
-TUNE: dict = {}
+GATHER, TRANSPOSED = "decode_gather_sm90", "decode_transposed_sm90"
 MOST_PIECES = 32
 """Of a sequence, in a batch-invariant call."""
 
@@ -73,12 +73,11 @@ class Kind(NamedTuple):
             PORTABLE, rows, THREADS=threads, CLUSTER=1, SHARED_BYTES=64 * pitch + 64 * threads, NARROW=int(narrow)
         )
 
-    def _hopper(self, name: str, rows: int, keys: int, other_bytes: int, combiners: int = 1024, **own: int) -> Variant:
+    def _hopper(self, name: str, rows: int, other_bytes: int, combiners: int = 1024, **own: int) -> Variant:
         row = self.row
-        tile = keys * (row.latent_dim * ITEM_BYTES[row.latent] + (256 if row.tail else 128) + (16 if row.group else 0))
-        stages = min((HOPPER_SHARED_BYTES - other_bytes) // tile, 256 // keys)
-        own |= {"KEYS": keys, "STAGES": stages, "BY_ROWS": int(self.by_rows)}
-        own |= {"SHARED_BYTES": stages * tile + other_bytes}
+        tile = 64 * (row.latent_dim * ITEM_BYTES[row.latent] + (256 if row.tail else 128) + (16 if row.group else 0))
+        stages = min((HOPPER_SHARED_BYTES - other_bytes) // tile, 4)
+        own |= {"STAGES": stages, "BY_ROWS": int(self.by_rows), "SHARED_BYTES": stages * tile + other_bytes}
         return self._variant(name, rows, combiners, **own)
 
     def _transposed(self, rows: int) -> Variant:
@@ -87,9 +86,8 @@ class Kind(NamedTuple):
         rounds = self.fp8_queries and rows == 64
         other_bytes = rows * (self.row.latent_dim * (1 if rounds else 2) + 128) + 7 * 1024
         return self._hopper(
-            "decode_transposed_sm90",
+            TRANSPOSED,
             rows,
-            64,
             other_bytes,
             combiners,
             THREADS=512,
@@ -98,8 +96,13 @@ class Kind(NamedTuple):
             FP8_QUERIES=int(rounds),
         )
 
+    def _gather(self) -> Variant:
+        tile = 32 * (2 * self.row.latent_dim + 144)
+        stages = (HOPPER_SHARED_BYTES - 1024) // tile
+        return self._variant(GATHER, 16, THREADS=384, CLUSTER=1, STAGES=stages, SHARED_BYTES=stages * tile + 1024)
+
     def variants(self) -> list[Variant]:
-        """From the one for the fewest query rows up. Each takes twice as many as the last."""
+        """From the one for the fewest query rows up. Each takes at least twice as many as the last."""
         if self.name == FLOAT32:
             width = self.row.latent_dim + self.row.rope_dim
             return [self._variant(FLOAT32, 16, THREADS=512, CLUSTER=1, SHARED_BYTES=16 * 4 * width)]
@@ -108,10 +111,9 @@ class Kind(NamedTuple):
         if self.row.latent != self.dtype:
             return [self._transposed(32), self._transposed(64)]
         clusters, other_bytes = (1,) if self.by_rows else (1, 2), 1024 * (11 if self.row.latent_dim == 512 else 12)
-        keys = TUNE.get("keys", 32 if self.by_rows else 64)
         return [
-            self._transposed(32),
-            *(self._hopper(HOPPER, 64, keys, other_bytes, THREADS=384, CLUSTER=n, **TUNE.get("macros", {})) for n in clusters),
+            self._gather() if self.sparse else self._transposed(32),
+            *(self._hopper(HOPPER, 64, other_bytes, THREADS=384, CLUSTER=n) for n in clusters),
         ]
 
 

@@ -24,7 +24,7 @@ _TOP_K_ARGS, _INDEX_ARGS = struct_named("TopKArgs"), struct_named("IndexArgs")
 
 
 def top_k_module(target: Target, dtype: str = "float32") -> Module:
-    threads, blocks = (_TOP_K_THREADS, 16) if target.hopper else (1024, 1)
+    threads, blocks = (_TOP_K_THREADS, 8) if target.hopper else (1024, 1)
     return loader.module("sparse/top_k.cu", target, T=dtype, THREADS=threads, MOST_BLOCKS=blocks)
 
 
@@ -78,7 +78,7 @@ def _top_k(
     """With a pool, its table and each row's sequence, the result is slots instead of positions."""
     (count, width), kernels = scores.shape, top_k_module(loader.target_of(ctx.device), scores.dtype)
     kernel = kernels.kernel("top_k", ctx.device)
-    held, room = 32 * kernel.threads, toolkit.multiprocessors(ctx.device) * 1024 // kernel.threads
+    held, room = 32 * kernel.threads, toolkit.multiprocessors(ctx.device)
     blocks = _top_k_blocks(count, width, held, room, min(kernels.parameters["MOST_BLOCKS"], kernel.largest_cluster))
     args = _TOP_K_ARGS(
         scores=views.matrix(scores),

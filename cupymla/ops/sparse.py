@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import runtime
-from ..cuda import decode as cuda_decode
 from ..cuda import sparse as cuda
+from ..cuda import sparse_decode as cuda_decode
 from ..kvcache.cache import PagedCache, pool_of
 from ..reference import sparse as reference
 from ..runtime import Array, ExecContext

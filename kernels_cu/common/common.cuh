@@ -79,8 +79,12 @@ DEVICE int warp_id() { return warp_uniform(threadIdx.x / 32); }
 
 // Sum and maximum over each group of LANES adjacent lanes. Every lane gets the result.
 template <int LANES, class Number> DEVICE Number warp_reduce_sum(Number value) {
+  if constexpr (LANES == 32 && is_same<Number, u32>) {
+    value = __reduce_add_sync(FULL_MASK, value);
+  } else {
 #pragma unroll
-  for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(FULL_MASK, value, step);
+    for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(FULL_MASK, value, step);
+  }
   return value;
 }
 template <int LANES, class Number> DEVICE Number warp_reduce_max(Number value) {

@@ -8,10 +8,11 @@
 //
 // Parameters: those of pool.cuh; T (type of queries and output); OUT_ALIGN (the output's alignment); PARTIAL_T (type of
 // partial outputs: T or float32); ROWS (rows that a block attends at once); MOST_PIECES (per sequence); and
-//   SPARSE       each query is a sequence of its own, whose keys are the cache slots in its row of the table
-//   EXTRA_CACHE  those keys are followed, from the next multiple of 64, by the query's slots in a second cache
+//   SPARSE       each query is a sequence of its own, whose keys are the cache slots in its list
+//   EXTRA_CACHE  those keys are followed by the query's slots in a second cache
 #pragma once
 #include "cache/pool.cuh"
+#include "sparse/slot_list.cuh"
 
 // Up to ROWS rows of one sequence, against a run of its key tiles.
 struct Segment {
@@ -47,11 +48,13 @@ struct DecodeArgs {
   int partials;
   float scale;
   int flash_mla_lse;  // whether lse leaves the sinks out, and is +inf for a row that sees no key
-  // SPARSE only, and optional. An entry of seq_lens is then followed by the sequence's `first_length`.
-  Table extra_slots;
+  // The rest is for SPARSE, which has no use for `table` and the three arrays after it.
+  SlotList lists[2];
   Pool extra_pool;
-  const float* sinks;
-  float* max_logits;  // like lse, and -inf at first
+  const SelectionLengths* lengths;  // from selection_lengths.cu, unless there are `fixed_splits`
+  int fixed_splits;                 // see decode_plan.cuh
+  const float* sinks;               // optional
+  float* max_logits;                // optional; like lse, and -inf at first
 
   // A row, counted over all tokens, of an array [tokens, heads, width].
   DEVICE char* row_of(const Tensor& tensor, u32 row) const { return tensor.at(row / u32(heads), row % u32(heads)); }
@@ -69,10 +72,8 @@ struct DecodeArgs {
     else store_floats<PARTIAL_T, 16>(row + column * sizeof(PARTIAL_T), v);
   }
 
-  // From selection_lengths.cu.
-  DEVICE int2 sparse_lengths(int sequence) const { return reinterpret_cast<const int2*>(seq_lens.data)[sequence]; }
   template <LoadKind KIND = PLAIN> DEVICE int length_of(int sequence) const {
-    if (SPARSE) return sparse_lengths(sequence).x;
+    if (SPARSE) return lengths[sequence].all;
     return seq_lens.data ? clamp(seq_lens.at<KIND>(sequence), skipped, skipped + longest) - skipped : longest;
   }
 
@@ -93,7 +94,7 @@ struct DecodeArgs {
   // `find` in two steps, between which other work can be done.
   DEVICE TableEntry fetch(const Pool& pool, const Segment& segment, int key) const {
     const int column = extra_column(segment, key);
-    const Table& from = column < 0 ? table : extra_slots;
+    const Table& from = SPARSE ? lists[column >= 0].slots : table;
     bool exists = key < segment.length;
 #if EXTRA_CACHE
     exists &= column >= 0 || key < segment.first_length;
@@ -102,11 +103,11 @@ struct DecodeArgs {
   }
   DEVICE RowLocation locate(const Pool& pool, const Segment& segment, int key, TableEntry entry) const {
     if (!SPARSE) return pool.find(entry, key);
-    const bool wide = (extra_column(segment, key) < 0 ? table : extra_slots).entries.item_bytes == 8;
+    const bool wide = lists[extra_column(segment, key) >= 0].slots.entries.item_bytes == 8;
     return pool_at(pool, segment, key).find<u32>(wide ? i64(u64(entry.high) << 32 | entry.low) : int(entry.low));
   }
 
-  // A key's column in extra_slots, which is negative for a key of the first cache.
+  // A key's column in the second list, which is negative for a key of the first cache.
   DEVICE int extra_column(const Segment& segment, int key) const {
 #if EXTRA_CACHE
     return key - (segment.first_length + 63 & ~63);

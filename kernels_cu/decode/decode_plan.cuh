@@ -11,6 +11,9 @@
 // With `least_piece`, a pass is instead cut into pieces that depend only on its own length, and a piece goes to the
 // share in which it starts. Each piece is then a segment, with partial rows of its own.
 //
+// A small sparse batch would take longer to plan than balance can save. With `fixed_splits`, each query has so many
+// teams, which find its length themselves and divide its tiles.
+//
 // There is no planning kernel: one warp of each block reads all the lengths and finds its own share. Lengths and
 // cumulative lengths are clamped here, so that nothing downstream has to trust the caller's values.
 #pragma once
@@ -57,6 +60,9 @@ template <int TILE> class Plan {  // for tiles of TILE keys
   int team_size, member, share;
   int even_cost;  // if all passes are equal, the cost of each without OVERHEAD; otherwise 0
   int sequence, pass, offset, left;
+#if SPARSE
+  SelectionLengths own;  // with fixed_splits
+#endif
 
   static DEVICE u32 groups_of(const DecodeArgs& args, const Sequence& s) {
     return ceil_div<u32>(s.queries * args.heads, ROWS * CLUSTER);
@@ -140,16 +146,39 @@ template <int TILE> class Plan {  // for tiles of TILE keys
     }
   }
 
+#if SPARSE
+  DEVICE void take_fixed_split(const DecodeArgs& args) {
+    team_size = ceil_div<u32>(args.heads, ROWS);
+    const u32 index = quotient(blockIdx.x, team_size);
+    member = blockIdx.x - index * team_size, sequence = quotient(index, args.fixed_splits), pass = 0;
+    args.lists[0].prefetch(sequence);
+    if (EXTRA_CACHE) args.lists[1].prefetch(sequence);
+    int lengths[2] = {};
+#pragma unroll 1
+    for (int list = 0; list <= EXTRA_CACHE; ++list) {
+      const int length = args.lists[list].length_of(sequence);
+      if (list) lengths[1] = length;
+      else lengths[0] = length;
+    }
+    own = SelectionLengths::of(lengths[0], lengths[1]);
+    left = share = max_of<int>(ceil_quotient(tiles_of({0, 0, own.all}), args.fixed_splits), MIN_SHARE);
+    even_cost = share * args.fixed_splits, offset = (index - sequence * args.fixed_splits) * share;
+  }
+#endif
+
  public:
   // The planning warp reads 32 lengths at a time. Other threads can bring the later ones into L1 meanwhile.
   static DEVICE void prefetch(const DecodeArgs& args) {
-    const int sequence = threadIdx.x * (SPARSE ? 16 : 1);
-    if (sequence < args.batch && args.seq_lens.data) args.seq_lens.prefetch(sequence);
+    if (SPARSE && args.lengths && 16 * threadIdx.x < args.batch) prefetch_l1(args.lengths + 16 * threadIdx.x);
+    if (threadIdx.x < args.batch && args.seq_lens.data) args.seq_lens.prefetch(threadIdx.x);
     if (threadIdx.x <= args.batch && args.cu_q_lens.data) args.cu_q_lens.prefetch(threadIdx.x);
   }
 
   // All lanes of a warp call this.
   template <class From = GlobalSequences> DEVICE void start(const DecodeArgs& args, const From& from = {}) {
+#if SPARSE
+    if (args.fixed_splits) return take_fixed_split(args);
+#endif
     seek(args, from, partition(args, from));
   }
 
@@ -157,7 +186,13 @@ template <int TILE> class Plan {  // for tiles of TILE keys
   template <class From = GlobalSequences>
   DEVICE bool next(const DecodeArgs& args, Segment& segment, const From& from = {}) {
     while (left > 0 && sequence <= args.batch) {
+#if SPARSE
+      if (sequence == args.batch) break;
+      const SelectionLengths lengths = args.fixed_splits ? own : args.lengths[sequence];
+      const Sequence s = {sequence, 1, lengths.all};
+#else
       const Sequence s = from.at(args, sequence);
+#endif
       if (pass * team_size >= groups_of(args, s)) {
         ++sequence;
         pass = 0;
@@ -181,7 +216,7 @@ template <int TILE> class Plan {  // for tiles of TILE keys
       const int rows = min(max(s.queries * args.heads - first_row, 0), ROWS);
       segment = {sequence, s.first_token, s.queries, s.length, first_row, rows, begin, end, -1};
 #if EXTRA_CACHE
-      segment.first_length = sequence < args.batch ? args.sparse_lengths(sequence).y : 0;
+      segment.first_length = lengths.first;
 #endif
       if (end - begin < tiles && args.least_piece) {
         segment.partial = piece * args.tokens * args.heads + args.first_row(segment);

@@ -22,18 +22,9 @@
 
 constexpr int PV_COLUMNS = LATENT / 2;
 constexpr int QK_BARRIER = 1;
-#ifndef REFILLS_LATE
-#define REFILLS_LATE (BY_ROWS && KEYS == 32)
-#endif
-// ptxas does not let wgmma use 26 of a thread's registers. That leaves the QK warpgroup room for the scores and for
-// Q's latent columns, but for the last 16 if KEYS is 64. Those stay in shared memory, with the RoPE columns.
-constexpr int QK_REGISTERS = 184, PV_REGISTERS = 160, Q_REGISTER_COLUMNS = KEYS == 64 ? LATENT - 16 : LATENT;
-#ifndef EARLY
-#define EARLY BY_ROWS
-#endif
-#ifndef HANDOFF
-#define HANDOFF (KEYS == 64 ? 48 : 176)
-#endif
+// ptxas does not let wgmma use 26 of a thread's registers. That leaves the QK warpgroup room for the scores and all of
+// Q's latent columns but the last 16, which stay in shared memory with the RoPE columns.
+constexpr int QK_REGISTERS = 184, PV_REGISTERS = 160, Q_REGISTER_COLUMNS = LATENT - 16;
 static_assert(ROWS == 64 && THREADS == 384 && is_same<LATENT_T, T> && sizeof(T) == 2);
 
 // A factor for each row of the output, sent from the QK to the PV warpgroups. One set comes with each tile's weights,
@@ -45,7 +36,7 @@ struct RowScales {
 
 struct Shared {
   Tile tiles[STAGES];
-  u8 q_rope[ROWS * 128], q_last[KEYS == 64 ? ROWS * 32 : 16];
+  u8 q_rope[ROWS * 128], q_last[ROWS * 32];
   RowScales row_scales[2];
   KvPipeline pipeline;
 };
@@ -86,50 +77,42 @@ DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, con
       ldmatrix_x4(q[4 * atom + step],
                   shared_address(shared.q_rope) + swizzled(first_row + lane % 16, 2 * step + lane / 16));
   }
-  if (Q_REGISTER_COLUMNS < LATENT)
-    stmatrix_x4(shared_address(shared.q_last) + unswizzled_offset(first_row + lane % 16, lane / 16),
-                q[LATENT / 16 - 1]);
+  stmatrix_x4(shared_address(shared.q_last) + unswizzled_offset(first_row + lane % 16, lane / 16),
+              q[Q_REGISTER_COLUMNS / 16]);
   fence_proxy_async();
   named_barrier_sync(QK_BARRIER, 128);
 }
 
 // scores = Q K^T. `near_end` is called shortly before the last wgmmas are issued.
 template <class Callback>
-DEVICE void wgmma_qk(float (&scores)[KEYS / 2], const Queries& q, Shared& shared, PipelineState<STAGES> stage,
+DEVICE void wgmma_qk(float (&scores)[32], const Queries& q, Shared& shared, PipelineState<STAGES> stage,
                      Callback near_end) {
   const Tile& tile = shared.tiles[stage.index];
   const SmemDesc keys(shared_address(tile.latent), Tile::ROW_GROUP_BYTES),
       keys_rope(shared_address(tile.rope), ATOM_BYTES);
   const SmemDesc q_rope(shared_address(shared.q_rope), ATOM_BYTES);
+  if (BY_ROWS) fence_proxy_async();  // the threads that issued cp.async cannot fence it themselves
   wgmma_fence();
 #pragma unroll
   for (int column = 0; column < Q_REGISTER_COLUMNS; column += 16) {
     wgmma<T, K_MAJOR>(scores, q[column / 16], keys.at(Tile::byte_offset(2 * column)), column == 0);
-    if (column == Q_REGISTER_COLUMNS - HANDOFF) near_end();
+    if (column == Q_REGISTER_COLUMNS - 48) near_end();
   }
-  if (Q_REGISTER_COLUMNS < LATENT)
-    wgmma<T, K_MAJOR>(scores, unswizzled_desc(shared_address(shared.q_last)),
-                      keys.at(Tile::byte_offset(2 * Q_REGISTER_COLUMNS)));
+  wgmma<T, K_MAJOR>(scores, unswizzled_desc(shared_address(shared.q_last)),
+                    keys.at(Tile::byte_offset(2 * Q_REGISTER_COLUMNS)));
 #pragma unroll
   for (int column = 0; column < ROPE; column += 16)
     wgmma<T, K_MAJOR>(scores, q_rope.at(2 * column), keys_rope.at(2 * column));
   wgmma_commit_and_wait(scores);
 }
 
-// The weights of 32 keys are too narrow for the swizzle, and lie as two operands of 16 columns.
-DEVICE u64 weights_desc(const Tile& tile, int key) {
-  if (KEYS == 64) return SmemDesc(tile.weights(), ATOM_BYTES).at(2 * key);
-  return unswizzled_desc(tile.weights() + key * 2 * ROWS);
-}
-
-DEVICE void store_weights(Tile& tile, const float (&weights)[KEYS / 2], int first_row) {
-  const int row = first_row + lane_id() % 16, piece = lane_id() / 16;
-  const u32 address = tile.weights() + (KEYS == 64 ? swizzled(row, piece) : unswizzled_offset(row, piece));
+DEVICE void store_weights(Tile& tile, const float (&weights)[32], int first_row) {
+  const u32 address = tile.weights() + swizzled(first_row + lane_id() % 16, lane_id() / 16);
 #pragma unroll
   for (int step = 0; step < KEYS / 16; ++step) {
     u32 packed[4];
     pack_fragment<T>(packed, weights, step);
-    stmatrix_x4(KEYS == 64 ? address ^ 32 * step : address + 32 * ROWS * step, packed);
+    stmatrix_x4(address ^ 32 * step, packed);
   }
   fence_proxy_async();
 }
@@ -158,26 +141,20 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, int first_row) 
     const int end = warp_uniform(segment.end), mask_from = warp_uniform(args.first_masked_key(segment));
     Softmax softmax;
     float factors[2];
-    bool arrived = false;  // whether the tile was seen to be full before the last proxy fence
 
     for (int index = warp_uniform(segment.begin); index < end; ++index, stage.advance()) {
       Tile& tile = shared.tiles[stage.index];
-      if (!arrived) {
-        if (!shared.pipeline.full[stage.index].test_wait(stage.parity)) {
-          send_scales();  // do not keep the PV warpgroups waiting while this one is idle
-          shared.pipeline.full[stage.index].wait(stage.parity);
-        }
-        if (BY_ROWS) fence_proxy_async();  // the threads that issued cp.async cannot fence it themselves
+      if (!shared.pipeline.full[stage.index].test_wait(stage.parity)) {
+        send_scales();  // do not keep the PV warpgroups waiting while this one is idle
+        shared.pipeline.full[stage.index].wait(stage.parity);
       }
-      float scores[KEYS / 2];
+      float scores[32];
       wgmma_qk(scores, q, shared, stage, send_scales);
       named_barrier_sync(QK_BARRIER, 128);  // no warp reads the tile's keys any more
 
       if (SPARSE) {
-        if (!shared.pipeline.all_present(stage)) {
-          const u64 present = shared.pipeline.present_rows(stage);
-          mask_scores(scores, 0, present), mask_scores(scores, 1, present);
-        }
+        const u64 present = shared.pipeline.present[stage.parity][stage.index];
+        if (~present) mask_scores(scores, 0, present), mask_scores(scores, 1, present);
       } else if ((index + 1) * KEYS > mask_from) {
 #pragma unroll
         for (int half = 0; half < 2; ++half)
@@ -185,16 +162,9 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, int first_row) 
                       args.visible_keys(segment, no_hoist(first_row + fragment_row(half)), index * KEYS));
         tile.clear_stale_rows<Producer::STALE_ROWS>(min(segment.length - index * KEYS, KEYS));
       }
-      if (EARLY) {
-        PipelineState<STAGES> next = stage;
-        next.advance();
-        arrived = shared.pipeline.full[next.index].test_wait(next.parity);
-      }
       softmax.update<true>(scores, factors, scale);
-      if (EARLY == 2) write_scales(factors);
       store_weights(tile, scores, first_row);
-      if (EARLY != 2) write_scales(factors);
-      arrived = !warp_any(!arrived);
+      write_scales(factors);
     }
     send_scales();
 
@@ -210,7 +180,7 @@ DEVICE void pv_warpgroup(Shared& shared, const DecodeArgs& args, Producer produc
   const int first_column = half * PV_COLUMNS;
   producer.start();
 #pragma unroll 1
-  for (u32 first = 0; producer.ready() && first < STAGES - REFILLS_LATE; ++first) producer.fill({first, 1});
+  for (u32 first = 0; producer.ready() && first < STAGES; ++first) producer.locate(), producer.fill({first, 1});
   PipelineState<STAGES> stage;
   struct {
     u32 received : 2, tiles_left : 30;
@@ -232,19 +202,20 @@ DEVICE void pv_warpgroup(Shared& shared, const DecodeArgs& args, Producer produc
     count.tiles_left = warp_uniform(segment.end - segment.begin);
     for (; warp_any(count.tiles_left); --count.tiles_left, stage.advance()) {
       const Tile& tile = shared.tiles[stage.index];
+      const SmemDesc weights(tile.weights(), ATOM_BYTES);
       const SmemDesc values(shared_address(tile.latent) + Tile::byte_offset(2 * first_column), Tile::ROW_GROUP_BYTES);
       apply_scales();
       wgmma_begin(out);
 #pragma unroll
       for (int key = 0; key < KEYS; key += 16)
-        wgmma<T, MN_MAJOR>(out, weights_desc(tile, key), values.at(key / 8 * Tile::ROW_GROUP_BYTES));
+        wgmma<T, MN_MAJOR>(out, weights.at(2 * key), values.at(key / 8 * Tile::ROW_GROUP_BYTES));
       wgmma_commit();
-      if (REFILLS_LATE) producer.fill(stage.previous());
+      producer.locate();
       wgmma_wait<0>();
       fence_operands(out);
 
       shared.pipeline.empty[stage.index].arrive_cluster<CLUSTER>();
-      if (!REFILLS_LATE) producer.fill(stage);
+      producer.fill(stage);
       producer.ready();
     }
     apply_scales();

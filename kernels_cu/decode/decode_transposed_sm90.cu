@@ -20,7 +20,7 @@
 constexpr int QK_BARRIER = 1;
 constexpr int PRODUCER_REGISTERS = 40, PV_REGISTERS = ROWS == 64 ? 176 : STARTS_EARLY ? 128 : 144;
 constexpr int QK_REGISTERS = 4 * REGISTERS - 2 * PV_REGISTERS - PRODUCER_REGISTERS;
-static_assert((ROWS == 32 || ROWS == 64) && THREADS == 512 && CLUSTER == 1 && KEYS == 64 && sizeof(T) == 2);
+static_assert((ROWS == 32 || ROWS == 64) && THREADS == 512 && CLUSTER == 1 && sizeof(T) == 2);
 
 // Factors for the rows of the output, sent from the QK to the PV warpgroups with each tile's weights.
 struct RowScales {
@@ -101,7 +101,8 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, const Pool& poo
       keys.wgmma_qk(scores, tile, shared.queries, no_hoist(threadIdx.x));
 
       if (SPARSE) {
-        if (!shared.pipeline.all_present(stage)) mask(scores, [&](int) { return shared.pipeline.present_rows(stage); });
+        const u64 present = shared.pipeline.present[stage.parity][stage.index];
+        if (warp_any(~present)) mask(scores, [&](int) { return present; });
       } else if ((index + 1) * KEYS > mask_from) {
         mask(scores, [&](int row) { return args.visible_keys(segment, row, index * KEYS); });
       }
@@ -169,7 +170,8 @@ DEVICE void pv_warpgroup(Shared& shared, const DecodeArgs& args) {
 
 DEVICE void load(Producer& producer) {
   producer.start();
-  for (PipelineState<STAGES> stage = {0, 1}; producer.ready(); stage.advance()) producer.fill(stage);
+  for (PipelineState<STAGES> stage = {0, 1}; producer.ready(); stage.advance())
+    producer.locate(), producer.fill(stage);
   if (BY_ROWS) cp_async_wait_all();
 }
 

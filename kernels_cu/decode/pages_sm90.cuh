@@ -56,6 +56,8 @@ struct Producer {
     return tiles > 0;
   }
 
+  DEVICE void locate() const {}
+
   DEVICE void fill(PipelineState<STAGES> stage) {
     if (warp != PLANNER) return;
     // Also after the last tile: a block must outlive its partner's arrivals.

@@ -17,6 +17,7 @@ struct Producer {
   const Pool& pool;
   int warp;          // among the producer's warps
   TableEntry entry;  // of this lane's row
+  const char *latent, *rope, *scales;  // its parts, or null
   // The position in the scheduler's ring, and the next tile, packed into one register.
   u32 slot : 4, parity : 1;
   int next_tile : 27;  // of the current segment; -1 after the block's last
@@ -48,39 +49,53 @@ struct Producer {
     pipeline.scheduler.published[slot].wait(parity);
     next_tile = warp_uniform(segment().end ? segment().begin : -1);
     if (!has_more()) return false;
-    look_up();
-    if (lane() < 64 / PRODUCER_WARPS) prefetch_query(args, segment(), warp * (64 / PRODUCER_WARPS) + lane());
+    look_up(next_tile);
+    if (lane() < OWN_ROWS) prefetch_query(args, segment(), own_row());
     __syncwarp();
     return true;
   }
 
-  DEVICE void fill(PipelineState<STAGES> stage) {
+  DEVICE void locate() {
     if (!has_more()) return;
-    const u32 lane = this->lane(), first_lane = u32(next_tile) % LOOKUP_TILES * OWN_ROWS;
     const Pool& from = args.pool_at(pool, segment(), next_tile * KEYS);
     const RowLocation location = args.locate(pool, segment(), next_tile * KEYS + own_row(), entry);
-    if (u32(++next_tile) % LOOKUP_TILES == 0) look_up();
-    const u32 present = __ballot_sync(FULL_MASK, location.exists()) >> first_lane;
-    const auto row_of = [&](const Tensor& part) {
+    const auto address_in = [&](const Tensor& part) {
       return location.exists() ? part.at(location.page, location.row) : nullptr;
     };
+    latent = address_in(from.latent), rope = address_in(from.rope), scales = address_in(from.scales);
+    if (u32(next_tile + 1) % LOOKUP_TILES == 0) look_up(next_tile + 1);
+  }
 
+  DEVICE void fill(PipelineState<STAGES> stage) {
+    if (!has_more()) return;
+    const u32 lane = this->lane(), first_lane = u32(next_tile++) % LOOKUP_TILES * OWN_ROWS;
+    const u32 present = __ballot_sync(FULL_MASK, latent != nullptr) >> first_lane;
     pipeline.empty[stage.index].wait(stage.parity);
     Tile& tile = ring[stage.index];
-    using Bits = typename Word<8 / PRODUCER_WARPS>::type;
-    if (SPARSE && lane == 0)
-      reinterpret_cast<Bits*>(&pipeline.present[stage.parity ^ 1][stage.index])[warp] = present | ~0u << OWN_ROWS;
-    copy_rows<LATENT_BYTES / 16>(row_of(from.latent), first_lane, lane, [&](u32 row, u32 piece) {
-      return shared_address(tile.latent) + Tile::piece_offset(row, piece);
-    });
-    copy_rows<ROPE_BYTES / 16>(row_of(from.rope), first_lane, lane,
-                               [&](u32 row, u32 piece) { return shared_address(tile.rope) + swizzled(row, piece); });
+    using Bits = typename Word<OWN_ROWS / 8>::type;
+    if (SPARSE && lane == 0) reinterpret_cast<Bits*>(&pipeline.present[stage.parity ^ 1][stage.index])[warp] = present;
+    // A shuffle queues behind the copies too, so as many as the registers allow are made first.
+#pragma unroll
+    for (int first = 0; first < OWN_ROWS; first += 8) {
+      const char* from[2][2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        from[i][0] = shuffle(latent, first_lane + first + 4 * i + lane / 8);
+        if (ROPE_BYTES) from[i][1] = shuffle(rope, first_lane + first + 4 * i + lane / 8);
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const u32 row = 4 * i + lane / 8, group = (warp * OWN_ROWS + first) / 8, offset = swizzled(row, lane % 8);
+        copy_row<LATENT_BYTES>(shared_address(tile.latent[group]) + offset, from[i][0], lane % 8);
+        copy_row<ROPE_BYTES>(shared_address(tile.rope) + group * ATOM_BYTES + offset, from[i][1], lane % 8);
+      }
+    }
 #if GROUP
-    const char* scales = shuffle(row_of(from.scales), first_lane + lane % OWN_ROWS);
+    const char* from = shuffle(scales, first_lane + lane % OWN_ROWS);
 #pragma unroll
     for (int first = 0; 4 * first < STORED_LATENT / GROUP * SCALE_BYTES; first += 32 / OWN_ROWS) {
       const int word = first + lane / OWN_ROWS;
-      cp_async_4(shared_address(&tile.scales[own_row()][word]), scales + 4 * word, scales);
+      cp_async_4(shared_address(&tile.scales[own_row()][word]), from + 4 * word, from);
     }
 #endif
     pipeline.full[stage.index].cp_async_arrive();
@@ -93,8 +108,8 @@ struct Producer {
   DEVICE const Segment& segment() const { return pipeline.scheduler.segments[slot]; }
   DEVICE bool has_more() const { return warp_any(next_tile >= 0); }
 
-  DEVICE void look_up() {
-    const int tile = u32(next_tile) / LOOKUP_TILES * LOOKUP_TILES + lane() / OWN_ROWS;
+  DEVICE void look_up(u32 any_tile) {
+    const int tile = any_tile / LOOKUP_TILES * LOOKUP_TILES + lane() / OWN_ROWS;
     entry = args.fetch(pool, segment(), tile * KEYS + own_row());
   }
 
@@ -102,18 +117,10 @@ struct Producer {
     return reinterpret_cast<const char*>(__shfl_sync(FULL_MASK, u64(address), lane));
   }
 
-  // Copies PIECES * 16 bytes of each of the warp's rows, eight lanes per row. The lanes from `first_lane` give the
-  // rows' addresses, or null.
-  template <int PIECES, class To> DEVICE void copy_rows(const char* own, u32 first_lane, u32 lane, To to) const {
+  // Eight lanes copy BYTES of a row, or write zeros if `from` is null. Each takes the same piece of every atom.
+  template <int BYTES> static DEVICE void copy_row(u32 to, const char* from, int piece) {
 #pragma unroll
-    for (int first_row = 0; first_row < OWN_ROWS && PIECES; first_row += 4) {
-      const u32 row = first_row + lane / 8;
-      const char* from = shuffle(own, first_lane + row);
-#pragma unroll
-      for (int first = 0; first < PIECES; first += 8)
-        if (first + int(lane % 8) < PIECES)
-          cp_async_16(to(warp * OWN_ROWS + row, lane % 8) + first / 8 * ATOM_BYTES, from + 16 * (first + lane % 8),
-                      from);
-    }
+    for (int byte = 0; byte < BYTES; byte += 128)
+      if (byte + 16 * piece < BYTES) cp_async_16(to + byte / 128 * ATOM_BYTES, from + byte + 16 * piece, from);
   }
 };

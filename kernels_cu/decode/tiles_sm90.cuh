@@ -1,21 +1,23 @@
-// What Hopper's decode kernels share: the KV pipeline, a ring of tiles of KEYS cached rows as they are stored, and the
+// What Hopper's decode kernels share: the KV pipeline, a ring of tiles of 64 cached rows as they are stored, and the
 // tile scheduler, which lists the block's segments.
 //
 // The QK and PV warpgroups know only Tile. A Producer fills the tiles: pages_sm90.cuh, or with BY_ROWS rows_sm90.cuh.
 // It writes zeros where no row exists, and completes the stage's `full` barrier. Its methods are:
 //   prepare()    called by one thread, before the block's first barrier
 //   warm_up()    called by one warp, before earlier kernels have ended
-//   start()      called by all the producer's warps, as are the next two
-//   ready()      finds the next tile's rows; false if the block has no more
+//   start()      called by all the producer's warps, as are the next three
+//   ready()      moves to the next tile; false if the block has no more
+//   locate()     works out its rows' addresses, which can be done under a wgmma
 //   fill(stage)  waits for that phase of the stage's `empty` barrier, then starts the tile's loads, if there is a tile
 // Its constants are ARRIVALS (at a `full` barrier), PLANNER (the warp that runs the scheduler) and STALE_ROWS (see
 // Tile::clear_stale_rows).
 //
-// Parameters: KEYS (32 or 64); STAGES; BY_ROWS; and PRODUCER_WARPS, which the including kernel defines.
+// Parameters: STAGES; BY_ROWS; and PRODUCER_WARPS, which the including kernel defines.
 #pragma once
 #include "decode/decode_plan.cuh"
 #include "ptx/sm90.cuh"
 
+constexpr int KEYS = 64;
 constexpr int LATENT_BYTES = STORED_LATENT * sizeof(LATENT_T), ROPE_BYTES = STORED_ROPE * sizeof(ROPE_T);
 constexpr int SEGMENT_SLOTS = STAGES + 3;  // the producer runs a few tiles ahead, so at most as many segments
 constexpr bool STARTS_EARLY = ROWS == 32 && !BY_ROWS;  // under PDL; the others take all of an SM's registers
@@ -132,17 +134,8 @@ struct KvPipeline {
   };
   union {
     Cursor cursor;           // for pages_sm90.cuh
-    u64 present[2][STAGES];  // for rows_sm90.cuh: by phase parity, bits that are clear for rows that do not exist
+    u64 present[2][STAGES];  // for rows_sm90.cuh: a bit for each row of a tile that exists, by phase parity
   };
-
-  // Whether all rows of a stage exist, and a bit for each that does. Each producer warp writes whole bytes.
-  DEVICE bool all_present(PipelineState<STAGES> stage) const { return !warp_any(~present[stage.parity][stage.index]); }
-  DEVICE u64 present_rows(PipelineState<STAGES> stage) const {
-    u64 bits = present[stage.parity][stage.index];
-    if (KEYS == 64) return bits;
-    bits = bits & 0x000f000f000f000f | bits >> 4 & 0x00f000f000f000f0;
-    return __byte_perm(u32(bits), bits >> 32, 0x6420);
-  }
 
   // A stage is released by the eight PV warps of each block.
   DEVICE void prepare(int arrivals) {

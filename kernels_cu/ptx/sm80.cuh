@@ -88,6 +88,12 @@ DEVICE float fast_exp2(float x) {
   return y;
 }
 
+// 2 * bits, plus 1 if a + b overflows.
+DEVICE u32 shift_in_carry(u32 bits, u32 a, u32 b) {
+  asm("{ .reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, %0; }" : "+r"(bits) : "r"(a), "r"(b));
+  return bits;
+}
+
 DEVICE float cvt_f32_f16(u16 bits) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(bits));

@@ -64,7 +64,6 @@ template <int SIZE> struct PipelineState {
   DEVICE void advance() {
     if (++index == SIZE) index = 0, parity ^= 1;
   }
-  DEVICE PipelineState previous() const { return {index ? index - 1 : SIZE - 1, parity ^ !index}; }
 };
 
 // Makes freshly initialised barriers usable by every thread and copy of the cluster.
@@ -126,7 +125,12 @@ DEVICE void tma_prefetch(const TensorMap& map, const int (&at)[5]) {
                ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) : "memory");
 }
 
-// The address and the byte count must be multiples of 16.
+// Copies `count` contiguous bytes, and counts them at `full`. Here and below, addresses and counts are multiples of 16.
+DEVICE void bulk_load(u32 to, const void* from, u32 count, Mbarrier& full) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(count), "r"(shared_address(&full)) : "memory");
+}
+
 DEVICE void bulk_prefetch_l2(const void* from, u32 count) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(count) : "memory");
 }
@@ -145,6 +149,12 @@ DEVICE void st_async(u32 rank, const void* to, u32 word, Mbarrier& full) {
   asm volatile("{ .reg .u32 to, full; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 full, %1, %2;"
                " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [to], %3, [full]; }"
                ::"r"(shared_address(to)), "r"(shared_address(&full)), "r"(rank), "r"(word) : "memory");
+}
+
+DEVICE void st_async(u32 rank, const void* to, uint2 words, Mbarrier& full) {
+  asm volatile("{ .reg .u32 to, full; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 full, %1, %2;"
+               " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.u32 [to], {%3, %4}, [full]; }"
+               ::"r"(shared_address(to)), "r"(shared_address(&full)), "r"(rank), "r"(words.x), "r"(words.y) : "memory");
 }
 
 // ---- The 128-byte swizzle

@@ -26,13 +26,7 @@ constexpr int OWN_QUERIES = 4 / QUERY_LANES, GROUP_QUERIES = CONSUMERS * OWN_QUE
 constexpr int OVERHEAD = 4;  // the cost of loading a group's queries, in tiles
 constexpr bool IN_FP8 = FP8_QUERIES || sizeof(T) == 1, CONVERTS = sizeof(LATENT_T) == 1 && !IN_FP8;
 constexpr int CONSUMER_REGISTERS = 152, PRODUCER_REGISTERS = 512 - CONSUMERS * CONSUMER_REGISTERS;
-constexpr int CONSUMERS_BARRIER = 1, TURN_BARRIERS = 2;
-#ifndef PREFETCH
-#define PREFETCH 0
-#endif
-#ifndef ORDER
-#define ORDER 1
-#endif
+constexpr int CONSUMERS_BARRIER = 1;
 // A stage then always has the same producer warp, and the same consumer while they take turns.
 static_assert(STAGES % CONSUMERS == 0 && STAGES % PRODUCER_WARPS == 0);
 static_assert(LATENT == 128 && HEADS <= 128 && THREADS == 512 && POOL_ALIGN >= 4);
@@ -144,7 +138,6 @@ DEVICE void produce(Shared& shared, const IndexArgs& args, const Pool& pool, u32
       if (!fetched) fetch(key);
       const RowLocation locations[2] = {pool.find(pages[0], key), pool.find(pages[1], key + 32)};
       fetch(key + PRODUCER_WARPS * KEYS);
-      if (PREFETCH && key + 24 * KEYS < group.length) prefetch_l1(args.table.address(group.sequence, (key + 24 * KEYS) / pool.page_size));
       shared.empty[stage].wait(parity ^ 1);
 #pragma unroll
       for (int half = 0; half < 2; ++half) copy_keys(shared, pool, stage, 32 * half, locations[half]);
@@ -254,7 +247,6 @@ DEVICE void wgmma_dots(float (&dots)[64], u32 keys, u32 queries, u32 thread) {
 DEVICE void consume(Shared& shared, const IndexArgs& args, const Pool& pool, u32 total, int consumer) {
   constexpr int SCORES = QUERY_LANES == 1 ? 2 : 1;  // that a lane stores for a tile: of one key, or also the 8th next
   const u32 queries = shared_address(shared.queries[consumer]);
-  if (ORDER && consumer == CONSUMERS - 1) named_barrier_arrive(TURN_BARRIERS, 256);
 
   for_each_run(shared, args, total, [&](const Queries& group, int begin, int end, u32 position) {
     const u32 thread = no_hoist(threadIdx.x) % 128u;
@@ -280,21 +272,14 @@ DEVICE void consume(Shared& shared, const IndexArgs& args, const Pool& pool, u32
     const int limit = stores ? group.key_limit(args, query) : 0, unmasked = min(limit, group.cached);
     float* scores = args.scores + i64(group.first - args.first + query) * args.pitch;
 
-    // Left alone, the consumers would share the tensor cores and then all leave them idle, so they start in order.
-    const auto pass_turn = [&] {
-      if (ORDER && !in_turns) named_barrier_arrive(TURN_BARRIERS + (consumer + 1) % CONSUMERS, 256);
-    };
     for_each_tile(begin, end, position, in_turns ? CONSUMERS : 1, consumer, [&](int tile, u32 stage, u32 parity) {
       shared.full[stage].wait(parity);
-      if (ORDER && !in_turns) named_barrier_sync(TURN_BARRIERS + consumer, 256);
-      if (idle) return pass_turn(), shared.empty[stage].arrive(lane_id() == 0);
+      if (idle) return shared.empty[stage].arrive(lane_id() == 0);
       float dots[64], key_scales[SCORES];
       wgmma_dots(dots, shared_address(shared.keys[stage]), queries, thread);
-      if (ORDER == 1) pass_turn();
 #pragma unroll
       for (int i = 0; i < SCORES; ++i) key_scales[i] = GROUP ? shared.key_scales[stage][own_key + 8 * i] : pool.scale;
       wgmma_commit_and_wait(dots);
-      if (ORDER == 2) pass_turn();
       __syncwarp();
       shared.empty[stage].arrive_many(in_turns ? CONSUMERS : 1, lane_id() == 0);
 
@@ -315,7 +300,6 @@ DEVICE void consume(Shared& shared, const IndexArgs& args, const Pool& pool, u32
       }
     });
   });
-  if (ORDER && consumer == 0) named_barrier_sync(TURN_BARRIERS, 256);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -5,9 +5,12 @@
 // A block keeps THREADS * 32 scores in registers. If its part is longer, it takes that in turns, and each pass over
 // it reads it again.
 //
-// Shared memory: two histograms, 33 KB. Limits: rows of up to 2^30 scores.
+// Shared memory: two histograms, and what the other blocks send of theirs: 37 KB. Limits: rows of up to 2^30 scores.
 // Parameters: T (the scores' type); THREADS; MOST_BLOCKS (of a cluster; 1 where there are no clusters).
 #include "common/numbers.cuh"
+#if MOST_BLOCKS > 1
+#include "ptx/sm90.cuh"
+#endif
 
 constexpr int WARPS = THREADS / 32, WARP_SCORES = 32 * 32, BINS = 64 * 64;
 
@@ -54,33 +57,18 @@ struct WarpScores {
     for (int i = 0; i < 32; ++i) keys[i] = key_of(to_float(fours[i / 4].items[i % 4]));
   }
 
-  // Bit i says whether test(key) holds at the warp's position 32 * lane + i. All lanes call this.
-  template <class Test> DEVICE u32 bits(Test test) const {
+  // Bit i says whether the key at the warp's position 32 * lane + i is at most `last`. All lanes call this.
+  DEVICE u32 up_to(u32 last) const {
     u32 own = 0;
 #pragma unroll
-    for (int i = 0; i < 32; ++i)
-      if (test(keys[i])) own |= 1u << i;
+    for (int i = 31; i >= 0; --i) own = shift_in_carry(own, keys[i], ~last);
 #pragma unroll
     for (int apart = 1; apart < 8; apart *= 2) {  // transposes eight lanes' eight nibbles
       const u32 low = apart == 1 ? 0x0f0f0f0f : apart == 2 ? 0x00ff00ff : 0x0000ffff;
       const u32 theirs = __shfl_xor_sync(FULL_MASK, own, apart);
       own = lane_id() & apart ? own & ~low | theirs >> 4 * apart & low : own & low | theirs << 4 * apart & ~low;
     }
-    return own;
-  }
-};
-
-// The blocks that share a row.
-struct Team {
-  u32 blocks = 1, rank = 0, row = blockIdx.x;
-
-  DEVICE Team() {
-    if constexpr (MOST_BLOCKS > 1) read_cluster_registers(blocks, rank, row);
-  }
-  DEVICE bool is_cluster() const { return MOST_BLOCKS > 1 && blocks > 1; }
-  DEVICE void sync() const {
-    if (!is_cluster()) __syncthreads();
-    else if constexpr (MOST_BLOCKS > 1) cluster_sync();
+    return ~own;
   }
 };
 
@@ -95,30 +83,58 @@ struct Bin {
   Count below, within;
 };
 
-// A whole warp calls this on 64 counts in shared memory, which it sums over the team.
-DEVICE Bin find_bin(const Team& team, const u32* counts, u32 target) {
-  const uint2* own = reinterpret_cast<const uint2*>(counts) + lane_id();
-  uint2 all = {}, earlier = {};
-#pragma unroll 8
-  for (u32 block = 0; block < team.blocks; ++block) {
-    const uint2* from = own;
-    if constexpr (MOST_BLOCKS > 1) from = mapa(own, block);
-    const uint2 two = *from;
-    all.x += two.x, all.y += two.y;
-    if (block < team.rank) earlier.x += two.x, earlier.y += two.y;
-  }
-  const u32 inclusive = warp_prefix_sum(all.x + all.y);
-  const u32 index = __reduce_add_sync(FULL_MASK, (inclusive - all.y < target) + (inclusive < target));
-  const auto sum = [&](uint2 two, u32 first, u32 end) {
-    const u32 bin = 2 * lane_id();
-    return __reduce_add_sync(FULL_MASK, (bin - first < end - first ? two.x : 0) +
-                                            (bin + 1 - first < end - first ? two.y : 0));
+// The blocks that share a row. They send each other counts, as a cluster's barrier would take several times as long.
+struct Team {
+  struct Inbox {
+    uint2 counts[MOST_BLOCKS][32];
+#if MOST_BLOCKS > 1
+    Mbarrier full;
+#endif
   };
-  return {index, {sum(all, 0, index), sum(earlier, 0, index)},
-          {sum(all, index, index + 1), sum(earlier, index, index + 1)}};
-}
+  Inbox (&inboxes)[2];  // another block may be one exchange ahead
+  u32 blocks = 1, rank = 0, row = blockIdx.x, exchanges = 0;
 
-// It is searched in two steps, so that a block reads only 128 counts of each of the others.
+  DEVICE Team(Inbox (&inboxes)[2]) : inboxes(inboxes) {
+#if MOST_BLOCKS > 1
+    read_cluster_registers(blocks, rank, row);
+    if (threadIdx.x < 2) inboxes[threadIdx.x].full.init(1);
+    sync_barrier_init<MOST_BLOCKS>();
+#else
+    __syncthreads();
+#endif
+  }
+
+  // One warp of each block calls this on 64 counts in shared memory, which it sums over the team.
+  DEVICE Bin find_bin(const u32* counts, u32 target) {
+    uint2 all = reinterpret_cast<const uint2*>(counts)[lane_id()], earlier = {};
+#if MOST_BLOCKS > 1
+    if (blocks > 1) {
+      Inbox& inbox = inboxes[exchanges % 2];
+      if (lane_id() == 0) inbox.full.arrive_expect_tx(blocks * sizeof(inbox.counts[0]));
+#pragma unroll
+      for (u32 block = 0; block < MOST_BLOCKS; ++block)
+        if (block < blocks) st_async(block, &inbox.counts[rank][lane_id()], all, inbox.full);
+      inbox.full.wait(exchanges++ / 2 % 2);
+      all = {};
+#pragma unroll
+      for (u32 block = 0; block < MOST_BLOCKS; ++block) {
+        const uint2 two = block < blocks ? inbox.counts[block][lane_id()] : uint2{};
+        if (block == rank) earlier = all;
+        all.x += two.x, all.y += two.y;
+      }
+    }
+#endif
+    const Count end = {warp_prefix_sum(all.x + all.y), warp_prefix_sum(earlier.x + earlier.y)};
+    const int owner = __popc(__ballot_sync(FULL_MASK, end.all < target));
+    const bool second = end.all - all.y < target;
+    const auto its = [&](u32 value) { return __shfl_sync(FULL_MASK, value, owner); };
+    return {2 * owner + its(second),
+            {its(end.all - all.y - (second ? 0 : all.x)), its(end.earlier - earlier.y - (second ? 0 : earlier.x))},
+            {its(second ? all.y : all.x), its(second ? earlier.y : earlier.x)}};
+  }
+};
+
+// It is searched in two steps, so that a block sends only 128 counts.
 struct alignas(16) Histogram {
   u32 counts[BINS + 2], of_groups[64];  // counts past BINS are never read
   Bin found;
@@ -129,18 +145,22 @@ struct alignas(16) Histogram {
   }
 
   // The whole team calls this once its threads have added their keys.
-  DEVICE Bin search(const Team& team, u32 target) {
+  DEVICE Bin search(Team& team, u32 target) {
     __syncthreads();
+    if (threadIdx.x < 256) {
+      u32 sum = 0;
 #pragma unroll
-    for (int first = 0; first < BINS / 4; first += THREADS) {
-      const uint4 four = reinterpret_cast<const uint4*>(counts)[first + threadIdx.x];
-      const u32 sum = warp_reduce_sum<16>(four.x + four.y + four.z + four.w);
-      if (threadIdx.x % 16 == 0) of_groups[(first + threadIdx.x) / 16] = sum;
+      for (int i = 0; i < 4; ++i) {  // in an order that avoids bank conflicts
+        const uint4 four = reinterpret_cast<const uint4*>(counts)[4 * threadIdx.x + (i + threadIdx.x / 2) % 4];
+        sum += four.x + four.y + four.z + four.w;
+      }
+      sum = warp_reduce_sum<4>(sum);
+      if (threadIdx.x % 4 == 0) of_groups[threadIdx.x / 4] = sum;
     }
-    team.sync();
+    __syncthreads();
     if (warp_id() == 0) {
-      const Bin group = find_bin(team, of_groups, target);
-      const Bin bin = find_bin(team, counts + 64 * group.index, target - group.below.all);
+      const Bin group = team.find_bin(of_groups, target);
+      const Bin bin = team.find_bin(counts + 64 * group.index, target - group.below.all);
       if (lane_id() == 0)
         found = {64 * group.index + bin.index,
                  {group.below.all + bin.below.all, group.below.earlier + bin.below.earlier}, bin.within};
@@ -153,18 +173,18 @@ struct alignas(16) Histogram {
 // Turns rising positions into results, and looks each page up only once.
 struct Results {
   const TopKArgs& args;
-  int sequence, page_end = 0, offset = 0;
-  bool exists = true;
+  int sequence;
+  u32 page_end = args.table.exists() ? 0 : ~0u, offset = 0, missing = 0;
 
-  DEVICE int at(u32 position) {
-    if (args.table.exists() && position >= page_end) {
-      const u32 column = position / u32(args.page_size);
-      const i64 page = args.table.at(sequence, column);
-      exists = u64(page) < u64(args.pages);
-      offset = u32(page - column) * args.page_size, page_end = min((column + 1) * args.page_size, MAX_INT32);
-    }
-    return exists ? int(offset + position) : -1;
+  DEVICE void move_to(u32 position) {
+    if (position < page_end) return;
+    const u32 column = position / u32(args.page_size);
+    const i64 page = args.table.at(sequence, column);
+    missing = u64(page) < u64(args.pages) ? 0 : ~0u;
+    offset = u32(page - column) * args.page_size, page_end = (column + 1) * args.page_size;
   }
+  DEVICE int on_page(u32 position) const { return offset + position | missing; }
+  DEVICE int at(u32 position) { return move_to(position), on_page(position); }
 };
 
 // What the select decides: keys up to `last` are taken, and so are the first `ties` keys that equal last + 1.
@@ -175,10 +195,10 @@ struct Threshold {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) top_k(const __grid_constant__ TopKArgs args) {
-  __shared__ Histogram histograms[2];  // other blocks may still read one while the other is filled
-  Team team;
+  __shared__ Histogram histograms[2];
+  __shared__ Team::Inbox inboxes[2];
   for (Histogram& each : histograms) each.clear();
-  __syncthreads();
+  Team team(inboxes);
   pdl_wait();
   const int length = args.lens.data ? clamp(args.lens.at(team.row), 0, args.width) : args.width;
   Results results = {args, args.table.exists() ? args.sequences[team.row] : 0};
@@ -238,15 +258,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) top_k(cons
     for_each_turn([&](int, bool any) {
       if (!any) return;
 #pragma unroll
-      for (u32 key : scores.keys) atomicAdd(&counts[min((key - low) >> next_shift, BINS)], 1);
+      for (u32 key : scores.keys) atomicAdd(&counts[min(key - low, BINS << next_shift) >> next_shift], 1);
     });
   }
-  if constexpr (MOST_BLOCKS > 1)
-    if (team.is_cluster()) cluster_arrive_relaxed();
 
   for_each_turn([&](int first, bool any) {
-    u32 taken = any ? scores.bits([&](u32 key) { return key <= threshold.last; }) : 0;
-    const u32 tied = any && threshold.ties ? scores.bits([&](u32 key) { return key == threshold.last + 1; }) : 0;
+    first += 32 * lane_id();
+    if (first < end) results.move_to(first);
+    u32 taken = any ? scores.up_to(threshold.last) : 0;
+    const u32 tied = any && threshold.ties ? scores.up_to(threshold.last + 1) & ~taken : 0;
     const u32 own = __popc(tied) << 16 | __popc(taken);
     u32 total;
     const u32 before = block_prefix_sum(own, total) - own, ties_before = threshold.ties_earlier + (before >> 16);
@@ -254,10 +274,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) top_k(cons
     threshold.taken_earlier += u16(total), threshold.ties_earlier += total >> 16;
     for (u32 left = tied, tie = ties_before; left && tie < threshold.ties; left &= left - 1, ++tie)
       taken |= left & -left;
-    for (; taken; taken &= taken - 1) *to++ = results.at(first + 32 * lane_id() + __ffs(taken) - 1);
+    if (first + 32 <= results.page_end) {
+#pragma unroll 1
+      for (; taken; taken &= taken - 1) *to++ = results.on_page(first + __ffs(taken) - 1);
+    }
+#pragma unroll 1
+    for (; taken; taken &= taken - 1) *to++ = results.at(first + __ffs(taken) - 1);
   });
   for (int index = threshold.total + team.rank * THREADS + threadIdx.x; index < args.k; index += team.blocks * THREADS)
     out[index] = -1;
-  if constexpr (MOST_BLOCKS > 1)
-    if (team.is_cluster()) __syncwarp(), cluster_wait();  // no block exits while another may read its histograms
 }

@@ -1,0 +1,113 @@
+"""What dense and sparse decode share: loading a kind's kernels, and launching one, followed by decode_combine.cu."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..runtime import ITEM_BYTES, ExecContext, toolkit
+from ..specs.metadata import DecodeArrays
+from ..specs.pool import Pool
+from . import inputs, tensor_maps, views
+from .decode_kernels import HOPPER, MOST_PIECES, TRANSPOSED, Kind
+from .jit import loader
+from .jit.kernel import Kernel
+from .jit.structs import struct_named
+
+_ARGS = struct_named("DecodeArgs")
+_DENSE_MEMBERS = {"table": None, "seq_lens": None, "cu_q_lens": None, "tree_mask": None, "causal": 0, "skipped": 0}
+_SPARSE_MEMBERS = {"lists": (None, None), "extra_pool": None, "lengths": None, "fixed_splits": 0}
+_SPLIT_BYTES = 32
+_DOUBLING = 1.7
+"""What a variant's pass over a sequence costs, beside that of the one before it."""
+
+
+class Loaded(NamedTuple):
+    """A variant's kernels on one device."""
+
+    attend: Kernel
+    combine: Kernel
+    blocks: int
+    rows: int
+    partials: int
+    """Rows of the workspace that the blocks' slots take."""
+    kind: Kind
+
+
+@functools.cache
+def load(kind: Kind, device: int) -> list[Loaded]:
+    """Every variant at once, so that no later batch has to wait for the compiler."""
+    variants, loaded = kind.variants(), []
+    loader.build_together(*{module for variant in variants for module in variant})
+    for variant in variants:
+        attend, parameters = variant.attend.kernel(variant.attend.name, device), variant.attend.parameters
+        resident = 1 if kind.name == HOPPER else min(attend.blocks_per_multiprocessor(), 2)
+        blocks = toolkit.multiprocessors(device) * resident // parameters["CLUSTER"] * parameters["CLUSTER"]
+        combine = variant.combine.kernel("decode_combine", device)
+        loaded.append(Loaded(attend, combine, blocks, variant.rows, 2 * blocks * parameters["ROWS"], kind))
+    return loaded
+
+
+def cheapest(variants: Sequence[Loaded], rows: int) -> Loaded:
+    """For sequences of this many query rows."""
+    costs = [-(-rows // each.rows) * _DOUBLING**index for index, each in enumerate(variants)]
+    if rows > variants[0].rows:  # on Hopper several passes of the first are never the quickest
+        costs[0] *= 1.5
+    return variants[costs.index(min(costs))]
+
+
+def _pieces(tokens: int, heads: int, longest: int) -> tuple[int, int]:
+    """The least tokens in a fixed piece, so that its result is small beside them; and the rows of all results."""
+    piece = min(max(-(-heads // 4) * 64, 512), 2048)
+    partials = -(-min(-(-longest // piece), MOST_PIECES) * tokens * heads // 8) * 8 if longest > piece else 0
+    if partials >= 2**31:
+        raise ValueError(
+            f"q_latent: expected under 2**26 tokens times heads if batch_invariant, got {tokens} x {heads}"
+        )
+    return piece, partials
+
+
+def launch(
+    ctx: ExecContext,
+    variant: Loaded,
+    call: DecodeArrays,
+    pool: Pool,
+    scale: float,
+    batch_invariant: bool,
+    *,
+    batch: int,
+    longest: int,
+    combines: bool = True,
+    **members: Any,
+) -> None:
+    """`members` are those of DecodeArgs that only a dense call has, or only a sparse one."""
+    (tokens, heads), kind = call.lse.shape, variant.kind
+    piece, partials = _pieces(tokens, heads, longest) if batch_invariant else (0, variant.partials)
+    partial_bytes = pool.latent_dim * ITEM_BYTES[kind.partial_dtype] + 4
+    args = _ARGS(
+        q_latent=views.tensor(inputs.rows(ctx, call.q_latent)),
+        q_rope=views.tensor(inputs.rows(ctx, call.q_rope)),
+        out=views.tensor(call.out),
+        lse=call.lse,
+        workspace=ctx.workspace(partials * partial_bytes + 2 * variant.blocks * _SPLIT_BYTES),
+        batch=batch,
+        tokens=tokens,
+        heads=heads,
+        queries_each=tokens // (batch or 1),
+        longest=longest,
+        least_piece=piece,
+        partials=partials,
+        scale=scale,
+        flash_mla_lse=call.flash_mla_lse,
+        sinks=call.sinks,
+        max_logits=call.max_logits,
+        **(_DENSE_MEMBERS | _SPARSE_MEMBERS | members),
+    )
+    if variant.attend.name in (HOPPER, TRANSPOSED):
+        maps = None if kind.by_rows else tensor_maps.pool_maps(pool)
+        variant.attend.launch(ctx, variant.blocks, args=args, pool=views.pool(pool), maps=maps)
+    else:
+        variant.attend.launch(ctx, variant.blocks, args=args, pool=views.pool(pool))
+    if combines:
+        variant.combine.launch(ctx, variant.blocks, args=args)
