@@ -12,7 +12,7 @@ from .jit.loader import HOPPER_SHARED_BYTES, Module, Target
 from .row_type import RowType
 
 HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"
-GATHER, TRANSPOSED = "decode_gather_sm90", "decode_transposed_sm90"
+GATHER = "decode_gather_sm90"
 MOST_PIECES = 32
 """Of a sequence, in a batch-invariant call."""
 
@@ -45,6 +45,8 @@ class Kind(NamedTuple):
     """Whether Hopper's kernel for 64 rows rounds them."""
     extra_cache: bool = False
     """Whether a sparse decode reads a second cache."""
+    gathers: bool = False
+    """Whether TMA can load a sparse decode's rows, which Hopper's kernel for few heads needs."""
     float32_partials: bool = False
     """Whether the results of splits are kept in float32, and so rounded only once."""
 
@@ -86,7 +88,7 @@ class Kind(NamedTuple):
         rounds = self.fp8_queries and rows == 64
         other_bytes = rows * (self.row.latent_dim * (1 if rounds else 2) + 128) + 7 * 1024
         return self._hopper(
-            TRANSPOSED,
+            "decode_transposed_sm90",
             rows,
             other_bytes,
             combiners,
@@ -97,7 +99,7 @@ class Kind(NamedTuple):
         )
 
     def _gather(self) -> Variant:
-        tile = 32 * (2 * self.row.latent_dim + 144)
+        tile = 32 * (2 * self.row.latent_dim + 128)
         stages = (HOPPER_SHARED_BYTES - 1024) // tile
         return self._variant(GATHER, 16, THREADS=384, CLUSTER=1, STAGES=stages, SHARED_BYTES=stages * tile + 1024)
 
@@ -111,8 +113,9 @@ class Kind(NamedTuple):
         if self.row.latent != self.dtype:
             return [self._transposed(32), self._transposed(64)]
         clusters, other_bytes = (1,) if self.by_rows else (1, 2), 1024 * (11 if self.row.latent_dim == 512 else 12)
+        few_rows = [self._gather()] if self.gathers else [] if self.sparse else [self._transposed(32)]
         return [
-            self._gather() if self.sparse else self._transposed(32),
+            *few_rows,
             *(self._hopper(HOPPER, 64, other_bytes, THREADS=384, CLUSTER=n) for n in clusters),
         ]
 
@@ -161,5 +164,6 @@ def choose(
     fits = latent_fits and _rope_fits(row, dtype) and row.alignment == alignment == 16
     if kind.name == PORTABLE and target.hopper and fits:
         by_rows = sparse or bool(row.tail) or not tensor_maps.can_describe(pool)
-        return kind._replace(name=HOPPER, by_rows=by_rows, fp8_queries=fp8_queries and row.rope_dim % 32 == 0)
+        gathers = sparse and all(tensor_maps.can_describe_rows(each) for each in (pool, extra) if each)
+        return kind._replace(name=HOPPER, by_rows=by_rows, gathers=gathers, fp8_queries=fp8_queries and row.rope_dim % 32 == 0)
     return kind

@@ -10,14 +10,14 @@ from ..runtime import ITEM_BYTES, ExecContext, toolkit
 from ..specs.metadata import DecodeArrays
 from ..specs.pool import Pool
 from . import inputs, tensor_maps, views
-from .decode_kernels import HOPPER, MOST_PIECES, TRANSPOSED, Kind
+from .decode_kernels import GATHER, HOPPER, MOST_PIECES, Kind
 from .jit import loader
 from .jit.kernel import Kernel
 from .jit.structs import struct_named
 
 _ARGS = struct_named("DecodeArgs")
 _DENSE_MEMBERS = {"table": None, "seq_lens": None, "cu_q_lens": None, "tree_mask": None, "causal": 0, "skipped": 0}
-_SPARSE_MEMBERS = {"lists": (None, None), "extra_pool": None, "lengths": None, "fixed_splits": 0}
+_SPARSE_MEMBERS = {"lists": (None, None), "lengths": None, "fixed_splits": 0}
 _SPLIT_BYTES = 32
 _DOUBLING = 1.7
 """What a variant's pass over a sequence costs, beside that of the one before it."""
@@ -78,6 +78,7 @@ def launch(
     *,
     batch: int,
     longest: int,
+    extra_pool: Pool | None = None,
     combines: bool = True,
     **members: Any,
 ) -> None:
@@ -100,12 +101,15 @@ def launch(
         partials=partials,
         scale=scale,
         flash_mla_lse=call.flash_mla_lse,
+        extra_pool=extra_pool and views.pool(extra_pool),
         sinks=call.sinks,
         max_logits=call.max_logits,
         **(_DENSE_MEMBERS | _SPARSE_MEMBERS | members),
     )
-    if variant.attend.name in (HOPPER, TRANSPOSED):
+    if kind.name == HOPPER:
         maps = None if kind.by_rows else tensor_maps.pool_maps(pool)
+        if variant.attend.name == GATHER:
+            maps = tensor_maps.row_maps(pool, extra_pool)
         variant.attend.launch(ctx, variant.blocks, args=args, pool=views.pool(pool), maps=maps)
     else:
         variant.attend.launch(ctx, variant.blocks, args=args, pool=views.pool(pool))

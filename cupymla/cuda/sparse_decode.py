@@ -96,7 +96,7 @@ def sparse_decode(
         longest=longest,
         combines=splits != 1,
         lists=lists,
-        extra_pool=extra and views.pool(extra.pool),
+        extra_pool=extra and extra.pool,
         lengths=lengths,
         fixed_splits=splits,
     )

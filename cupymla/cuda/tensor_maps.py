@@ -13,7 +13,7 @@ from .jit.structs import Value, struct_named
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
 _FAR = 2**30
-_POOL_MAPS = struct_named("PoolMaps")
+_POOL_MAPS, _ROW_MAPS = struct_named("PoolMaps"), struct_named("RowMaps")
 _UINT16, _INTERLEAVE_NONE, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 2, 0
 _SWIZZLES = {16: 0, 128: 3}
 """By the bytes in a row of a box."""
@@ -23,12 +23,16 @@ def _page_stride(part: Array) -> int:
     return part.strides[0] if part.shape[0] > 1 else part.shape[1] * part.strides[1]  # a lone page may have any
 
 
-def can_describe(pool: Pool) -> bool:
-    """Whether TMA can copy the pool's rows in whole boxes. The caller checks how latent and rope are aligned."""
+def can_describe_rows(pool: Pool) -> bool:
+    """Whether TMA can copy the pool's rows one by one. The caller checks how latent and rope are aligned."""
     strides = [stride for part in pool.parts if part.shape[2] for stride in (_page_stride(part), part.strides[1])]
+    return all(0 < stride < 2**37 and stride % 16 == 0 for stride in strides)
+
+
+def can_describe(pool: Pool) -> bool:
+    """The same in boxes of several rows."""
     scales_fit = pool.scales.shape[2] in (0, 4) and pool.scales.alignment == 16
-    whole = pool.page_size % _ATOM_ROWS == 0
-    return whole and scales_fit and all(0 < stride < 2**37 and stride % 16 == 0 for stride in strides)
+    return pool.page_size % _ATOM_ROWS == 0 and scales_fit and can_describe_rows(pool)
 
 
 class Layout(NamedTuple):
@@ -95,6 +99,22 @@ def pool_maps(pool: Pool) -> Value:
         rope=_paged_map(pool.rope, box_rows),
         scales=_paged_map(pool.scales, box_rows, 8),
         box_rows=box_rows,
+    )
+
+
+def _row_map(part: Array) -> TensorMap | None:
+    pages, page_size, width = part.shape
+    if not width:
+        return None
+    shape = min(width, _ATOM_COLUMNS), -(-width // _ATOM_COLUMNS), page_size, pages
+    strides = 2 * _ATOM_COLUMNS, part.strides[1], _page_stride(part)
+    return TensorMap(part, Layout(shape, strides, (_ATOM_COLUMNS, shape[1], 1, 1)))
+
+
+def row_maps(*pools: Pool | None) -> Value:
+    """Of the one or two 16-bit pools that decode_gather_sm90.cu reads."""
+    return _ROW_MAPS(
+        latent=[each and _row_map(each.latent) for each in pools], rope=[each and _row_map(each.rope) for each in pools]
     )
 
 

@@ -2,24 +2,24 @@
 // tiles_sm90.cuh, which includes this.
 //
 // Each warp copies its share of a tile's rows by cp.async, which writes zeros for a row that does not exist. A load
-// from the table queues behind those copies, so it is made for several tiles at once, and a tile before it is used.
+// from the table queues behind those copies, so it is made for several tiles at once, and well ahead.
 #pragma once
 
 struct Producer {
   static constexpr int OWN_ROWS = KEYS / PRODUCER_WARPS, PLANNER = 0, STALE_ROWS = 1;
   static constexpr int LOOKUP_TILES = 32 / OWN_ROWS;    // whose rows a warp's lanes look up together
   static constexpr int ARRIVALS = PRODUCER_WARPS * 33;  // per warp: one arrival, and one for each lane's cp.async
-  static_assert(CLUSTER == 1 && SEGMENT_SLOTS <= 16);
+  static_assert(CLUSTER == 1 && SEGMENT_SLOTS <= 8);
 
   Tile* ring;
   KvPipeline& pipeline;
   const DecodeArgs& args;
   const Pool& pool;
   int warp;          // among the producer's warps
-  TableEntry entry;  // of this lane's row
-  const char *latent, *rope, *scales;  // its parts, or null
-  // The position in the scheduler's ring, and the next tile, packed into one register.
-  u32 slot : 4, parity : 1;
+  const char *latent, *rope, *scales;  // of this lane's row, or null
+  TableEntry entry;                    // of its next
+  // Packed into one register: the position in the scheduler's ring, whether `entry` is due, and the next tile.
+  u32 slot : 3, parity : 1, entry_due : 1;
   int next_tile : 27;  // of the current segment; -1 after the block's last
 
   DEVICE Producer(Tile* ring, KvPipeline& pipeline, const DecodeArgs& args, const Pool& pool, const PoolMaps&, int warp)
@@ -30,6 +30,7 @@ struct Producer {
         warp(warp),
         slot(SEGMENT_SLOTS - 1),
         parity(1),
+        entry_due(false),
         next_tile(0) {}
 
   DEVICE void prepare() const { pipeline.prepare(ARRIVALS); }
@@ -42,28 +43,32 @@ struct Producer {
   // Moves on to the next segment if this one has no more tiles.
   DEVICE bool ready() {
     if (!has_more()) return false;
+    entry_due = u32(next_tile) % LOOKUP_TILES == 0;
     if (warp_any(next_tile < segment().end)) return true;
     if (++slot == SEGMENT_SLOTS) slot = 0, parity ^= 1;
     if (warp == PLANNER && lane() == 0) pipeline.scheduler.publish(args, slot);
     __syncwarp();
     pipeline.scheduler.published[slot].wait(parity);
     next_tile = warp_uniform(segment().end ? segment().begin : -1);
+    entry_due = next_tile >= 0;
     if (!has_more()) return false;
-    look_up(next_tile);
+    entry = args.fetch(pool, segment(), own_key());
     if (lane() < OWN_ROWS) prefetch_query(args, segment(), own_row());
     __syncwarp();
     return true;
   }
 
   DEVICE void locate() {
-    if (!has_more()) return;
-    const Pool& from = args.pool_at(pool, segment(), next_tile * KEYS);
-    const RowLocation location = args.locate(pool, segment(), next_tile * KEYS + own_row(), entry);
+    if (!warp_any(entry_due)) return;
+    const int key = own_key();
+    const Pool& from = args.pool_at(pool, segment(), key);
+    const RowLocation location = args.locate(pool, segment(), key, entry);
     const auto address_in = [&](const Tensor& part) {
       return location.exists() ? part.at(location.page, location.row) : nullptr;
     };
     latent = address_in(from.latent), rope = address_in(from.rope), scales = address_in(from.scales);
-    if (u32(next_tile + 1) % LOOKUP_TILES == 0) look_up(next_tile + 1);
+    entry = args.fetch(pool, segment(), key + LOOKUP_TILES * KEYS);
+    entry_due = false;
   }
 
   DEVICE void fill(PipelineState<STAGES> stage) {
@@ -108,9 +113,8 @@ struct Producer {
   DEVICE const Segment& segment() const { return pipeline.scheduler.segments[slot]; }
   DEVICE bool has_more() const { return warp_any(next_tile >= 0); }
 
-  DEVICE void look_up(u32 any_tile) {
-    const int tile = any_tile / LOOKUP_TILES * LOOKUP_TILES + lane() / OWN_ROWS;
-    entry = args.fetch(pool, segment(), tile * KEYS + own_row());
+  DEVICE int own_key() const {
+    return (u32(next_tile) / LOOKUP_TILES * LOOKUP_TILES + lane() / OWN_ROWS) * KEYS + own_row();
   }
 
   static DEVICE const char* shuffle(const char* address, u32 lane) {

@@ -120,6 +120,13 @@ DEVICE void tma_load(u32 to, const TensorMap& map, const int (&at)[5], Mbarrier&
 #undef TMA_LOAD
 }
 
+// The same for the box at {0, 0, z, w} of a tensor of four axes, into this block alone.
+DEVICE void tma_load_4d(u32 to, const TensorMap& map, int z, int w, Mbarrier& full) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {0, 0, %2, %3}], [%4];"
+               ::"r"(to), "l"(&map), "r"(z), "r"(w), "r"(shared_address(&full)) : "memory");
+}
+
 DEVICE void tma_prefetch(const TensorMap& map, const int (&at)[5]) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) : "memory");

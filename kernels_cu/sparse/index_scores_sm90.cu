@@ -20,6 +20,12 @@
 #include "ptx/sm90.cuh"
 #include "sparse/index_args.cuh"
 
+#ifndef BRANCH
+#define BRANCH 1
+#endif
+#ifndef WARM
+#define WARM 0
+#endif
 constexpr int KEYS = 64, CONSUMERS = 3, PRODUCER_WARPS = 3;
 constexpr int QUERY_LANES = HEADS <= 32 ? 1 : HEADS <= 64 ? 2 : 4;  // of four adjacent lanes, those that share a query
 constexpr int OWN_QUERIES = 4 / QUERY_LANES, GROUP_QUERIES = CONSUMERS * OWN_QUERIES;
@@ -113,6 +119,9 @@ DEVICE void copy_keys(Shared& shared, const Pool& pool, u32 stage, int first, Ro
 #pragma unroll
     for (int slab = 0; slab < sizeof(LATENT_T); ++slab) {
       const u32 to = shared_address(shared.keys[stage][slab]) + first * 128 + swizzled(row, byte / 16) + byte % 16;
+#if HINT == 1
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from + 128 * slab + byte), "r"(from ? 16 : 0), "l"(l2_cache_policy(true)) : "memory"); continue;
+#endif
       if (BYTES == 16) cp_async_16(to, from + 128 * slab + byte, from);
       else cp_async_4(to, from + 128 * slab + byte, from);
     }
@@ -247,6 +256,9 @@ DEVICE void wgmma_dots(float (&dots)[64], u32 keys, u32 queries, u32 thread) {
 DEVICE void consume(Shared& shared, const IndexArgs& args, const Pool& pool, u32 total, int consumer) {
   constexpr int SCORES = QUERY_LANES == 1 ? 2 : 1;  // that a lane stores for a tile: of one key, or also the 8th next
   const u32 queries = shared_address(shared.queries[consumer]);
+#if ORDER
+  if (consumer == CONSUMERS - 1) named_barrier_arrive(2, 256);
+#endif
 
   for_each_run(shared, args, total, [&](const Queries& group, int begin, int end, u32 position) {
     const u32 thread = no_hoist(threadIdx.x) % 128u;
@@ -268,38 +280,82 @@ DEVICE void consume(Shared& shared, const IndexArgs& args, const Pool& pool, u32
 #pragma unroll
     for (int i = 0; i < 32; ++i) weights[i] = shared.weights[consumer][i / 2 * 8 + thread % 4 * 2 + i % 2];
     const int query = first_query + thread % 4 / QUERY_LANES;
-    const bool stores = query < group.count && thread % QUERY_LANES < 2, idle = warp_any(first_query >= group.count);
-    const int limit = stores ? group.key_limit(args, query) : 0, unmasked = min(limit, group.cached);
+    const bool stores = query < group.count && thread % QUERY_LANES < 2;
+    const int limit = stores ? group.key_limit(args, query) : 0;
     float* scores = args.scores + i64(group.first - args.first + query) * args.pitch;
+
+    // A tile's scores are finished and stored under the next tile's GEMM.
+    float sums[2] = {}, key_scales[SCORES] = {};
+    int first_key = MAX_INT32 - 8;
+    const auto store_scores = [&] {
+      if (QUERY_LANES > 1)
+        sums[0] = (thread % 2 ? sums[1] : sums[0]) + __shfl_xor_sync(FULL_MASK, thread % 2 ? sums[0] : sums[1], 1);
+      if (QUERY_LANES > 2) sums[0] += __shfl_xor_sync(FULL_MASK, sums[0], 2);
+#pragma unroll
+      for (int i = 0; i < SCORES; ++i) {
+        // Every product with a key that held NaN is NaN, and so counts as 0. Its scale must not undo that.
+        const float score = sums[i] == 0.f ? 0.f : fmaxf(sums[i] * key_scales[i], minus_infinity());
+        if (first_key + 8 * i < limit) scores[first_key + 8 * i] = score;
+      }
+    };
+#if ORDER
+    const auto pass_turn = [&] {
+      if (!in_turns) named_barrier_arrive(2 + (consumer + 1) % CONSUMERS, 256);
+    };
+#endif
 
     for_each_tile(begin, end, position, in_turns ? CONSUMERS : 1, consumer, [&](int tile, u32 stage, u32 parity) {
       shared.full[stage].wait(parity);
-      if (idle) return shared.empty[stage].arrive(lane_id() == 0);
-      float dots[64], key_scales[SCORES];
+#if ORDER
+      if (!in_turns) named_barrier_sync(2 + consumer, 256);
+#endif
+      float dots[64];
       wgmma_dots(dots, shared_address(shared.keys[stage]), queries, thread);
+      wgmma_commit();
+#if ORDER
+      pass_turn();
+#endif
+      if (!BRANCH || warp_any(first_key < limit)) store_scores();
+      first_key = tile * KEYS + own_key;
 #pragma unroll
       for (int i = 0; i < SCORES; ++i) key_scales[i] = GROUP ? shared.key_scales[stage][own_key + 8 * i] : pool.scale;
-      wgmma_commit_and_wait(dots);
+      wgmma_wait<0>();
+      fence_operands(dots);
       __syncwarp();
       shared.empty[stage].arrive_many(in_turns ? CONSUMERS : 1, lane_id() == 0);
 
       float parts[4] = {};
 #pragma unroll
       for (int i = 0; i < 64; ++i) parts[i % 4] = fmaf(weights[i / 4 * 2 + i % 2], fmaxf(dots[i], 0.f), parts[i % 4]);
-      float sums[2] = {parts[0] + parts[1], parts[2] + parts[3]};
-      if (QUERY_LANES > 1)
-        sums[0] = (thread % 2 ? sums[1] : sums[0]) + __shfl_xor_sync(FULL_MASK, thread % 2 ? sums[0] : sums[1], 1);
-      if (QUERY_LANES > 2) sums[0] += __shfl_xor_sync(FULL_MASK, sums[0], 2);
-#pragma unroll
-      for (int i = 0; i < SCORES; ++i) {
-        const int key = tile * KEYS + own_key + 8 * i;
-        // Every product with a key that held NaN is NaN, and so counts as 0. Its scale must not undo that.
-        const float score = sums[i] == 0.f ? 0.f : fmaxf(sums[i] * key_scales[i], minus_infinity());
-        if (key < unmasked) scores[key] = score;
-        else if (key < limit) scores[key] = group.tree_masked(args, query, key) ? not_a_number() : score;
-      }
+      sums[0] = parts[0] + parts[1], sums[1] = parts[2] + parts[3];
+    });
+    store_scores();
+
+    if (!args.tree_mask.data) return;
+    const int first_tile = max(group.cached, 0) / KEYS;  // each lane overwrites scores that it stored itself
+    for_each_tile(begin, end, position, in_turns ? CONSUMERS : 1, consumer, [&](int tile, u32, u32) {
+      for (int i = 0, key = tile * KEYS + own_key; i < SCORES && tile >= first_tile; ++i, key += 8)
+        if (key < limit && group.tree_masked(args, query, key)) scores[key] = not_a_number();
     });
   });
+#if ORDER
+  if (consumer == 0) named_barrier_sync(2, 256);
+#endif
+}
+
+// Device memory would idle while the previous kernel ends and the plan is made. So each block prefetches a few keys
+// into L2, from positions spread evenly over the batch, for whichever block will read them. If that kernel is still
+// writing the lengths or the table, the wrong keys are prefetched, which does no harm.
+DEVICE void warm_up(const IndexArgs& args, const Pool& pool) {
+  const float step = __fdividef(args.batch, gridDim.x), position = blockIdx.x * step;
+  const int sequence = int(position);
+  if (sequence >= args.batch) return;
+  const int length = clamp(args.seq_lens.at<VOLATILE>(sequence), 0, args.longest);
+  const int first = int((position - sequence) * length) / KEYS * KEYS, end = min(first + min(int(step * length), WARM * KEYS), length);
+  for (int key = first + threadIdx.x; key < end; key += THREADS) {
+    const RowLocation location = args.table.find<VOLATILE>(pool, sequence, key);
+    if (location.exists()) prefetch_l2(pool.latent.at(location.page, location.row));
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -308,6 +364,7 @@ index_scores_sm90(const __grid_constant__ IndexArgs args, const __grid_constant_
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (const u32 stage = threadIdx.x; stage < STAGES)
     shared.copied[stage].init(32), shared.full[stage].init(1), shared.empty[stage].init(4 * CONSUMERS);
+  if (WARM) warm_up(args, pool);
   pdl_wait();
   const u32 total = plan(shared, args);
 
