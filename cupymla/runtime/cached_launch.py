@@ -42,7 +42,7 @@ def layout_key(*sources: Any) -> tuple[Hashable, list[int]]:
         elif source is None:
             address = 0
             layouts.append(None)
-        elif kind is tensor and source.is_cuda:
+        elif (kind is tensor or kind is getattr(sys.modules.get("torch.nn"), "Parameter", None)) and source.is_cuda:
             try:
                 address = source.data_ptr()
                 layouts += source.shape, source.stride(), source.dtype, source.get_device(), address & 15
@@ -151,7 +151,7 @@ class CachedLaunch:
 
 
 class LaunchCache:
-    """The recent calls on one KV cache, whose memory never moves while this lives."""
+    """Recent calls. Most are those on one KV cache, whose memory never moves while this lives."""
 
     def __init__(self) -> None:
         self._calls: dict[Hashable, CachedLaunch] = {}
