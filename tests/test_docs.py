@@ -134,7 +134,7 @@ def test_every_public_function_and_method_has_a_signature():
         for member, value in inspect.getmembers(kind, inspect.isroutine):
             if not member.startswith("_"):
                 wanted.append(f"{kind.__name__ if inspect.ismethod(value) else name}.{member}")
-    for adapter in filter(pages.is_installed, ("hf", "jax_ops", "distributed")):
+    for adapter in filter(pages.is_installed, ("hf", "flash_mla", "jax_ops", "distributed")):
         names = [f"{adapter}.{name}" for name in importlib.import_module(f"cupymla.{adapter}").__all__]
         wanted += [name for name in names if inspect.isfunction(pages.resolve(name))]
     assert sorted({*wanted} - {*documented()}) == []

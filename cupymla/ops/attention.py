@@ -39,11 +39,7 @@ def attention(
             if (values := checks.known(ctx, totals, name)) is not None:
                 checks.totals(values, name, array.shape[0])
         result, lse = given or ctx.empty(checked.out_shape, q.dtype), ctx.empty(q.shape[:2], "float32")
-        if ctx.on_host:
-            data = q.numpy(), k.numpy(), v.numpy()
-            reference.attention(*data, q_totals, kv_totals, options.scale, options.causal, result.numpy(), lse.numpy())
-        else:
-            cuda.attention(ctx, (q, None), (k, None), v, q_totals, kv_totals, options, result, lse)
+        run(ctx, q, k, v, q_totals, kv_totals, options, result, lse)
         return out if given else ctx.result(result), ctx.result(lse)
 
 
@@ -69,3 +65,15 @@ def check_shapes(q: Any, k: Any, v: Any, cu_q_lens: Any, cu_kv_lens: Any, out: A
     checks.shape(kv_totals, "cu_kv_lens", q_totals.shape)
     inputs = Arguments(q, k, v, q_totals, kv_totals, None)
     return inputs._replace(out=checks.output(out, "out", q.dtype, inputs.out_shape))
+
+
+def run(
+    ctx: ExecContext, q: Array, k: Array, v: Array, cu_q_lens: Integers, cu_kv_lens: Integers,
+    options: AttentionOptions, out: Array, lse: Array,
+) -> None:  # fmt: skip
+    """On arguments that have been checked."""
+    if ctx.on_host:
+        data = q.numpy(), k.numpy(), v.numpy()
+        reference.attention(*data, cu_q_lens, cu_kv_lens, options.scale, options.causal, out.numpy(), lse.numpy())
+    else:
+        cuda.attention(ctx, (q, None), (k, None), v, cu_q_lens, cu_kv_lens, options, out, lse)

@@ -89,6 +89,11 @@ class Array:
         shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
         return replace(self, ptr=self.ptr + start * self.strides[axis], shape=shape)
 
+    def at(self, axis: int, index: int) -> Array:
+        """One element along an axis, without that axis."""
+        shape, strides = ((*each[:axis], *each[axis + 1 :]) for each in (self.shape, self.strides))
+        return replace(self, ptr=self.ptr + index * self.strides[axis], shape=shape, strides=strides)
+
     def split(self, axis: int, count: int) -> Array:
         """With one axis as two, of which the first has `count` elements."""
         size, stride = self.shape[axis] // count, self.strides[axis]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from .formats import FLOATS
 
 LONGEST = 2**30
 """Tokens in one sequence: the kernels count them in 32 bits."""
+_Shaped = TypeVar("_Shaped", bound="Integers")
 
 
 def count(value: Any, name: str, least: int = 0, most: int | None = None) -> int:
@@ -56,7 +57,7 @@ def shape(array: Integers, name: str, expected: tuple[int, ...]) -> None:
         raise ValueError(f"{name}: expected shape {expected}, got {array.shape}")
 
 
-def axes(array: Array, name: str, sizes: tuple[int | str, ...]) -> Array:
+def axes(array: _Shaped, name: str, sizes: tuple[int | str, ...]) -> _Shaped:
     """An axis with a name instead of a size may have any."""
     if len(array.shape) != len(sizes) or any(
         want != size for want, size in zip(sizes, array.shape, strict=True) if type(want) is not str
@@ -189,10 +190,12 @@ def batch(table: Integers, seq_lens: Integers, cu_q_lens: Integers | None) -> in
     return size
 
 
-def sequences(ctx: ExecContext, table: Integers, seq_lens: Integers, page_size: int, num_pages: int) -> None:
+def sequences(
+    ctx: ExecContext, table: Integers, seq_lens: Integers, page_size: int, num_pages: int, name: str = "seq_lens"
+) -> None:
     """Check that the table holds sequences of these lengths, as far as the values are known."""
-    if (lengths := known(ctx, seq_lens, "seq_lens")) is not None:
-        within(lengths, "seq_lens", 0, table_capacity(table, page_size), "what a row of block_table holds")
+    if (lengths := known(ctx, seq_lens, name)) is not None:
+        within(lengths, name, 0, table_capacity(table, page_size), "what a row of block_table holds")
         if (entries := known(ctx, table, "block_table")) is not None:
             pages(entries, 0, lengths, page_size, num_pages)
 
