@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..kvcache.borrowed import fused_row
-from ..kvcache.cache import PagedCache, group_of
+from ..kvcache.cache import PagedCache, group_of, pool_of
 from ..kvcache.manager import BlockManager, Ledger
 from ..kvcache.steps import Step
 
@@ -27,6 +27,9 @@ class RowKind(NamedTuple):
 
     @classmethod
     def of(cls, sample: PagedCache) -> RowKind:
+        for each in group_of(sample):
+            if pool_of(each).format.scales_apart:  # `thin` moves each row in one piece
+                raise ValueError(f"format: expected one that stores a row in one piece, got {each.format!r}")
         return cls(sample.device, [fused_row(each) for each in group_of(sample)])
 
 

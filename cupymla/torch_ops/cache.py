@@ -13,6 +13,7 @@ from ..kvcache import borrowed
 from ..kvcache import cache as plain
 from ..runtime import Array
 from ..specs import checks
+from ..specs.formats import format_named
 from . import tickets
 from .operators import metadata, operator, require_tensors
 
@@ -27,7 +28,9 @@ class PagedCache(plain.PagedCache):
     def __init__(self, num_pages: int, page_size: int, *, device: Any = None, **settings: Any) -> None:
         shape = checks.count(num_pages, "num_pages", 1), checks.count(page_size, "page_size", 1)
         width, settings = borrowed.row_bytes(**settings)
-        rows = torch.zeros(*shape, width, dtype=torch.uint8, device=runtime.place_name(runtime.parse_device(device)))
+        page_bytes, place = format_named(settings["format"]).page_bytes(shape[1], width), runtime.parse_device(device)
+        pages = torch.zeros(shape[0], page_bytes, dtype=torch.uint8, device=runtime.place_name(place))
+        rows = pages.as_strided((*shape, width), (page_bytes, width, 1))
         if rows.is_cuda:
             torch.cuda.current_stream(rows.device).synchronize()  # the first write may come on any stream
         vars(self).update(vars(plain.PagedCache.from_rows(rows, **settings)))

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from cupymla import PagedCache
 from cupymla.hf import patch, unpatch
+from cupymla.hf.pages import RowKind
 from cupymla.hf.versions import NEWEST, OLDEST
 from tests.checkpoints import whole
 from tests.hf.test_hf import ATOL, assert_same, device, generate, one_thread, pair, prompts, torch, transformers  # noqa: F401
@@ -275,6 +277,10 @@ def test_models_that_cannot_be_patched_are_left_alone():
         patch("deepseek-ai/DeepSeek-V3")
     with pytest.raises(ValueError, match="format: expected one of"):
         patch(whole("DeepSeek-V3"), format="int4")
+    with pytest.raises(ValueError, match="rope_dim: expected 0, since format fp8_index"):
+        patch(whole("DeepSeek-V3"), format="fp8_index")
+    with pytest.raises(ValueError, match="format: expected one that stores a row in one piece"):
+        RowKind.of(PagedCache(1, 1, format="fp8_v4", device="cpu"))
 
 
 @pytest.mark.parametrize("version", ["4.57.6", "5.2.0", "5.16.1", f"{NEWEST[0]}.{NEWEST[1] + 1}.0.dev0", "6.20.0"])

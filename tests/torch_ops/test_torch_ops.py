@@ -1,5 +1,6 @@
 """The custom operators, compiled and captured, against the plain calls."""
 
+import copy
 import gc
 import itertools
 import weakref
@@ -159,6 +160,26 @@ def test_every_format_fused_and_in_parts(rng, device, format):
         out, lse = torch_ops.decode(*q, cache, batch.table, batch.lengths, scale=batch.scale)
         assert_close(out, want[0], 5e-2)
         assert_close(lse, want[1], 5e-2)
+
+
+@both_sides
+@pytest.mark.parametrize("page_size", [1, 3, 64])
+@pytest.mark.parametrize(("format", "width"), [("fp8_v4", 512), ("fp8_index", 128)])
+def test_formats_whose_scales_lie_apart(device, format, width, page_size):
+    settings = {"format": format, "latent_dim": width, "device": device}
+    plain, cache = (each.PagedCache(3, page_size, **settings) for each in (cupymla, torch_ops))
+    rows, q = random(device, 3 * page_size, width), random(device, 1, 4, width)
+    slots = torch.arange(len(rows), device=device)
+    table, lens = torch.tensor([[2, 0, 1]], device=device), torch.tensor([len(rows)], device=device)
+
+    def run(module, cache):
+        cache.write(rows, None, slots)
+        return module.decode(q, None, cache, table, lens, scale=0.1)
+
+    want = run(cupymla, plain)
+    assert_same(compiled(run)(torch_ops, cache), want)
+    assert_same(torch_ops.decode(q, None, copy.deepcopy(cache), table, lens, scale=0.1), want)
+    assert cache.latent.stride() == plain.latent.strides
 
 
 def overwrite(cache, rows, q, table, lens, out):
