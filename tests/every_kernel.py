@@ -73,7 +73,7 @@ def pieces(place, rng):
 def pages(place, rng, format="bfloat16"):
     cache = place.cache(4, 16, format=format)
     manager = cupymla.BlockManager(cache)
-    cache.write(_normal(place, rng, 20, 512), _normal(place, rng, 20, 64), manager.advance({0: 20}).slots)
+    cache.write(_normal(place, rng, 20, 512), _normal(place, rng, 20, cache.rope_dim), manager.advance({0: 20}).slots)
     manager.fork(0, 1)
     step = manager.advance({1: 3}, parents=[[-1, 0, 0]])
     manager.keep(1, [0, 2])
@@ -167,6 +167,7 @@ JOBS = [
     _job(top_k, "top_k"),
     _job(decode, "decode decode_combine", portable=True, heads=(4, 16)),
     _job(decode, "decode", portable=True, format="fp8_grouped", heads=(4, 16)),
+    _job(decode, "decode", portable=True, format="fp8_v4", heads=(4, 16)),
     _job(decode_with_options, "decode merge", portable=True),
     _job(sparse_decode, "decode", portable=True),
     _job(attention, "attention", portable=True),
@@ -179,6 +180,7 @@ JOBS = [
     _job(pieces, "merge count_tiles list_tiles copy_strided quantise_rows"),
     _job(pages, "cache_write cache_read cache_move copy_runs"),
     _job(pages, "cache_write cache_read cache_move", format="int8_grouped"),
+    _job(pages, "cache_write cache_read cache_move", format="fp8_v4"),
 ]
 
 

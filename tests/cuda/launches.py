@@ -119,6 +119,14 @@ def cache(gpu):
     manager.keep("c", [0, 2, 3])
 
 
+@on(90)
+def scales_apart(gpu):
+    for format, width in (("fp8_v4", 512), ("fp8_index", 128)):
+        cache = new_cache(gpu, format=format, latent_dim=width)
+        cache.write(gpu.array("latent", 21, width), None, gpu.array("slots", 21, dtype="int64"))
+        cupymla.decode(gpu.array("q_latent", 3, 5, width), None, cache, *metadata(gpu), scale=0.25)
+
+
 def _prolog(gpu, tokens, int8):
     def matrix(name, inputs, outputs):
         return gpu.array(name, outputs, inputs, dtype="int8" if name in int8 else "bfloat16").T

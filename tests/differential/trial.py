@@ -49,8 +49,18 @@ class Cache:
             part = np.full((self.size, bank.shape[1]), POISON, np.uint8)
             part[live] = bank[picks]
             parts.append(part.reshape(pages, page_size, bank.shape[1]))
-        parts = [np.concatenate(parts, 2)] if trial.chance(0.5) else parts
-        self.parts = [trial.in_place(part, written) for part in parts]
+        latent, scales, rope = parts
+        if trial.profile.format == "fp8_v4":
+            scales = np.pad(scales, ((0, 0), (0, 0), (0, 1)), constant_values=POISON)
+        if trial.chance(0.5):
+            if trial.profile.format in ("fp8_v4", "fp8_index"):
+                runs = [each.reshape(pages, -1) for each in (np.concatenate([latent, rope], 2), scales)]
+                self.parts = [trial.in_pages(np.hstack(runs).reshape(pages, page_size, -1), written)]
+            else:
+                self.parts = [trial.in_place(np.concatenate(parts, 2), written)]
+        else:
+            lay = trial.in_pages if trial.profile.format == "fp8_v4" else trial.in_place
+            self.parts = [trial.in_place(latent, written), lay(scales, written), trial.in_place(rope, written)]
 
     def over(self, parts):
         if len(parts) == 1:
@@ -107,6 +117,11 @@ class Trial:
         if self.chance(0.15):
             order[:-1] = order[-2::-1]
         return Laid(values, tuple(self._strides(values, order, alignment)), alignment % 16, written)
+
+    def in_pages(self, values, written=False):
+        """Bytes of a cache whose every page is contiguous."""
+        laid = self.in_place(values.reshape(len(values), -1))
+        return Laid(values, (laid.strides[0], values.shape[2], 1), self.profile.alignment % 16, written)
 
     def out(self, *shape, dtype=None, optional=True):
         if optional and self.profile.alignment == 16 and self.chance(0.4):

@@ -46,6 +46,30 @@ def test_decode_on_every_format(rng, device, format):
 
 
 @both_sides
+@pytest.mark.parametrize("page_size", [1, 3, 64])
+@pytest.mark.parametrize(("format", "width"), [("fp8_v4", 512), ("fp8_index", 128)])
+def test_formats_whose_scales_lie_apart(rng, device, format, width, page_size):
+    settings = {"format": format, "latent_dim": width}
+    rows, q = (rng.standard_normal(shape).astype(BF16) for shape in ((3 * page_size, width), (1, 4, width)))
+    given = rows, np.arange(len(rows), dtype=np.int32), q, np.int32([[2, 0, 1]]), np.int32([len(rows)])
+    plain = cupymla.PagedCache.from_rows(
+        memory := np.zeros((3, page_size, {512: 584, 128: 132}[width]), "B"), **settings
+    )
+    plain.write(rows, None, given[1])
+
+    @jax.jit
+    def run(cache, rows, slots, q, *step):
+        cache = cache.write(rows, None, slots)
+        return cache, jax_ops.decode(q, None, cache, *step, scale=0.1)[0]
+
+    placed = [to_jax(each, device) for each in given]
+    with jax.default_device(placed[0].device):
+        cache, out = run(jax_ops.PagedCache.zeros(3, page_size, **settings), *placed)
+    np.testing.assert_array_equal(get(cache.arrays[0]), memory)
+    assert_close(out, cupymla.decode(q, None, plain, *given[3:], scale=0.1)[0], TOLERANCE["bfloat16"])
+
+
+@both_sides
 def test_ragged_steps_and_trees(rng, device):
     batch = Batch(Place("cpu"), rng, [200, 70], queries=[40, 3], padding=2)
     cache, (*q, table, lengths) = jax_ops.PagedCache.from_parts(*stored(batch, device)), arguments(batch, device)
