@@ -36,7 +36,7 @@ def _bytes(values):
 def fp8_pages(rng, live, width):
     """The bytes [pages, page_size, 1, 656 or 584] of random rows, and their values. Scales are powers of two."""
     groups, size = (4, 128) if width == 576 else (7, 64)
-    codes = (rng.standard_normal((*live.shape, groups, size)) * 8).astype(E4M3)
+    codes = (rng.standard_normal((*live.shape, groups, size)) * 4).astype(E4M3)
     powers, rope = rng.integers(-5, -1, (*live.shape, groups)), rng.standard_normal((*live.shape, 64)).astype(BF16)
     latent = (np.float64(codes) * 2.0 ** powers[..., None]).reshape(*live.shape, -1)
     codes = _bytes(codes).reshape(latent.shape)

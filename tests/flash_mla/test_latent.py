@@ -181,7 +181,7 @@ def test_a_graph_replays_on_other_values(gpu, rng, make):
     for lengths in ([1, 200, 0], [256, 63, 129]):
         other = make(gpu, rng, lengths=lengths) if make in (dense, grouped) else make(gpu, rng)
         for name, each in tensors(case).items():
-            each.copy_(other.arguments[name])
+            each.view(torch.uint8).copy_(other.arguments[name].view(torch.uint8))
         graph.replay()
         other.assert_right(results, 5e-2)
 

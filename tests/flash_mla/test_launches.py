@@ -1,6 +1,6 @@
 """The adapter's launches on the stand-in for the driver, where the arrays are CuPy's. No GPU is needed."""
 
-import gc
+import functools
 import weakref
 
 import numpy as np
@@ -71,8 +71,17 @@ def test_a_call_is_replayed_on_other_caches_and_keeps_none_alive(gpu, make, sett
 
     assert_replays(gpu, new_call)
     assert [each.kernel for each in launched(gpu, new_call())[1]].count("copy_strided") == copies
-    gc.collect()
     assert all(each() is None for each in watched)
+
+
+@pytest.mark.parametrize("make", [dense, sparse, prefill])
+def test_calls_without_queries_or_without_rows(gpu, make):
+    function, options, *arrays = make(gpu)
+    tokens = len(arrays[0])
+    for of_queries in (True, False):
+        cut = [each is not None and each.dtype != "f" and (len(each) == tokens) == of_queries for each in arrays]
+        given = [each[:0] if empty else each for each, empty in zip(arrays, cut, strict=True)]
+        assert bool(launched(gpu, functools.partial(function, options, *given))[1]) != of_queries
 
 
 def test_widths_that_no_kernel_takes(gpu):
