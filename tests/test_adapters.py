@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cupymla
-from cupymla.specs.options import AttentionOptions, DecodeOptions, PrefillOptions
+from cupymla.specs.options import AttentionOptions, DecodeOptions, PrefillOptions, SparseOptions
 
 LEFT_OUT = {"torch_ops": set(), "jax_ops": {"out"}}
 """JAX's arrays cannot be written to."""
@@ -29,11 +29,17 @@ def test_the_signatures_are_the_same(name):
 
 @pytest.mark.parametrize(
     ("function", "options"),
-    [(cupymla.decode, DecodeOptions), (cupymla.attention, AttentionOptions), (cupymla.prefill, PrefillOptions)],
+    [
+        (cupymla.decode, DecodeOptions),
+        (cupymla.sparse_decode, SparseOptions),
+        (cupymla.attention, AttentionOptions),
+        (cupymla.prefill, PrefillOptions),
+    ],
 )
 def test_every_keyword_that_is_no_array_is_an_option(function, options):
     keywords = [name for name, kind, _ in parameters(function) if kind is inspect.Parameter.KEYWORD_ONLY]
-    assert tuple(name for name in keywords if name not in ("cu_q_lens", "tree_mask", "out")) == options._fields
+    arrays = "cu_q_lens", "tree_mask", "out", "lens", "sinks", "extra_cache", "extra_slots", "extra_lens"
+    assert tuple(name for name in keywords if name not in arrays) == options._fields
 
 
 @pytest.mark.parametrize("name", LEFT_OUT)
@@ -49,3 +55,14 @@ def test_decodes_options_reach_the_launcher(name, option):
         with mock.patch("cupymla.ops.decode.run", wraps=cupymla.ops.decode.run) as run:
             np.asarray(adapter.decode(q, q, cache, [[0, 1]], [3], scale=0.5, **option)[0])
     assert run.call_args.args[-1] == DecodeOptions(0.5, **option)
+
+
+def test_the_sparse_options_reach_the_launcher():
+    adapter, torch = map(pytest.importorskip, ("cupymla.torch_ops", "torch"))
+    cache, q = adapter.PagedCache(2, 2, latent_dim=16, rope_dim=0, format="fp8", device="cpu"), torch.zeros(1, 1, 16)
+    with mock.patch("cupymla.ops.sparse.run_sparse_decode") as run:
+        adapter.sparse_decode(q, None, cache, [[0]], scale=0.5, batch_invariant=True)
+    assert run.call_args.args[-1] == SparseOptions(0.5, batch_invariant=True)
+    with mock.patch("cupymla.ops.sparse.run_select_slots", wraps=cupymla.ops.sparse.run_select_slots) as run:
+        adapter.select_slots(q, q[..., 0], cache, [[0, 1]], [3], 2, fp8_queries=True)
+    assert run.call_args.args[-1] is True

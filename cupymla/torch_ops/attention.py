@@ -10,7 +10,7 @@ from torch.types import Number
 
 import cupymla
 
-from ..specs.options import DecodeOptions
+from ..specs.options import DecodeOptions, SparseOptions
 from .cache import PagedCache, joined, shown
 from .operators import metadata, operator, require_tensors
 
@@ -51,24 +51,28 @@ def decode(
 
 @operator(_lse, mutates=("out",))
 def _sparse_decode(
-    q_latent: Tensor,
-    q_rope: Tensor | None,
-    memory: list[Tensor],
-    cache: Tensor,
-    slots: Tensor,
-    scale: Number,
-    out: Tensor,
-) -> Tensor:
-    return cupymla.sparse_decode(q_latent, q_rope, joined(memory, cache), slots, scale=scale, out=out)[1]
+    q_latent: Tensor, q_rope: Tensor | None, memory: list[Tensor], cache: Tensor, extra_memory: list[Tensor],
+    extra_cache: Tensor | None, slots: Tensor, lens: Tensor | None, extra_slots: Tensor | None,
+    extra_lens: Tensor | None, sinks: Tensor | None, scale: Number, batch_invariant: bool, out: Tensor,
+) -> Tensor:  # fmt: skip
+    return cupymla.sparse_decode(
+        q_latent, q_rope, joined(memory, cache), slots, scale=scale, out=out, lens=lens, sinks=sinks,
+        extra_cache=None if extra_cache is None else joined(extra_memory, extra_cache), extra_slots=extra_slots,
+        extra_lens=extra_lens, batch_invariant=batch_invariant,
+    )[1]  # fmt: skip
 
 
 def sparse_decode(
-    q_latent: Tensor, q_rope: Tensor | None, cache: PagedCache, slots: Any, *, scale: float, out: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+    q_latent: Tensor, q_rope: Tensor | None, cache: PagedCache, slots: Any, *, scale: float, out: Tensor | None = None,
+    lens: Any = None, sinks: Tensor | None = None, extra_cache: PagedCache | None = None, extra_slots: Any = None,
+    extra_lens: Any = None, batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`cupymla.sparse_decode`."""
-    require_tensors(q_latent=q_latent, q_rope=q_rope, out=out)
+    require_tensors(q_latent=q_latent, q_rope=q_rope, out=out, sinks=sinks)
+    caches = *shown(cache), *(([], None) if extra_cache is None else shown(extra_cache, "extra_cache"))
+    chosen = metadata(slots=slots, lens=lens, extra_slots=extra_slots, extra_lens=extra_lens)
     out = _output(out, q_latent, q_latent)
-    return out, _sparse_decode(q_latent, q_rope, *shown(cache), *metadata(slots=slots), scale, out)
+    return out, _sparse_decode(q_latent, q_rope, *caches, *chosen, sinks, *SparseOptions(scale, batch_invariant), out)
 
 
 @operator(_lse, mutates=("out",))
@@ -148,17 +152,19 @@ def select_top_k(scores: Tensor, k: int, *, lens: Any = None) -> Tensor:
 @operator(_choices)
 def _select_slots(
     q: Tensor, k: int, weights: Tensor, memory: list[Tensor], cache: Tensor, block_table: Tensor, seq_lens: Tensor,
-    cu_q_lens: Tensor | None, tree_mask: Tensor | None,
+    cu_q_lens: Tensor | None, tree_mask: Tensor | None, fp8_queries: bool,
 ) -> Tensor:  # fmt: skip
-    keys = joined(memory, cache)
-    return cupymla.select_slots(q, weights, keys, block_table, seq_lens, k, cu_q_lens=cu_q_lens, tree_mask=tree_mask)
+    return cupymla.select_slots(
+        q, weights, joined(memory, cache), block_table, seq_lens, k, cu_q_lens=cu_q_lens, tree_mask=tree_mask,
+        fp8_queries=fp8_queries,
+    )  # fmt: skip
 
 
 def select_slots(
     q: Tensor, weights: Tensor, cache: PagedCache, block_table: Any, seq_lens: Any, k: int, *, cu_q_lens: Any = None,
-    tree_mask: Any = None,
+    tree_mask: Any = None, fp8_queries: bool = False,
 ) -> Tensor:  # fmt: skip
     """`cupymla.select_slots`."""
     require_tensors(q=q, weights=weights)
     step = metadata(block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens, tree_mask=tree_mask)
-    return _select_slots(q, k, weights, *shown(cache), *step)
+    return _select_slots(q, k, weights, *shown(cache), *step, fp8_queries)

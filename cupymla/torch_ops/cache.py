@@ -90,11 +90,11 @@ def _whole(view: Tensor) -> Tensor:
     return whole
 
 
-def shown(cache: object) -> tuple[list[Tensor], Tensor]:
+def shown(cache: object, name: str = "cache") -> tuple[list[Tensor], Tensor]:
     """A cache as two arguments of an operator, which `joined` takes."""
     if not isinstance(cache, PagedCache):
         kind = "a cupymla.PagedCache" if isinstance(cache, plain.PagedCache) else type(cache).__name__
-        raise TypeError(f"cache: expected a torch_ops.PagedCache, got {kind}")
+        raise TypeError(f"{name}: expected a torch_ops.PagedCache, got {kind}")
     return cache._memory, cache._ticket
 
 

@@ -67,6 +67,9 @@ def calls(device):
     lse, out = random(device, 4, 16, dtype=torch.float32), random(device, 16, 4, 512).transpose(0, 1)
     logits, seeds = random(device, 6, 50, dtype=torch.float32), put([7, 8], torch.int64)
     candidates, parents = put([[1, 2, 3], [4, 5, 6]]), put([[-1, 0, 0], [-1, 0, 1]])
+    extra = torch_ops.PagedCache.from_rows(random(device, 50, 5, 576))
+    fp8_rows, fp8_heads = (each.to(torch.float8_e4m3fn) for each in (random(device, 4, 64, 128), heads))
+    fp8_keys, counts = torch_ops.PagedCache.from_rows(fp8_rows, latent_dim=128), put([3, 1, 2, 0])
     model = Model(int8=("uq",))
     weights = torch_ops.PrologWeights(**{name: to_torch(each, device) for name, each in model.arrays.items()})
     x, cos, sin = (to_torch(each, device) for each in model.tokens(3))
@@ -83,13 +86,22 @@ def calls(device):
         "decode, prefix": lambda m: m.decode(q, q_rope, cache, forked, lens + 58, scale=0.1, shared_prefix=64),
         "decode, invariant": lambda m: m.decode(q, q_rope, cache, table, lens, scale=0.1, batch_invariant=True),
         "sparse_decode": lambda m: m.sparse_decode(q, q_rope, cache, slots, scale=0.1),
+        "sparse_decode, two caches": lambda m: m.sparse_decode(
+            q, q_rope, cache, slots, scale=0.1, out=out, lens=counts, sinks=lse[0], extra_cache=extra,
+            extra_slots=slots[:, 1:], extra_lens=[0, 2, 1, 0], batch_invariant=True,
+        ),
+        "sparse_decode, one cache twice": lambda m: m.sparse_decode(
+            q, q_rope, cache, slots, scale=0.1, extra_cache=cache, extra_slots=slots + 1
+        ),
         "attention": lambda m: m.attention(heads, kv[:, :, 0], kv[:, :, 1], totals, [0, 2, 7], scale=0.1, causal=False),
         "merge_states": lambda m: m.merge_states(q, lse, out, -lse, cu_q_lens=totals, ops=[1, 2]),
         "prefill": lambda m: m.prefill(
             heads, q_rope, w_uk, w_uk.mT, cache, table, [70, 9], np.array([0, 3, 4]), scale=0.1, budget=50
         ),
-        "select_top_k": lambda m: m.select_top_k(logits[:2], 12, lens=lens - 20 * (lens > 50)).sort().values,
-        "select_slots": lambda m: m.select_slots(heads, lse, keys, table, lens, 12, cu_q_lens=totals).sort().values,
+        "select_top_k": lambda m: m.select_top_k(logits[:2], 12, lens=lens - 20 * (lens > 50)),
+        "select_slots": lambda m: m.select_slots(heads, lse, keys, table, lens, 12, cu_q_lens=totals),
+        "select_slots, rounded": lambda m: m.select_slots(heads, lse, fp8_keys, table, lens, 12, fp8_queries=True),
+        "select_slots, fp8": lambda m: m.select_slots(fp8_heads, lse, fp8_keys, table, lens, 12),
         "softmax": lambda m: m.softmax(logits, [0.5, 2], top_k=5, top_p=0.9),
         "sample": lambda m: m.sample(logits, temperature=0.7, seeds=seeds, offsets=3, return_logprobs=True),
         "sample, one seed": lambda m: m.sample(logits.view(2, 3, 50), seeds=2**64 - 5, min_p=0.01),
@@ -97,7 +109,7 @@ def calls(device):
         "accept, tree": lambda m: m.accept(
             candidates, logits, uniforms=0.01, prefix_lens=lens, parents=parents, return_logprobs=True
         ),
-    }
+    }  # fmt: skip
 
 
 NAMES = list(calls("cpu"))
@@ -130,7 +142,7 @@ def opcheck(function, *arguments):
     return operator
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "," not in name or "tree" in name])
+@pytest.mark.parametrize("name", [name for name in NAMES if "," not in name or "tree" in name or "two" in name])
 def test_opcheck(name):
     assert opcheck(calls("cpu")[name], torch_ops).__name__ == f"{name.split(',')[0]}.default"
 
@@ -399,6 +411,8 @@ def test_bad_input():
             torch_ops.decode(arguments[0], None, arguments[1], [[0]], arguments[2], scale=1)
     with pytest.raises(ValueError, match="shared_prefix: expected 0 if batch_invariant"):
         torch_ops.decode(q, None, cache, [[0]], [2], scale=1, shared_prefix=1, batch_invariant=True)
+    with pytest.raises(TypeError, match=r"extra_cache: expected a torch_ops\.PagedCache"):
+        torch_ops.sparse_decode(q, None, cache, [[0]], scale=1, extra_cache=Place("cpu").cache(1), extra_slots=[[0]])
     with pytest.raises(ValueError, match="slots: expected values under 4"):
         compiled(lambda rows: cache.write(rows, None, [0, 4]))(q[0])
     assert not cache.latent.any()
