@@ -1,8 +1,11 @@
 """Cases of the operations that attend. Each is compared with its reference in float32, on the same stored values."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import cupymla
+from cupymla import runtime
 from tests.support import E4M3, TOLERANCE, assert_close, every_prefix_shared, rms, visibility
 
 from .trial import Cache
@@ -94,19 +97,45 @@ def decode(trial):
             assert_close(part, in_batch[span])
 
 
-def sparse_decode(trial):
-    heads = trial.pick(1, 5, 16, 16, 40, 64, 128, 200)
-    tokens = trial.size(min(150, 1500 // heads), 1)
-    k, size = trial.size(min(2100, 4000 // tokens)), trial.page_size
+def _selection(trial, tokens):
+    """A cache, slots in it, and maybe their lengths, past which they name poison or nothing."""
+    k, size = trial.size(min(2100, 4000 // tokens)), trial.pick(trial.page_size, 2, 61)
     pages = -(-trial.size(1000, 2) // size)
     live = trial.rng.permutation(pages * size)[: max(pages * size // 2, 1)]
     wanted = trial.rng.random((tokens, k)) < trial.rng.choice([1, 1, 0.9, 0.5, 0.02, 0], (tokens, 1))
     slots = np.where(wanted, trial.rng.choice(live, (tokens, k)), trial.rng.choice([-1, -7, -(2**31)], (tokens, k)))
+    ends, with_lens = np.array([trial.pick(k, trial.size(k)) for _ in range(tokens)]), trial.chance(0.4)
+    rest = trial.rng.integers(-9, pages * size + 9, slots.shape) if with_lens else -1
+    slots = np.where(np.arange(k) < ends[:, None], slots, rest)
+    return Cache(trial, pages, size, live), slots, ends if with_lens else None
+
+
+def sparse_decode(trial):
+    heads = trial.pick(1, 5, 16, 16, 40, 64, 128, 200)
+    tokens = trial.size(min(150, 1500 // heads), 1)
+    selections = [_selection(trial, tokens) for _ in range(trial.pick(1, 1, 2))]
     q, q_rope, out = _queries(trial, tokens, heads)
-    arguments = q, q_rope, Cache(trial, pages, size, live), trial.integers(slots)
-    scale = _scale(trial, sum(trial.profile.widths))
-    got, want = trial.both(cupymla.sparse_decode, *arguments, scale=scale, out=out, widen=True)
+    keywords = {"scale": _scale(trial, sum(trial.profile.widths)), "batch_invariant": trial.chance(0.3)}
+    if trial.chance(0.4):
+        sinks = trial.rng.choice([-np.inf, np.inf, -200, 200, *trial.rng.normal(4, 4, 12)], heads)
+        keywords["sinks"] = trial.data(np.float32(sinks))
+
+    def chosen(rows):
+        given = {}
+        for prefix, (cache, slots, lens) in zip(("", "extra_"), selections, strict=False):
+            given |= {f"{prefix}cache": cache, f"{prefix}slots": trial.integers(slots[rows])}
+            given[f"{prefix}lens"] = None if lens is None else trial.integers(lens[rows])
+        return given
+
+    got, want = trial.both(cupymla.sparse_decode, q, q_rope, out=out, widen=True, **chosen(slice(None)), **keywords)
     _compare(trial, got, want, _reads_rows_exactly(trial.profile))
+
+    if keywords["batch_invariant"] and trial.on_gpu:
+        row = [int(trial.rng.integers(tokens))]
+        own, out = (trial.data(part.values[row]) for part in (q, q_rope)), trial.out(*q.values[row].shape)
+        alone = trial.call(cupymla.sparse_decode, *own, out=out, **chosen(row), **keywords)
+        for part, in_batch in zip(alone, got, strict=True):
+            assert_close(part, in_batch[row])
 
 
 def attention(trial):
@@ -168,20 +197,34 @@ def merge_states(trial):
     assert_close(lse, want_lse, 2e-5, 1e-5)
 
 
+def _select_on_fp8(q, *arguments, **keywords):
+    """CuPy has no fp8, so the queries come as bytes."""
+    return cupymla.select_slots(replace(runtime.view(q, "q"), dtype=E4M3.name), *arguments, **keywords)
+
+
 def select_slots(trial):
     (width, _, heads), tree = trial.profile.widths, trial.chance(0.3)
     queries, lengths = _sequences(trial, trial.pick(1, trial.size(40, 1)), heads, 3000, tree)
     cache, table, live = trial.pages(lengths)
     tokens, keywords = _step(trial, queries, tree)
     q, weights, k = trial.normal(tokens, heads, width), trial.normal(tokens, heads, dtype="float32"), trial.size(300)
+    function, given = cupymla.select_slots, q
+    if narrow := trial.profile.format.startswith("fp8") and trial.chance(0.6):
+        q[...] = np.clip(q.astype(np.float32), -3.5, 3.5).astype(E4M3).astype(np.float32)
+        q[..., ::32] = 3.5  # values that rounding leaves as they are
+        if trial.chance(0.5):
+            function, given = _select_on_fp8, q.astype(np.float32).astype(E4M3).view(np.uint8)
+        keywords["fp8_queries"] = given is q or trial.chance(0.5)
     metadata = trial.integers(table), trial.integers(lengths), k
-    (got,), (want,) = trial.both(cupymla.select_slots, trial.data(q), trial.data(weights), cache, *metadata, **keywords)
+    (got,), (want,) = trial.both(function, trial.data(given), trial.data(weights), cache, *metadata, **keywords)
     assert got.shape == want.shape and np.array_equal(got < 0, want < 0)
     totals, on_host = _totals(queries), cache.over([part.wanted for part in cache.parts])
-    for token in np.flatnonzero((np.sort(got) != np.sort(want)).any(1)):  # only near ties may fall another way
+    slack = 1e-5 if _reads_rows_exactly(trial.profile) and not narrow else 0.01  # fp8 products sum in fewer bits
+    for token in np.flatnonzero((got != want).any(1)):  # only near ties may fall another way
         row = np.searchsorted(totals, token, "right") - 1
         masks = keywords["tree_mask"].values[totals[row] :] if tree else None
         slots = live[row][visibility(queries[row], lengths[row], True, masks)[token - totals[row]]]
         scores = weights[token] @ np.maximum(np.float64(q[token]) @ on_host.read(slots, dtype="float32")[0].T, 0)
-        chosen, slack = np.isin(slots, got[token]), 1e-5 if _reads_rows_exactly(trial.profile) else 0.01
-        assert chosen.sum() == k and scores[chosen].min() >= scores[~chosen].max() - slack * np.abs(scores).max()
+        chosen = np.isin(slots, got[token])
+        np.testing.assert_array_equal(got[token], slots[chosen])  # in the order of their tokens
+        assert scores[chosen].min() >= scores[~chosen].max() - slack * np.abs(scores).max()

@@ -87,4 +87,4 @@ def select_top_k(trial):
     scores[trial.rng.random(scores.shape) < trial.pick(0, 0, 0.01, 0.9)] = np.nan
     lens = trial.integers(trial.rng.integers(scores.shape[1] + 1, size=len(scores))) if trial.chance(0.6) else None
     (got,), (want,) = trial.both(cupymla.select_top_k, trial.data(scores), trial.size(2100), lens=lens)
-    np.testing.assert_array_equal(np.sort(got), np.sort(want), strict=True)
+    np.testing.assert_array_equal(got, want, strict=True)
