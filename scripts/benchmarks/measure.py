@@ -14,7 +14,7 @@ from rich.progress import track
 
 import cupymla
 
-from . import decode, models, overheads, peers, prefill, prolog, sampling, sparse, timing
+from . import decode, formats, models, overheads, peers, prefill, prolog, sampling, selection, sparse, timing
 from .report import Results
 
 Row = dict[str, Any]
@@ -49,10 +49,16 @@ def _race(work: Any, ours: Callable[..., Any], others: dict[str, Callable[..., A
     for name, prepare in others.items():
         try:
             contenders[name] = _checked(name, work, prepare)
+        except peers.NotServed:
+            pass
         except Exception as error:
             print(f"{name} is left out: {str(error).splitlines()[0][:100]}")
     times = timing.microseconds(contenders)
-    return {"us": times.pop("cupymla"), "limit_us": timing.limit_us(work.bytes, work.flop), "peers": times}
+    us, fastest = times.pop("cupymla"), dict[str, float]()
+    for name, each in times.items():
+        peer = name.partition(" (")[0]
+        fastest[peer] = min(each, fastest.get(peer, each))
+    return {"us": us, "limit_us": timing.limit_us(work.bytes, work.flop), "peers": fastest}
 
 
 def _decode_variations(case: str) -> dict[str, float]:
@@ -63,8 +69,8 @@ def _decode_variations(case: str) -> dict[str, float]:
 
 
 def _decode_formats(case: str) -> dict[str, float]:
-    works = {name: sparse.Stored(case, name) for name in ("bfloat16", "fp8", "fp8_grouped", "int8_grouped")}
-    return timing.microseconds({name: _checked(name, work, sparse.Stored.ours) for name, work in works.items()})
+    works = {name: formats.Stored(case, name) for name in ("bfloat16", "fp8", "fp8_grouped", "int8_grouped")}
+    return timing.microseconds({name: _checked(name, work, formats.Stored.ours) for name, work in works.items()})
 
 
 def _attention_variations(case: str) -> dict[str, float]:
@@ -92,10 +98,12 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "decode_sweep": (decode.SWEEP_CASES, decode.Workload, decode.ours),
     "decode_portable": (decode.CASES, decode.Portable, decode.ours),
     "shared_prefix": (decode.PREFIX_CASES, decode.SharedPrefix, decode.SharedPrefix.ours),
-    "decode_fp8": (sparse.FP8_CASES, sparse.Fp8, sparse.Fp8.ours),
-    "sparse": (sparse.SPARSE_CASES, sparse.Sparse, sparse.Sparse.ours),
-    "top_k": (sparse.TOP_K_CASES, sparse.TopK, sparse.TopK.ours),
-    "indexer": (sparse.INDEXER_CASES, sparse.Indexer, sparse.Indexer.ours),
+    "decode_fp8": (formats.CASES, formats.Fp8, formats.Fp8.ours),
+    "sparse": (sparse.CASES, sparse.Sparse, sparse.Sparse.ours),
+    "sparse_prefill": (sparse.PROMPT_CASES, sparse.Prompt, sparse.Prompt.ours),
+    "sparse_v4": (sparse.V4_CASES, sparse.V4, sparse.V4.ours),
+    "top_k": (selection.TOP_K_CASES, selection.TopK, selection.TopK.ours),
+    "indexer": (selection.INDEXER_CASES, selection.Indexer, selection.Indexer.ours),
     "attention": (prefill.ATTENTION_CASES, prefill.Attention, prefill.Attention.ours),
     "attention_widths": (prefill.WIDTH_CASES, prefill.Attention, prefill.Attention.ours),
     "merge": (prefill.MERGE_CASES, prefill.Merge, prefill.Merge.ours),
@@ -110,7 +118,7 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
 """Against the peers: an operation's cases, its workload and our call."""
 COMPARISONS: dict[str, tuple[Sequence[str], Callable[[str], dict[str, float]]]] = {
     "decode_variations": (decode.CASES, _decode_variations),
-    "decode_formats": (sparse.FP8_CASES, _decode_formats),
+    "decode_formats": (formats.CASES, _decode_formats),
     "attention_variations": (prefill.ATTENTION_CASES, _attention_variations),
     "prefill_forms": (prefill.FORM_CASES, _forms),
     "prolog_variations": (prolog.CASES, _prolog_variations),
@@ -121,11 +129,16 @@ COMPARISONS: dict[str, tuple[Sequence[str], Callable[[str], dict[str, float]]]] 
 def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Path | None) -> Results:
     if unknown := set(ops or ()) - {*RACES, *COMPARISONS, "models", "host"}:
         raise SystemExit(f"--op: expected some of {', '.join([*RACES, *COMPARISONS, 'models', 'host'])}, got {unknown}")
-    others = peers.find(peer_folder)
-    print(f"{torch.cuda.get_device_name()}; peers: {', '.join(sorted({n for each in others.values() for n in each}))}")
+    others = peers.Peers(peer_folder)
+    print(torch.cuda.get_device_name(), others.versions, *others.failures, sep="\n")
     results: Results = {
         "device": torch.cuda.get_device_name(),
-        "versions": {"cupy": cupy.__version__, "torch": torch.__version__, "cuda": torch.version.cuda},
+        "versions": {
+            "cupy": cupy.__version__,
+            "torch": torch.__version__,
+            "cuda": torch.version.cuda,
+            **others.versions,
+        },
         "matrix_tflops": round(timing.matrix_rate() / 1e6),
         "rows": [],
         "comparisons": {},
@@ -137,7 +150,7 @@ def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Pat
         if op in RACES:
             _, workload, ours = RACES[op]
             with _portable() if workload is decode.Portable else contextlib.nullcontext():
-                results["rows"].append({"op": op, "case": case, **_race(workload(case), ours, others[workload])})
+                results["rows"].append({"op": op, "case": case, **_race(workload(case), ours, others.of(workload))})
         else:
             results["comparisons"].setdefault(op, {})[case] = COMPARISONS[op][1](case)
     if not ops or "models" in ops:

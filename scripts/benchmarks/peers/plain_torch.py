@@ -1,0 +1,39 @@
+"""torch's own kernels, cuDNN's, and those that torch.compile makes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..decode import SCALE
+from ..prefill import Attention, Call
+from ..prolog import Prolog, Weights, in_torch
+from ..selection import TopK
+from ..sparse import PICKS
+from .base import Calls, compiled
+
+
+def _cudnn_attention(work: Attention) -> Call:
+    dense = [each.unflatten(0, (work.batch, -1)).transpose(1, 2) for each in (work.q, work.k, work.v)]
+
+    def call() -> torch.Tensor:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(*dense, is_causal=True, scale=SCALE).transpose(1, 2)
+
+    return call
+
+
+def _compiled_prolog(work: Prolog, weights: Weights) -> Any:
+    return work.theirs(weights, compiled(in_torch))
+
+
+def _top_k(work: TopK, scores: torch.Tensor) -> Call:
+    return lambda: scores.topk(PICKS, sorted=False).indices
+
+
+CALLS: Calls = {
+    Attention: {"cuDNN": _cudnn_attention},
+    Prolog: {"torch.compile": _compiled_prolog, "torch": Prolog.theirs},
+    TopK: {"torch": _top_k},
+}
