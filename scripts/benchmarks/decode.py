@@ -29,6 +29,21 @@ CASES = (
     "4,128,2,1024",
 )
 """Batch, heads, new tokens, length. `skew` is one sequence of 131,072 tokens among others of 512."""
+RAGGED_CASES = (
+    "48,16,1,~6000",
+    "256,128,1,~900",
+    "96,64,2,~3000",
+    "12,20,1,~20000",
+    "1,32,1,3000",
+    "200,8,1,~2500",
+    "24,128,4,~5000",
+    "2,64,1,120000",
+    "64,32,1,~700",
+    "8,16,2,~9000",
+    "512,16,1,~200",
+    "40,96,1,~7000",
+)
+"""After a tilde stands the median of lengths that are log-normal."""
 PREFIX_CASES = ("64,16,32768,512",)
 """Batch, heads, shared tokens, and those of each sequence's own."""
 
@@ -42,12 +57,12 @@ def _sweep() -> Iterator[str]:
 
 
 SWEEP_CASES = tuple(_sweep())
-"""As CASES, with a dtype. Lengths are log-normal, around the median after the tilde."""
+"""As RAGGED_CASES, with a dtype."""
 
 
-def _lengths(text: str, batch: int, queries: int) -> list[int]:
+def _lengths(text: str, batch: int, queries: int, spread: float) -> list[int]:
     if text.startswith("~"):
-        drawn = np.random.default_rng(int(text[1:])).lognormal(math.log(int(text[1:])), 0.8, batch)
+        drawn = np.random.default_rng(int(text[1:])).lognormal(math.log(int(text[1:])), spread, batch)
         return [max(round(each), queries) for each in drawn]
     return [131072] + [512] * (batch - 1) if text == "skew" else [int(text)] * batch
 
@@ -61,10 +76,13 @@ def assert_near(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: flo
 class Workload:
     """Random rows on shuffled pages, in enough copies to defeat L2."""
 
+    spread = 0.6
+    """The standard deviation of the logarithms of log-normal lengths."""
+
     def __init__(self, case: str, page_size: int = 64, latent: int = LATENT, rope: int = ROPE) -> None:
         *counts, length, dtype = f"{case},bfloat16".split(",")[:5]
         self.batch, self.heads, self.queries = map(int, counts)
-        self.lengths = _lengths(length, self.batch, self.queries)
+        self.lengths = _lengths(length, self.batch, self.queries, self.spread)
         self.page_size, self.latent = page_size, latent
         self.page_counts = [-(-each // page_size) for each in self.lengths]
         self.pages = torch.randperm(sum(self.page_counts), dtype=torch.int32)
@@ -89,6 +107,10 @@ class Workload:
             for query in range(self.queries):
                 scores[query, :, length - self.queries + query + 1 :] = -torch.inf
             assert_near(name, out[index], scores.softmax(-1) @ rows[:, : self.latent], tolerance)
+
+
+class Sweep(Workload):
+    spread = 0.8
 
 
 class Portable(Workload):

@@ -11,6 +11,9 @@ from .decode import LATENT, ROPE, SCALE
 from .prefill import Call
 
 CASES = "128,16,1,4096", "32,32,1,16384", "64,64,1,8192", "128,128,1,4096"
+EXACT_CASES = "96,64,2,~3000", "100,128,1,~4000"
+FP8_CASES = *CASES, "48,16,1,~6000", *EXACT_CASES, "4,32,1,~30000", "32,8,6,~8000"
+"""The last is one that FlashInfer has a kernel of its own for."""
 ROW_BYTES = {"bfloat16": 1152, "fp8": 576, "fp8_grouped": 656, "int8_grouped": 656}
 
 
@@ -32,7 +35,8 @@ class Stored:
         rows = self.paged.copies[0]
         first = stored(rows, format)
         self.copies = [first, *(first.clone() for _ in range(timing.copies(first.nbytes) - 1))]
-        self.bytes, self.flop = self.paged.bytes - rows.nbytes + first.nbytes, self.paged.flop
+        saved = sum(self.paged.lengths) * (ROW_BYTES["bfloat16"] - ROW_BYTES[format])
+        self.bytes, self.flop = self.paged.bytes - saved, self.paged.flop
         read = cupymla.PagedCache.from_rows(first, format=format).read(torch.arange(len(rows) * 64, device="cuda"))
         self.paged.copies = [torch.cat(read, 1).view_as(rows)]
 
@@ -52,3 +56,12 @@ class Fp8(Stored):
 
     def __init__(self, case: str) -> None:
         super().__init__(case, "fp8")
+
+
+class ExactFp8(Fp8):
+    """Our queries keep their precision, as they do by default. A peer's need not."""
+
+    fp8_queries = False
+
+    def check(self, name: str, out: torch.Tensor) -> None:
+        self.paged.check(name, out, 0.01 if name == "cupymla" else 0.15)

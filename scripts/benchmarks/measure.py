@@ -94,17 +94,18 @@ def _prolog_variations(case: str) -> dict[str, float]:
 
 
 RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
-    "decode": (decode.CASES, decode.Workload, decode.ours),
-    "decode_sweep": (decode.SWEEP_CASES, decode.Workload, decode.ours),
+    "decode": (decode.CASES + decode.RAGGED_CASES, decode.Workload, decode.ours),
+    "decode_sweep": (decode.SWEEP_CASES, decode.Sweep, decode.ours),
     "decode_portable": (decode.CASES, decode.Portable, decode.ours),
     "shared_prefix": (decode.PREFIX_CASES, decode.SharedPrefix, decode.SharedPrefix.ours),
-    "decode_fp8": (formats.CASES, formats.Fp8, formats.Fp8.ours),
+    "decode_fp8": (formats.FP8_CASES, formats.Fp8, formats.Fp8.ours),
+    "decode_fp8_exact": (formats.EXACT_CASES, formats.ExactFp8, formats.ExactFp8.ours),
     "sparse": (sparse.CASES, sparse.Sparse, sparse.Sparse.ours),
     "sparse_prefill": (sparse.PROMPT_CASES, sparse.Prompt, sparse.Prompt.ours),
     "sparse_v4": (sparse.V4_CASES, sparse.V4, sparse.V4.ours),
     "top_k": (selection.TOP_K_CASES, selection.TopK, selection.TopK.ours),
     "indexer": (selection.INDEXER_CASES, selection.Indexer, selection.Indexer.ours),
-    "attention": (prefill.ATTENTION_CASES, prefill.Attention, prefill.Attention.ours),
+    "attention": (prefill.ATTENTION_CASES + prefill.RAGGED_CASES, prefill.Attention, prefill.Attention.ours),
     "attention_widths": (prefill.WIDTH_CASES, prefill.Attention, prefill.Attention.ours),
     "merge": (prefill.MERGE_CASES, prefill.Merge, prefill.Merge.ours),
     "gather": (prefill.GATHER_CASES, prefill.Gather, prefill.Gather.ours),

@@ -14,8 +14,10 @@ from .decode import LATENT, ROPE, SCALE, assert_near
 
 ATTENTION_CASES = "1,128,4096", "1,128,16384", "8,16,4096", "16,128,1024"
 """Batch, heads, length: causal, with keys of 192 and values of 128."""
+RAGGED_CASES = "4,16,9000+300+2100+50", "2,128,2500+700", "40,64,180", "1,20,30000"
+"""The same. Lengths that differ are all given."""
 WIDTH_CASES = "2,32,4096,256,256", "2,32,4096,128,128", "2,32,4096,96,64"
-"""The same, followed by other widths of keys and values."""
+"""As ATTENTION_CASES, followed by other widths of keys and values."""
 MERGE_CASES = "65536,16,128", "8192,128,128"
 """Tokens, heads, width."""
 GATHER_CASES = "131072,bfloat16", "131072,fp8", "131072,fp8_grouped"
@@ -38,20 +40,25 @@ def _last_rows(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tenso
 
 class Attention:
     def __init__(self, case: str) -> None:
-        self.batch, heads, self.length, key_width, value_width = (*map(int, case.split(",")), NOPE + ROPE, VALUE)[:5]
-        tokens = self.batch * self.length
+        batch, count, lengths, *widths = case.split(",")
+        self.lengths = [int(each) for each in lengths.split("+")] if "+" in lengths else [int(lengths)] * int(batch)
+        tokens, heads, (key_width, value_width) = (
+            sum(self.lengths),
+            int(count),
+            map(int, widths or (NOPE + ROPE, VALUE)),
+        )
         self.q, self.k, self.v = (_normal(tokens, heads, width) for width in (key_width, key_width, value_width))
-        self.totals = self.length * torch.arange(self.batch + 1, dtype=torch.int32, device="cuda")
+        self.totals = torch.tensor([0, *self.lengths]).cumsum(0).int().cuda()
         self.bytes = 4 * tokens * heads * (key_width + value_width)
-        self.flop = tokens * heads * self.length * (key_width + value_width)
+        self.flop = heads * sum(each**2 for each in self.lengths) * (key_width + value_width)
 
     def ours(self) -> Call:
         return lambda: cupymla.attention(self.q, self.k, self.v, self.totals, self.totals, scale=SCALE)[0]
 
     def check(self, name: str, out: torch.Tensor) -> None:
-        rows, out = min(self.length, 1024), out.reshape(self.v.shape)
-        for end, head in ((self.length, 0), (len(out), -1)):
-            queries, keys = slice(end - rows, end), slice(end - self.length, end)
+        out = out.reshape(self.v.shape)
+        for end, length, head in ((self.lengths[0], self.lengths[0], 0), (len(out), self.lengths[-1], -1)):
+            queries, keys = slice(end - min(length, 1024), end), slice(end - length, end)
             assert_near(
                 name, out[queries, head], _last_rows(self.q[queries, head], self.k[keys, head], self.v[keys, head])
             )

@@ -19,10 +19,10 @@ CASE_COLUMNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("attention", "attention_widths", "attention_variations"), _ATTENTION),
     **dict.fromkeys(("prefill", "prefill_forms"), _PREFILL),
     **dict.fromkeys(("prolog", "prolog_variations"), ("tokens",)),
-    **dict.fromkeys(("indexer", "indexer_variations"), _DECODE),
+    **dict.fromkeys(("decode_fp8_exact", "indexer", "indexer_variations"), _DECODE),
     "decode_sweep": ("batch", "heads", "new tokens", "median length", "dtype"),
     "shared_prefix": ("batch", "heads", "shared tokens", "own tokens"),
-    "sparse": ("batch", "heads", "new tokens", "format"),
+    "sparse": ("batch", "heads", "new tokens", "format", "picks"),
     "sparse_prefill": ("new tokens", "heads", "length"),
     "sparse_v4": ("tokens", "heads", "picks"),
     "top_k": ("rows", "length"),
@@ -30,17 +30,20 @@ CASE_COLUMNS: dict[str, tuple[str, ...]] = {
     "gather": ("tokens", "format"),
     "layer": ("batch", "length"),
     "softmax": ("rows",),
-    "sample": ("rows", "top-k", "top-p"),
+    "sample": ("rows", "top-k", "top-p", "vocabulary"),
     "accept": ("requests",),
     "models": ("attention of", "batch", "context"),
 }
 """What the comma-separated fields of each table's cases mean. A case may leave out the last ones."""
+_USUAL = {"sparse": {"format": "fp8_grouped", "picks": "2048"}, "sample": {"vocabulary": "129280"}}
+"""What is shown for those that are left out."""
 
 _HEADLINES = {
     "decode": ("`decode`", "FlashMLA, FlashAttention-3, FlashInfer"),
     "decode_sweep": ("`decode`, random workloads", "the same three"),
     "shared_prefix": ("`decode` on a shared prefix", "the same three, with their plain decode"),
-    "decode_fp8": ("`decode` on an fp8 cache, with `fp8_queries`", "FlashMLA"),
+    "decode_fp8": ("`decode` on an fp8 cache, with `fp8_queries`", "FlashMLA, FlashInfer"),
+    "decode_fp8_exact": ("`decode` on an fp8 cache, with exact queries", "the same two"),
     "sparse": ("`sparse_decode`", "FlashMLA, FlashAttention-3, FlashInfer"),
     "sparse_prefill": ("`sparse_decode` on a prompt", "FlashMLA, FlashAttention-3"),
     "sparse_v4": ("`sparse_decode` as in DeepSeek-V4", "FlashMLA"),
@@ -75,11 +78,19 @@ def _speed_ups(rows: list[dict[str, Any]]) -> list[float]:
     return [min(row["peers"].values()) / row["us"] for row in rows if row["peers"]]
 
 
+def _readable(field: str) -> str:
+    if not re.fullmatch(r"[\d~+]+", field):
+        return {"skew": "skewed"}.get(field, field)
+    return re.sub(r"\d+", lambda number: f"{int(number[0]):,}", field).replace("+", " + ")
+
+
 def _fields(op: str, case: str) -> list[str]:
-    if op == "sparse":  # a lone number is a prefill of that many queries
-        case = f"{case},fp8_grouped" if "," in case else f"1,128,{case},bfloat16"
+    if op == "sparse" and "," not in case:  # a prefill of that many queries
+        case = f"1,128,{case},bfloat16"
     fields = (case.replace("~", "") if op == "decode_sweep" else case).split(",")
-    return [f"{int(each):,}" if each.isdigit() else {"skew": "skewed"}.get(each, each) for each in fields]
+    if op in _USUAL:
+        fields += [_USUAL[op].get(name, "") for name in CASE_COLUMNS[op][len(fields) :]]
+    return [_readable(each) for each in fields]
 
 
 def _cases(op: str, cases: list[str]) -> Table:
@@ -158,9 +169,9 @@ def plot(results: Results, path: Path) -> None:
     panels = {op: rows for op in ("decode", "attention") if (rows := _rows(results, op))}
     if not panels:
         return
-    figure, bars = Figure(figsize=(12, 4.2), layout="constrained"), {}
-    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False, width_ratios=list(map(len, panels.values())))
-    for axes, (op, rows) in zip(grid[0], panels.items(), strict=True):
+    figure, bars = Figure(figsize=(14, 3.8 * len(panels)), layout="constrained"), {}
+    grid = figure.subplots(len(panels), squeeze=False)
+    for axes, (op, rows) in zip(grid[:, 0], panels.items(), strict=True):
         names = ["cupymla", *_peers(rows)]
         width = 0.8 / len(names)
         for index, name in enumerate(names):
@@ -172,9 +183,9 @@ def plot(results: Results, path: Path) -> None:
         labels = ["\n".join(line) for line in _cases(op, [row["case"] for row in rows])]
         axes.set_xticks([-0.6, *range(len(rows))], labels, multialignment="center")
         axes.get_xticklabels()[0].set(horizontalalignment="right", multialignment="right", fontweight="bold")
-        axes.tick_params(axis="x", length=0, pad=6)
+        axes.tick_params(axis="x", length=0, pad=6, labelsize=8)
         axes.set(title=op, xlim=(-0.6, len(rows) - 0.4))
+        axes.set_ylabel(f"% of the roofline (higher is faster)\n{results['device']}")
         axes.spines[["top", "right"]].set_visible(False)
-    grid[0, 0].set_ylabel(f"% of the roofline (higher is faster)\n{results['device']}")
     figure.legend(bars.values(), bars.keys(), frameon=False, ncols=len(bars), loc="outside upper center")
     figure.savefig(path, dpi=100)

@@ -16,14 +16,19 @@ from .prefill import Call
 VOCABULARY, TEMPERATURE, DRAFTS = 129280, 0.7, 4
 SOFTMAX_CASES = "1", "64", "256"
 """Rows."""
-SAMPLE_CASES = tuple(f"{rows},{top_k},0.9" for top_k in (50, 0) for rows in SOFTMAX_CASES)
-"""Rows, top-k, top-p."""
+SAMPLE_CASES = (
+    *(f"{rows},{top_k},0.9" for top_k in (50, 0) for rows in SOFTMAX_CASES),
+    "512,0,0.95",
+    "16,0,0.95,163840",
+    "96,0,1,102400",
+)
+"""Rows, top-k, top-p, and the vocabulary if it is another."""
 ACCEPT_CASES = "1", "64"
 """Requests."""
 
 
-def _logits(*shape: int) -> list[torch.Tensor]:
-    first = 3 * torch.randn(*shape, VOCABULARY, device="cuda")
+def _logits(*shape: int, vocabulary: int = VOCABULARY) -> list[torch.Tensor]:
+    first = 3 * torch.randn(*shape, vocabulary, device="cuda")
     return [first, *(3 * torch.randn_like(first) for _ in range(timing.copies(first.nbytes) - 1))]
 
 
@@ -40,22 +45,22 @@ class Softmax:
 
 
 class Sample:
-    """With top-k the temperature is 1, since FlashInfer's call takes none."""
+    """The temperature is 1, since two of FlashInfer's three calls take none."""
 
     def __init__(self, case: str) -> None:
-        rows, top_k, top_p = case.split(",")
-        self.copies, self.top_k, self.top_p = _logits(int(rows)), int(top_k), float(top_p)
-        self.temperature, self.seeds = 1.0 if self.top_k else TEMPERATURE, torch.arange(int(rows), device="cuda")
+        rows, top_k, top_p, vocabulary = f"{case},{VOCABULARY}".split(",")[:4]
+        self.copies, self.seeds = _logits(int(rows), vocabulary=int(vocabulary)), torch.arange(int(rows), device="cuda")
+        self.top_k, self.top_p = int(top_k), float(top_p)
         self.bytes, self.flop = self.copies[0].nbytes, 0
 
     def ours(self, logits: torch.Tensor) -> Call:
-        settings = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p, "seeds": self.seeds}
-        return lambda: cupymla.sample(logits, **settings)  # type: ignore[arg-type]
+        top_k, top_p = self.top_k or None, self.top_p if self.top_p < 1 else None
+        return lambda: cupymla.sample(logits, top_k=top_k, top_p=top_p, seeds=self.seeds)
 
     def check(self, name: str, tokens: torch.Tensor) -> None:
-        kept = self.copies[0].topk(self.top_k or VOCABULARY).values
+        kept = self.copies[0].topk(self.top_k).values if self.top_k else self.copies[0]
         likelier = kept > self.copies[0].gather(1, tokens.long()[:, None])
-        if not ((kept / self.temperature).softmax(-1) * likelier).sum(-1).max() < self.top_p + 1e-4:
+        if not (kept.softmax(-1) * likelier).sum(-1).max() < self.top_p + 1e-4:
             raise ArithmeticError(f"{name} drew a token that the filters drop")
 
 

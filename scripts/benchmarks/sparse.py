@@ -13,7 +13,21 @@ from .decode import LATENT, ROPE, SCALE, assert_near
 from .formats import ROW_BYTES, stored
 from .prefill import Call
 
-CASES = "128,128,2", "128,64,1", "8,128,1", "4096"
+CASES = (
+    "128,128,2",
+    "128,64,1",
+    "8,128,1",
+    "74,64,2",
+    "32,128,1",
+    "64,16,1",
+    "2,64,2",
+    "8,8,6",
+    "96,64,1,fp8_grouped,500",
+    "64,16,1,bfloat16",
+    "8,8,1,bfloat16",
+    "128,64,1,bfloat16",
+    "4096",
+)
 """Batch, heads and new tokens; then the format and how many picks are not -1, unless fp8_grouped and all.
 A lone number is that many queries of 128 heads, on 32,768 bfloat16 rows."""
 PROMPT_CASES = "4096,64,4096", "2048,128,60000", "4096,16,20000"

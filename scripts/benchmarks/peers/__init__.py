@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from ..decode import SharedPrefix, Workload
+from ..decode import SharedPrefix, Sweep, Workload
+from ..formats import ExactFp8, Fp8
 from . import fa3, flashinfer, flashmla, plain_torch, vllm
 from .base import Calls, NotServed
 
@@ -24,7 +25,7 @@ _LIBRARIES = {
     "_C_stable_libtorch.abi3.so": vllm.CALLS,
 }
 """In the `vllm` package. They are loaded without importing it, so that none of its dependencies is needed."""
-_SAME_CALLS: dict[type, type] = {SharedPrefix: Workload}
+_SAME_CALLS: dict[type, type] = {SharedPrefix: Workload, Sweep: Workload, ExactFp8: Fp8}
 
 
 def _version(file: Path) -> str:

@@ -42,7 +42,7 @@ def _sparse(work: Picked, slots: torch.Tensor) -> Call:
 
 
 def _attention(work: Attention) -> Call:
-    return lambda: _forward(work.q, work.k, work.v, work.totals, (work.length,) * 2, cu_k=work.totals)[0]
+    return lambda: _forward(work.q, work.k, work.v, work.totals, (max(work.lengths),) * 2, cu_k=work.totals)[0]
 
 
 def _prefill(work: Prefill) -> Call:

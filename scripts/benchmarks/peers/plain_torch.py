@@ -11,11 +11,12 @@ from ..prefill import Attention, Call
 from ..prolog import Prolog, Weights, in_torch
 from ..selection import TopK
 from ..sparse import PICKS
-from .base import Calls, compiled
+from .base import Calls, compiled, serves
 
 
 def _cudnn_attention(work: Attention) -> Call:
-    dense = [each.unflatten(0, (work.batch, -1)).transpose(1, 2) for each in (work.q, work.k, work.v)]
+    serves(len({*work.lengths}) == 1)
+    dense = [each.unflatten(0, (len(work.lengths), -1)).transpose(1, 2) for each in (work.q, work.k, work.v)]
 
     def call() -> torch.Tensor:
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
