@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-Results = dict[str, Any]
+from .results import Results
+
 Table = list[list[str]]
 
 _DECODE = "batch", "heads", "new tokens", "length", "dtype"
@@ -115,10 +116,10 @@ def _race(op: str, rows: list[dict[str, Any]]) -> Table:
 
 
 def _comparison(op: str, cases: dict[str, dict[str, float]], show: Callable[[float], str] = _time) -> Table:
-    table, settings = _cases(op, list(cases)), list(next(iter(cases.values())))
+    table, settings = _cases(op, list(cases)), list(dict.fromkeys(each for row in cases.values() for each in row))
     table[0] += [re.sub(r"^(\d+)\+(\d+)$", r"latent \1, RoPE \2", each) for each in settings]
     for line, figures in zip(table[1:], cases.values(), strict=True):
-        line += [show(figures[each]) for each in settings]
+        line += [show(figures[each]) if each in figures else "" for each in settings]
     return table
 
 
@@ -131,6 +132,12 @@ def tables(results: Results) -> dict[str, Table]:
     if "host" in results:
         made["host"] = [["what", "cost"], *([name, _figure(value)] for name, value in results["host"].items())]
     return made
+
+
+def means(results: Results) -> dict[str, float]:
+    """The geometric mean of the speed-ups in each table that has peers."""
+    raced = dict.fromkeys(row["op"] for row in results["rows"] if row["peers"])
+    return {op: statistics.geometric_mean(_speed_ups(_rows(results, op))) for op in raced}
 
 
 def headlines(results: Results) -> dict[str, Table]:

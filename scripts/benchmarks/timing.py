@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import cupy
 import torch
@@ -24,7 +25,25 @@ def copies(size: int) -> int:
     return math.ceil(8 * int(torch.cuda.get_device_properties().L2_cache_size) / size)
 
 
-def _capture(calls: Calls) -> tuple[torch.cuda.CUDAGraph, int]:
+class GpuSpoiled(BaseException):
+    """This process can time nothing more. Handlers of ordinary errors let it pass."""
+
+
+def require_sound_gpu() -> None:
+    """After an error, which may have been a kernel's fault."""
+    try:
+        torch.ones(1, device="cuda").sum().item()
+    except Exception as error:
+        raise GpuSpoiled from error
+
+
+class Graph(NamedTuple):
+    recorded: torch.cuda.CUDAGraph
+    calls: Calls
+    """All that one replay makes. They keep its arrays alive."""
+
+
+def capture(calls: Calls) -> Graph:
     for call in calls:
         call()
     torch.cuda.synchronize()
@@ -34,25 +53,29 @@ def _capture(calls: Calls) -> tuple[torch.cuda.CUDAGraph, int]:
     if time.perf_counter() - start < LONG_SECONDS:
         calls = list(calls) * math.ceil(LEAST_CALLS / len(calls))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    return graph, len(calls)
+    try:
+        with torch.cuda.graph(graph):
+            for call in calls:
+                call()
+    except Exception as error:  # after which torch's stream and allocator may stay as they were for the capture
+        raise GpuSpoiled from error
+    return Graph(graph, calls)
 
 
-def microseconds(contenders: Mapping[str, Calls]) -> dict[str, float]:
+def microseconds(graphs: Mapping[str, Graph]) -> dict[str, float]:
     """The median time of one call of each. They take turns, and each turn starts on a rested GPU."""
-    graphs = {name: _capture(calls) for name, calls in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in graphs}
     for _ in range(ROUNDS):
-        for name, (graph, count) in graphs.items():
+        for name, (graph, calls) in graphs.items():
             time.sleep(REST_SECONDS)
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UP + REPLAYS)]
             for mark in marks:
                 graph.replay()
                 mark.record()
             torch.cuda.synchronize()
-            samples[name] += [1e3 * marks[i - 1].elapsed_time(marks[i]) / count for i in range(WARM_UP, len(marks))]
+            samples[name] += [
+                1e3 * marks[i - 1].elapsed_time(marks[i]) / len(calls) for i in range(WARM_UP, len(marks))
+            ]
     return {name: round(statistics.median(times), 2) for name, times in samples.items()}
 
 
@@ -66,14 +89,14 @@ def _streaming_us(size: int) -> float:
         with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
             kernel((math.ceil(words / 2048),), (512,), (buffer, words, sink))
 
-    return microseconds({"": [functools.partial(read, buffer) for buffer in buffers]})[""]
+    return microseconds({"": capture([functools.partial(read, buffer) for buffer in buffers])})[""]
 
 
 @functools.cache
 def matrix_rate() -> float:
     """FLOP a microsecond in a large bfloat16 GEMM."""
     a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
-    return 2 * 8192**3 / microseconds({"": [lambda: a @ b.T]})[""]
+    return 2 * 8192**3 / microseconds({"": capture([lambda: a @ b.T])})[""]
 
 
 def limit_us(size: int, flop: int) -> float:

@@ -54,7 +54,7 @@ def _sparse_decode(work: Sparse | V4, batch: int, scale: float, sinks: Any, *sou
 
 def _sparse_prefill(work: Picked, slots: torch.Tensor, q: torch.Tensor) -> Call:
     rows, heads = work.pool.view(torch.bfloat16).flatten(0, 1)[:, None], work.q.shape[1]
-    arguments = q, rows, slots[:, None], SCALE, LATENT, None, work.lens, None
+    arguments = q, rows, slots[:, None], SCALE, LATENT, None, work.lens if isinstance(work, Prompt) else None, None
     return lambda: torch.ops._flashmla_C.sparse_prefill_fwd(*arguments)[0][:, :heads]
 
 
