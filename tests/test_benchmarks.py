@@ -1,11 +1,18 @@
-"""The published figures: what the README and the performance page show is what docs/h100.json holds."""
+"""The published figures: what the README and the performance page show is what docs/h100.json holds.
+
+Also how a run gets into that file.
+"""
 
 import copy
+import functools
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
-from benchmarks import report
+from benchmarks import report, runs, worker
 
 from tests.pages import ROOT, prose, read
 
@@ -15,7 +22,7 @@ _TABLE = re.compile(r"(?s)<!-- (\w+) -->\n(.*?)<!-- end -->")
 _MEASUREMENT = re.compile(r"\d[\d.,]* ?(?:%|\u00d7|x\b|times\b|µs|TFLOP)")
 OTHER_SOURCES = {
     README: ["within 0.1% of transformers'"],
-    PERFORMANCE: ["vary by up to 5% between machines", "only 62% of its", "busy for 61% of the time, against 77% in"],
+    PERFORMANCE: ["vary by up to 5% between machines"],
 }
 """Measurements in the prose that are not from h100.json."""
 
@@ -34,7 +41,8 @@ def claims(results):
         return int(heads) * int(new_tokens)
 
     formats = results["comparisons"]["decode_formats"]
-    unrounded = {case: longer(row, formats[case]["fp8"]) for case, row in rows["decode_fp8"].items()}
+    unrounded = {case: longer(row, formats[case]["fp8"]) for case, row in rows["decode_fp8"].items() if case in formats}
+    unrounded |= {case: longer(row) for case, row in rows.get("decode_fp8_exact", {}).items()}
     unrounded = {case: loss for case, loss in unrounded.items() if loss > 0}
     portable = {case: longer(row) for case, row in rows["decode_portable"].items() if longer(row) > 0}
     fewest = min(map(query_rows, [*unrounded, *portable]))
@@ -168,3 +176,99 @@ def test_a_case_with_no_named_columns_is_shown_whole():
         ["case", "cupymla", "roofline", "% of roofline"],
         ["1,2", "10.0", "5.0", "50%"],
     ]
+
+
+def test_fields_that_are_left_out_or_not_plain_numbers():
+    def shown(op, case):
+        (_, line) = report.tables({"rows": [{"op": op, "case": case, "us": 1, "limit_us": 1, "peers": {}}]})[op]
+        return line[:-3]
+
+    assert shown("sparse", "8,8,6") == ["8", "8", "6", "fp8_grouped", "2,048"]
+    assert shown("sparse", "4096") == ["1", "128", "4,096", "bfloat16", "2,048"]
+    assert shown("sparse", "9,64,1,fp8_grouped,500") == ["9", "64", "1", "fp8_grouped", "500"]
+    assert shown("sample", "1,0,0.95") == ["1", "0", "0.95", "129,280"]
+    assert shown("decode", "1,2,3,~6000") == ["1", "2", "3", "~6,000"]
+    assert shown("attention", "2,16,2500+700") == ["2", "16", "2,500 + 700"]
+
+
+def test_a_setting_that_failed_leaves_a_gap():
+    compared = {"prolog_variations": {"8": {"b": 2}, "16": {"a": 1, "b": 3}}}
+    table = report.tables({"rows": [], "comparisons": compared})["prolog_variations"]
+    assert table == [["tokens", "b", "a"], ["8", "2.0", ""], ["16", "3.0", "1.0"]]
+
+
+def part(op, case, us=1, peers=()):
+    return {"rows": [{"op": op, "case": case, "us": us, "limit_us": 1, "peers": dict.fromkeys(peers, 2)}]}
+
+
+def measured(op, *cases, us=1):
+    return [event for case in cases for event in (worker.Turn(op, case), part(op, case, us))]
+
+
+def saved(path):
+    return [(row["op"], row["case"], row["us"]) for row in json.loads(read(path))["rows"]]
+
+
+def test_a_run_replaces_its_own_tables_or_cases_and_keeps_the_rest(tmp_path):
+    output = tmp_path / "new" / "run.json"
+    compared = [worker.Turn("c", "1"), {"comparisons": {"c": {"1": {"x": 1}}}}]
+    runs.record(
+        [{"versions": {"vllm": "1"}}, *measured("a", "1", "2"), *measured("b", "1", "2"), *compared], "G", output
+    )
+    runs.record([{"versions": {"flashinfer": "2"}}, *measured("a", "3", us=5)], "G", output)
+    runs.record(measured("b", "2", us=7), "G", output, whole_tables=False)
+    assert saved(output) == [("b", "1", 1), ("a", "3", 5), ("b", "2", 7)]
+    whole = json.loads(read(output))
+    assert (whole["versions"], whole["comparisons"]) == ({"vllm": "1", "flashinfer": "2"}, {"c": {"1": {"x": 1}}})
+
+    failing = [worker.Turn("a", "3"), worker.Failure("no"), worker.Turn("c", "1")]
+    assert runs.record(failing, "G", output, whole_tables=False) == ["no"]
+    assert (saved(output), json.loads(read(output))["comparisons"]) == ([("b", "1", 1), ("b", "2", 7)], {})
+    with pytest.raises(SystemExit, match="another GPU"):
+        runs.record(measured("b", "1"), "H", output)
+
+
+def test_a_run_that_is_cut_short_keeps_what_it_has_measured(tmp_path):
+    def events():
+        yield from measured("a", "1")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        runs.record(events(), "G", tmp_path / "run.json")
+    assert saved(tmp_path / "run.json") == [("a", "1", 1)]
+
+
+def test_parts_are_added_without_a_gpu(tmp_path):
+    pytest.importorskip("rich"), pytest.importorskip("matplotlib")
+    runs.record([{"versions": {"vllm": "1"}}, *measured("a", "1"), *measured("b", "1")], "G", tmp_path / "all.json")
+    runs.record([{"versions": {"vllm": "2"}}, *measured("a", "2")], "G", tmp_path / "part.json")
+    command = [sys.executable, "-m", "benchmarks", "--add", "part.json", "--output", "all.json"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "scripts"]))}
+    assert "measured with vllm 1" in subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert saved(tmp_path / "all.json") == [("b", "1", 1), ("a", "2", 1)]
+
+
+def dying(deaths, reporter):
+    """Measures two cases of two ops against the peers X and Y, but ends its process at each of `deaths`."""
+
+    def survives(*place):
+        return place not in deaths or os._exit(1)
+
+    survives()
+    for op, case in ((op, case) for op in "ab" for case in "12"):
+        if reporter.begins(op, case) and survives(op, case):
+            peers = [name for name in "XY" if reporter.lets_run(name) and survives(op, case, name)]
+            reporter.measured(part(op, case, peers=peers))
+
+
+def test_a_run_outlives_a_peer_or_a_case_that_ends_the_process(tmp_path):
+    work = functools.partial(dying, {("a", "1", "X"), ("b", "1")})
+    failures = runs.record(worker.events(work), "G", tmp_path / "run.json")
+    assert failures == ["a 1: X ended the process, and is left out of this table", "b 1: the process ended"]
+    rows = [(row["op"], row["case"], [*row["peers"]]) for row in json.loads(read(tmp_path / "run.json"))["rows"]]
+    assert rows == [("a", "1", ["Y"]), ("a", "2", ["Y"]), ("b", "2", ["X", "Y"])]
+
+
+def test_a_run_that_cannot_start_is_not_tried_again(tmp_path):
+    failures = runs.record(worker.events(functools.partial(dying, {()})), "G", tmp_path / "run.json")
+    assert (failures, [*tmp_path.iterdir()]) == (["the run ended before a case began"], [])
