@@ -42,7 +42,12 @@ def _planned(work: Workload, q_dtype: torch.dtype, cache_dtype: torch.dtype) -> 
 
 
 def _decode(work: Workload, pool: torch.Tensor) -> Call:
-    return functools.partial(_planned(work, work.q.dtype, pool.dtype).run, query=work.q, kv_cache=pool)
+    try:
+        wrapper = _planned(work, work.q.dtype, pool.dtype)
+    except Exception as error:  # it refuses some lengths where a tile of query rows ends among one token's heads
+        serves("causal tile boundary is unsupported" not in str(error))
+        raise
+    return functools.partial(wrapper.run, query=work.q, kv_cache=pool)
 
 
 def _decode_fp8(work: Fp8, pool: torch.Tensor, q_dtype: torch.dtype = torch.bfloat16) -> Call:
