@@ -159,11 +159,15 @@ def choose(
     row = RowType.of(pool)
     if extra:
         row = row._replace(alignment=min(row.alignment, RowType.of(extra).alignment))
-    kind = Kind(FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse, extra_cache=bool(extra))
+    kind = Kind(
+        FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse, extra_cache=bool(extra)
+    )
     latent_fits = (ITEM_BYTES[row.latent] == 1 or row.latent == dtype) and row.latent_dim in (256, 512)
     fits = latent_fits and _rope_fits(row, dtype) and row.alignment == alignment == 16
     if kind.name == PORTABLE and target.hopper and fits:
         by_rows = sparse or bool(row.tail) or not tensor_maps.can_describe(pool)
         gathers = sparse and all(tensor_maps.can_describe_rows(each) for each in (pool, extra) if each)
-        return kind._replace(name=HOPPER, by_rows=by_rows, gathers=gathers, fp8_queries=fp8_queries and row.rope_dim % 32 == 0)
+        return kind._replace(
+            name=HOPPER, by_rows=by_rows, gathers=gathers, fp8_queries=fp8_queries and row.rope_dim % 32 == 0
+        )
     return kind

@@ -17,15 +17,13 @@ SCORE_BYTES = 256 << 20
 THREADS = 256
 _PIECE_TOKENS = 4096
 """Hopper's kernel plans its work in shared memory, for up to so many."""
-_TOP_K_THREADS = 512
 _LEAST_PART = 4096
 """Scores for a block of top_k.cu. With fewer, a larger cluster costs more than it saves."""
 _TOP_K_ARGS, _INDEX_ARGS = struct_named("TopKArgs"), struct_named("IndexArgs")
 
 
 def top_k_module(target: Target, dtype: str = "float32") -> Module:
-    threads, blocks = (_TOP_K_THREADS, 8) if target.hopper else (1024, 1)
-    return loader.module("sparse/top_k.cu", target, T=dtype, THREADS=threads, MOST_BLOCKS=blocks)
+    return loader.module("sparse/top_k.cu", target, T=dtype, THREADS=512, MOST_BLOCKS=8 if target.hopper else 1)
 
 
 def _query_bytes(width: int, dtype: str, heads: int) -> int:

@@ -16,10 +16,7 @@
 #include "ptx/sm90.cuh"
 
 constexpr int KEYS = 32, STEPS = (LATENT + ROPE) / 16, PV_COLUMNS = LATENT / 4;
-#ifndef AT_ONCE_
-#define AT_ONCE_ 2
-#endif
-constexpr int AT_ONCE = AT_ONCE_;  // rows whose loads a producer warp issues together
+constexpr int AT_ONCE = 4;  // rows whose loads a producer warp issues together
 constexpr int QK_REGISTERS = 224, PV_REGISTERS = 160, PRODUCER_REGISTERS = 120;
 static_assert(SPARSE && ROWS == 16 && THREADS == 384 && CLUSTER == 1 && is_same<LATENT_T, T> && POOL_ALIGN == 16);
 

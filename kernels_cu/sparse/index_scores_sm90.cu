@@ -20,9 +20,6 @@
 #include "ptx/sm90.cuh"
 #include "sparse/index_args.cuh"
 
-#ifndef BRANCH
-#define BRANCH 1
-#endif
 #ifndef WARM
 #define WARM 0
 #endif
@@ -256,9 +253,6 @@ DEVICE void wgmma_dots(float (&dots)[64], u32 keys, u32 queries, u32 thread) {
 DEVICE void consume(Shared& shared, const IndexArgs& args, const Pool& pool, u32 total, int consumer) {
   constexpr int SCORES = QUERY_LANES == 1 ? 2 : 1;  // that a lane stores for a tile: of one key, or also the 8th next
   const u32 queries = shared_address(shared.queries[consumer]);
-#if ORDER
-  if (consumer == CONSUMERS - 1) named_barrier_arrive(2, 256);
-#endif
 
   for_each_run(shared, args, total, [&](const Queries& group, int begin, int end, u32 position) {
     const u32 thread = no_hoist(threadIdx.x) % 128u;
@@ -298,24 +292,13 @@ DEVICE void consume(Shared& shared, const IndexArgs& args, const Pool& pool, u32
         if (first_key + 8 * i < limit) scores[first_key + 8 * i] = score;
       }
     };
-#if ORDER
-    const auto pass_turn = [&] {
-      if (!in_turns) named_barrier_arrive(2 + (consumer + 1) % CONSUMERS, 256);
-    };
-#endif
 
     for_each_tile(begin, end, position, in_turns ? CONSUMERS : 1, consumer, [&](int tile, u32 stage, u32 parity) {
       shared.full[stage].wait(parity);
-#if ORDER
-      if (!in_turns) named_barrier_sync(2 + consumer, 256);
-#endif
       float dots[64];
       wgmma_dots(dots, shared_address(shared.keys[stage]), queries, thread);
       wgmma_commit();
-#if ORDER
-      pass_turn();
-#endif
-      if (!BRANCH || warp_any(first_key < limit)) store_scores();
+      if (warp_any(first_key < limit)) store_scores();  // without a branch, ptxas puts it between the wgmmas
       first_key = tile * KEYS + own_key;
 #pragma unroll
       for (int i = 0; i < SCORES; ++i) key_scales[i] = GROUP ? shared.key_scales[stage][own_key + 8 * i] : pool.scale;
@@ -338,9 +321,6 @@ DEVICE void consume(Shared& shared, const IndexArgs& args, const Pool& pool, u32
         if (key < limit && group.tree_masked(args, query, key)) scores[key] = not_a_number();
     });
   });
-#if ORDER
-  if (consumer == 0) named_barrier_sync(2, 256);
-#endif
 }
 
 // Device memory would idle while the previous kernel ends and the plan is made. So each block prefetches a few keys

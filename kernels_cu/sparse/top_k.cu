@@ -1,9 +1,9 @@
 // The positions of each row's k largest scores, in ascending order.
 //
 // A cluster takes one row, and each of its blocks a contiguous part. A radix select finds the k-th largest score in up
-// to three rounds, of 12, 12 and 8 bits, so nothing is sorted. Then each thread lists what it holds of the result.
-// A block keeps THREADS * 32 scores in registers. If its part is longer, it takes that in turns, and each pass over
-// it reads it again.
+// to three rounds, of 12, 12 and 8 bits, so nothing is sorted. Then each thread lists what it holds of the result
+// in shared memory, from where the block writes it out. A block keeps THREADS * 32 scores in registers.
+// If its part is longer, it takes that in turns, and reads it again in each pass.
 //
 // Shared memory: two histograms, and what the other blocks send of theirs: 37 KB. Limits: rows of up to 2^30 scores.
 // Parameters: T (the scores' type); THREADS; MOST_BLOCKS (of a cluster; 1 where there are no clusters).
@@ -170,22 +170,13 @@ struct alignas(16) Histogram {
   }
 };
 
-// Turns rising positions into results, and looks each page up only once.
-struct Results {
-  const TopKArgs& args;
-  int sequence;
-  u32 page_end = args.table.exists() ? 0 : ~0u, offset = 0, missing = 0;
-
-  DEVICE void move_to(u32 position) {
-    if (position < page_end) return;
-    const u32 column = position / u32(args.page_size);
-    const i64 page = args.table.at(sequence, column);
-    missing = u64(page) < u64(args.pages) ? 0 : ~0u;
-    offset = u32(page - column) * args.page_size, page_end = (column + 1) * args.page_size;
-  }
-  DEVICE int on_page(u32 position) const { return offset + position | missing; }
-  DEVICE int at(u32 position) { return move_to(position), on_page(position); }
-};
+// A chosen position, or its slot.
+DEVICE int result_of(const TopKArgs& args, int sequence, u32 position) {
+  if (!args.table.exists()) return position;
+  const u32 column = position / u32(args.page_size);
+  const i64 page = args.table.at(sequence, column);
+  return u64(page) < u64(args.pages) ? int(u32(page - column) * args.page_size + position) : -1;
+}
 
 // What the select decides: keys up to `last` are taken, and so are the first `ties` keys that equal last + 1.
 struct Threshold {
@@ -195,17 +186,21 @@ struct Threshold {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) top_k(const __grid_constant__ TopKArgs args) {
-  __shared__ Histogram histograms[2];
+  __shared__ union {
+    Histogram histograms[2];
+    u16 chosen[THREADS * 32];  // in one turn, counted from its first position
+  } shared;
+  Histogram(&histograms)[2] = shared.histograms;
   __shared__ Team::Inbox inboxes[2];
   for (Histogram& each : histograms) each.clear();
   Team team(inboxes);
   pdl_wait();
   const int length = args.lens.data ? clamp(args.lens.at(team.row), 0, args.width) : args.width;
-  Results results = {args, args.table.exists() ? args.sequences[team.row] : 0};
+  const int sequence = args.table.exists() ? args.sequences[team.row] : 0;
   int* out = args.out + i64(team.row) * args.k;
   if (length == 0 || args.k >= length && !args.skips_nan) {
     for (int index = team.rank * THREADS + threadIdx.x; index < args.k; index += team.blocks * THREADS)
-      out[index] = index < length ? results.at(index) : -1;
+      out[index] = index < length ? result_of(args, sequence, index) : -1;
     return;
   }
   if (length <= args.unshared) team.blocks = 1;
@@ -231,7 +226,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) top_k(cons
     for (u32 key : scores.keys) atomicAdd(&histograms[0].counts[key >> 20], 1);
   });
   if (args.table.exists() && begin + 32 * lane_id() < end)
-    prefetch_l1(args.table.address(results.sequence, u32(begin + 32 * lane_id()) / u32(args.page_size)));
+    prefetch_l1(args.table.address(sequence, u32(begin + 32 * lane_id()) / u32(args.page_size)));
 
   const u32 wanted = min(args.k, length);
   Threshold threshold = {0, wanted, wanted, 0, 0};
@@ -263,23 +258,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) top_k(cons
   }
 
   for_each_turn([&](int first, bool any) {
-    first += 32 * lane_id();
-    if (first < end) results.move_to(first);
     u32 taken = any ? scores.up_to(threshold.last) : 0;
     const u32 tied = any && threshold.ties ? scores.up_to(threshold.last + 1) & ~taken : 0;
     const u32 own = __popc(tied) << 16 | __popc(taken);
     u32 total;
     const u32 before = block_prefix_sum(own, total) - own, ties_before = threshold.ties_earlier + (before >> 16);
-    int* to = out + threshold.taken_earlier + u16(before) + min(ties_before, threshold.ties);
-    threshold.taken_earlier += u16(total), threshold.ties_earlier += total >> 16;
+    const auto ties_taken = [&](u32 ties) { return min(ties, threshold.ties); };
+    const u32 earlier = ties_taken(threshold.ties_earlier);
     for (u32 left = tied, tie = ties_before; left && tie < threshold.ties; left &= left - 1, ++tie)
       taken |= left & -left;
-    if (first + 32 <= results.page_end) {
+    u16* to = shared.chosen + u16(before) + ties_taken(ties_before) - earlier;
 #pragma unroll 1
-      for (; taken; taken &= taken - 1) *to++ = results.on_page(first + __ffs(taken) - 1);
-    }
-#pragma unroll 1
-    for (; taken; taken &= taken - 1) *to++ = results.at(first + __ffs(taken) - 1);
+    for (; taken; taken &= taken - 1) *to++ = 32 * threadIdx.x + __ffs(taken) - 1;
+    __syncthreads();
+
+    threshold.ties_earlier += total >> 16;
+    const int count = u16(total) + ties_taken(threshold.ties_earlier) - earlier;
+    first -= threadIdx.x / 32 * WARP_SCORES;
+#pragma unroll 2
+    for (int index = threadIdx.x; index < count; index += THREADS)
+      out[threshold.taken_earlier + earlier + index] = result_of(args, sequence, first + shared.chosen[index]);
+    threshold.taken_earlier += u16(total);
   });
   for (int index = threshold.total + team.rank * THREADS + threadIdx.x; index < args.k; index += team.blocks * THREADS)
     out[index] = -1;

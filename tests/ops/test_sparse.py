@@ -1,79 +1,93 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import cupymla
-from cupymla import select_slots, select_top_k, sparse_decode
-from cupymla.runtime.toolkit import cupy
-from tests.support import FLOATS, FORMATS, TOLERANCE, Batch, assert_close, attend, get, rms, rounding_to, visibility
+from cupymla import sparse_decode
+from tests.support import FLOATS, FORMATS, TOLERANCE, Batch, assert_close, attend, get, rms, rounding_to
+
+V4 = {"format": "fp8_v4"}
+KINDS = [
+    {},
+    {"heads": 5, "dtype": "float16", "latent_dim": 256, "rope_dim": 32},
+    {"heads": 64},
+    {"heads": 128, "rope_dim": 0},
+    {"heads": 64, "format": "fp8_grouped"},
+    {"heads": 20, "format": "fp8", "scale": 0.5},
+    {"heads": 20, **V4},
+    {"heads": 128, **V4},
+    {"heads": 3, "dtype": "float32", **V4},
+]
+"""Between them they reach every kernel."""
 
 
-def assert_top_k(got, scores, k, lens=None):
-    got = get(got)
-    assert got.dtype == np.int32 and got.shape == (len(scores), k)
-    for row, values in enumerate(scores.astype(np.float64)):
-        values = values[: None if lens is None else lens[row]]
-        want = np.lexsort(
-            (np.arange(len(values)), -np.nan_to_num(values, nan=0, posinf=1e300, neginf=-1e300), np.isnan(values))
-        )[:k]
-        assert sorted(got[row, : len(want)]) == sorted(want) and (got[row, len(want) :] == -1).all(), row
+class Picks:
+    """Each query's slots in a cache of its own, with holes and padding. Slots past a `lens` are poison."""
+
+    def __init__(self, place, rng, tokens, k, heads=16, dtype="bfloat16", lens=False, **settings):
+        self.batch = batch = Batch(place, rng, [700], tokens, heads, dtype, **settings)
+        size, picks = batch.cache.page_size, rng.integers(700, size=(tokens, k))
+        self.wanted = rng.random(picks.shape) < np.resize([1, 0.5, 0, 0.02, 1, 1], tokens)[:, None]
+        self.wanted[4::6, : k // 2] = False
+        self.wanted[5::6] &= np.arange(k) < rng.integers(k + 1, size=(len(self.wanted[5::6]), 1))
+        padding = rng.choice([-1, -7, -(2**31)], picks.shape)
+        self.slots = np.where(self.wanted, batch.table[0, picks // size] * size + picks % size, padding)
+        self.picks, self.lens = picks, rng.integers(k + 1, size=tokens) if lens else None
+        if lens:
+            past = np.arange(k) >= self.lens[:, None]
+            self.wanted &= ~past
+            self.slots[past] = rng.integers(batch.cache.num_pages * size + 9, size=past.sum())
+
+    def arrays(self, tokens=slice(None), dtype=np.int32):
+        put = self.batch.place.put
+        return self.batch.cache, put(self.slots[tokens], dtype), None if self.lens is None else put(self.lens[tokens])
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(
-    ("width", "k"), [(0, 3), (1, 1), (100, 0), (100, 128), (5001, 64), (32768, 2048), (400000, 2048)]
-)
-def test_top_k_of_awkward_rows(place, rng, dtype, width, k):
-    scores = rng.standard_normal((10, width))
-    scores[1], scores[2], scores[3], scores[4] = -np.inf, np.nan, np.round(scores[3]), np.copysign(0, scores[4])
-    scores[5] = rng.choice([np.nan, -np.nan, -np.inf, 1], width, p=[0.49, 0.5, 0.009, 0.001])
-    scores[6, ::7], scores[7] = np.inf, np.sort(scores[7])
-    scores, lens = (
-        scores.astype(dtype),
-        np.minimum([0, k + 1, k - 1, width, k, width, *rng.integers(width + 1, size=4)], width).clip(0),
-    )
-    assert_top_k(select_top_k(place.put(scores), k), scores, k)
-    assert_top_k(select_top_k(place.put(scores)[::-1], k, lens=place.put(lens[::-1])), scores[::-1], k, lens[::-1])
+class Case:
+    def __init__(self, place, rng, tokens, k, extra_k=None, sinks=False, **settings):
+        self.lists = [Picks(place, rng, tokens, k, **settings)]
+        if extra_k is not None:
+            self.lists.append(Picks(place, rng, tokens, extra_k, **{**settings, "page_size": 3}))
+        self.batch, self.sinks = self.lists[0].batch, None
+        if sinks:
+            self.sinks = np.resize(np.float32([9, -np.inf, 0, 14, np.inf, -300, 300]), self.batch.q.shape[1])
 
+    def run(self, tokens=slice(None), **keywords):
+        batch, (cache, slots, lens) = self.batch, self.lists[0].arrays(tokens)
+        for extra in self.lists[1:]:
+            keywords |= zip(("extra_cache", "extra_slots", "extra_lens"), extra.arrays(tokens, np.int64), strict=True)
+        sinks = None if self.sinks is None else batch.place.put(self.sinks)
+        q = batch.halves(batch.place.put(batch.q[tokens]))
+        return sparse_decode(*q, cache, slots, scale=batch.scale, lens=lens, sinks=sinks, **keywords)
 
-def test_top_k_of_near_equal_scores(place):
-    got = select_top_k(place.put([1 + np.arange(16384) * 2.0**-23], np.float32), 2048)
-    assert sorted(get(got)[0]) == list(range(14336, 16384))
+    def formula(self, rounded=lambda x: x):
+        batch, each = self.batch, []
+        for token in range(len(batch.q)):
+            rows = np.vstack([own.batch.rows[0][own.picks[token]] for own in self.lists])
+            wanted = np.hstack([own.wanted[[token]] for own in self.lists])
+            each.append(attend(batch.q[[token]], rows, batch.latent_dim, batch.scale, wanted, rounded))
+        out, lse = map(np.concatenate, zip(*each, strict=True))
+        if self.sinks is None:
+            return out, lse
+        total = np.logaddexp(lse, self.sinks)
+        return rounded(out * np.exp(lse - np.where(lse == -np.inf, 0, total))[..., None]), total
 
-
-def test_top_k_of_many_rows(place, rng):
-    scores = rng.standard_normal((700, 1001), np.float32)
-    assert_top_k(select_top_k(place.put(scores)[:, 1:], 17), scores[:, 1:], 17)
+    def check(self, **keywords):
+        batch, dtype = self.batch, self.batch.dtype
+        out = batch.place.put(np.full((*batch.q.shape[:2], batch.latent_dim), np.nan), dtype)
+        got, lse = self.run(out=out, **keywords)
+        assert got is out
+        (want, want_lse), (plain, _) = self.formula(), self.formula(rounding_to(dtype))
+        assert_close(out, want, TOLERANCE[dtype])
+        assert_close(lse, want_lse, TOLERANCE[dtype])
+        assert dtype == "float32" or rms(get(out).astype(np.float64) - want) <= 2 * rms(plain - want)
+        return out, lse
 
 
 def check_sparse(place, rng, tokens, k, heads=16, dtype="bfloat16", **settings):
-    batch = Batch(place, rng, [700], tokens, heads, dtype, **settings)
-    size, picks = batch.cache.page_size, rng.integers(700, size=(tokens, k))
-    wanted = rng.random(picks.shape) < np.resize([1, 0.5, 0, 0.02, 1], tokens)[:, None]
-    wanted[4::5, : k // 2] = False
-    slots = np.where(
-        wanted, batch.table[0, picks // size] * size + picks % size, rng.choice([-1, -7, -(2**31)], picks.shape)
-    )
-    q_latent, q_rope = batch.halves(place.put(batch.q))
-    out = place.put(np.full(q_latent.shape, np.nan), dtype)
-    got, lse = sparse_decode(q_latent, q_rope, batch.cache, place.put(slots, np.int32), scale=batch.scale, out=out)
-    assert got is out
-
-    def formula(rounded):
-        each = [
-            attend(batch.q[[t]], batch.rows[0][picks[t]], batch.latent_dim, batch.scale, wanted[[t]], rounded)
-            for t in range(tokens)
-        ]
-        return map(np.concatenate, zip(*each, strict=True))
-
-    (want, want_lse), (plain, _) = formula(lambda x: x), formula(rounding_to(dtype))
-    assert_close(out, want, TOLERANCE[dtype])
-    assert_close(lse, want_lse, TOLERANCE[dtype])
-    assert dtype == "float32" or rms(get(out).astype(np.float64) - want) <= 2 * rms(plain - want)
+    Case(place, rng, tokens, k, heads=heads, dtype=dtype, **settings).check()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "fp8_v4"])
 def test_sparse_decode_in_every_format(place, rng, format):
     for tokens, k, heads in ((1, 2048, 128), (5, 300, 16), (290, 40, 5)):
         check_sparse(place, rng, tokens, k, heads, format if format in FLOATS else "bfloat16", format=format, scale=0.5)
@@ -99,8 +113,9 @@ def test_sparse_decode_of_other_shapes(place, rng, settings):
     check_sparse(place, rng, **{"tokens": 6, "k": 130, **settings})
 
 
-def test_thousands_of_queries(gpu, rng):
-    check_sparse(gpu, rng, 3000, 130, 4, format="fp8_grouped")
+@pytest.mark.parametrize("format", ["fp8_grouped", "bfloat16"])
+def test_thousands_of_queries(gpu, rng, format):
+    check_sparse(gpu, rng, 3000, 130, 4, format=format)
 
 
 @pytest.mark.parametrize(("format", "scale"), [("bfloat16", 1), ("fp8", 0.5), ("fp8_grouped", 1)])
@@ -117,90 +132,94 @@ def test_padding_beside_a_poisoned_slot_0(place, format, scale):
         )
 
 
-def check_selection(place, rng, lengths, queries, k, heads=16, width=128, dtype="bfloat16", tree=False, **settings):
-    batch = Batch(place, rng, lengths, queries, heads, dtype, latent_dim=width, rope_dim=0, **settings)
-    weights, size = rng.standard_normal(batch.q.shape[:2], np.float32), batch.cache.page_size
-    masks = rng.integers(2**64, size=len(batch.q), dtype=np.uint64) if tree else None
-    q, _, cache, table, lens = batch.arguments()
-    given = {
-        "cu_q_lens": place.put(batch.totals) if batch.ragged else None,
-        "tree_mask": place.put(masks) if tree else None,
-    }
-    got = get(select_slots(q, place.put(weights), cache, table, lens, k, **given))
-    assert got.dtype == np.int32 and got.shape == (len(q), k) and (got[batch.totals[-1] :] == -1).all()
-    for b, (keys, first, end) in enumerate(zip(batch.rows, batch.totals, batch.totals[1:], strict=False)):
-        slots = batch.table[b, np.arange(len(keys)) // size] * size + np.arange(len(keys)) % size
-        for token, seen in enumerate(
-            visibility(end - first, len(keys), True, masks[first:end] if tree else None), first
-        ):
-            scores = weights[token] @ np.maximum(np.float64(batch.q[token]) @ keys.T, 0)
-            chosen = np.isin(slots, got[token])
-            assert chosen.sum() == (got[token] >= 0).sum() == min(seen.sum(), k) and not (chosen & ~seen).any()
-            # Tensor cores take grouped keys rounded to the queries' type.
-            slack = (0.01 if "grouped" in cache.format else 1e-5) * np.abs(scores).max(initial=0)
-            assert scores[chosen].min(initial=np.inf) >= scores[seen & ~chosen].max(initial=-np.inf) - slack
+@pytest.mark.parametrize("settings", KINDS, ids=str)
+def test_lengths_sinks_and_a_second_cache(place, rng, settings):
+    """Few queries have fixed splits, or none; many are planned."""
+    for tokens, k, extra_k in ((7, 100, 600), (12, 0, 50), (140, 70, 130)):
+        Case(place, rng, tokens, k, extra_k, sinks=True, lens=True, **settings).check()
+    Case(place, rng, 6, 1500, sinks=True, **settings).check()
+    Case(place, rng, 6, 64, 0, **settings).check()
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_selection_in_every_format(place, rng, format):
-    dtype = format if format in FLOATS else "bfloat16"
-    check_selection(
-        place, rng, [5000, 0, 70, 300, 9, 3], [1, 2, 70, 0, 3, 5], 48, 64, dtype=dtype, format=format, padding=2
-    )
+@pytest.mark.parametrize("settings", KINDS, ids=str)
+def test_batch_invariant_results_do_not_depend_on_the_batch(place, rng, settings):
+    case = Case(place, rng, 6, 2500, 200, sinks=True, **settings)
+    whole = case.check(batch_invariant=True)
+    for tokens in ([0], [5, 4, 1], [0, 5] * (100 if place.on_gpu else 1)):
+        for got, want in zip(case.run(tokens, batch_invariant=True), whole, strict=True):
+            assert_close(got, get(want)[tokens])
+    for own in case.lists:
+        own.slots = np.pad(own.slots, ((0, 0), (0, 777)), constant_values=-1)
+    for got, want in zip(case.run(batch_invariant=True), whole, strict=True):
+        assert_close(got, want)
 
 
-@pytest.mark.parametrize(
-    "settings", [{"heads": 5, "width": 40}, {"heads": 32, "width": 256, "page_size": 3}, {"tree": True}], ids=str
-)
-def test_selection_of_other_shapes(place, rng, settings):
-    check_selection(place, rng, [900, 64, 20], 11, 16, **settings)
+def test_a_result_with_sinks_merges_with_one_without(place, rng):
+    case = Case(place, rng, 6, 90, 70, sinks=True, dtype="float32")
+    case.sinks = np.float32(rng.normal(8, 2, 16))
+    (want, want_lse), (first, second) = case.formula(), case.lists
+    case.lists = [first]
+    with_sinks = case.run()
+    case.lists, case.sinks = [second], None
+    out, lse = cupymla.merge_states(*with_sinks, *case.run())
+    assert_close(out, want, 1e-3)
+    assert_close(lse, want_lse, 1e-3)
 
 
-def test_selection_comes_in_pieces(place, rng, monkeypatch):
-    monkeypatch.setattr("cupymla.cuda.sparse.SCORE_BYTES", 100_000)
-    monkeypatch.setattr("cupymla.reference.sparse.ELEMENTS", 20_000)
-    check_selection(place, rng, [1500, 400], [100, 33], 64)
+@pytest.mark.parametrize("scale", [0.05, -0.05])
+def test_v4_rows_whose_groups_and_tail_differ_widely(place, rng, scale):
+    cache, sizes = place.cache(4, **V4), 2.0 ** np.repeat([-20, 30, 0, -9, 12, 3, -1, 20], 64)
+    cache.write(place.put(rng.standard_normal((256, 512)) * sizes, np.float32), None, range(256))
+    rows = get(cache.read(range(256), dtype="float32")[0])
+    q = (rng.standard_normal((1, 64, 512)) / sizes).astype("bfloat16")
+    out, lse = sparse_decode(place.put(q), None, cache, [range(256)], scale=scale)
+    want, want_lse = attend(q, rows, 512, scale, np.ones((1, 256), bool))
+    assert_close(get(out) / sizes, want / sizes, 0.01)
+    assert_close(lse, want_lse, 1e-4)
 
 
-def test_selection_takes_far_less_memory_than_queries_times_length(place):
-    tokens, length = (8192, 2**17) if place.on_gpu else (1024, 2**16)
-    xp, cache = cupy if place.on_gpu else np, place.cache(length // 64, latent_dim=8, rope_dim=0, format="float16")
-    q, weights = xp.zeros((tokens, 1, 8), np.float16), xp.ones((tokens, 1), np.float32)
-    pool = cupy.cuda.MemoryPool() if place.on_gpu else None
-    with cupy.cuda.using_allocator(pool.malloc) if pool else np.errstate():
-        tracemalloc.start()
-        got = select_slots(q, weights, cache, [range(length // 64)], [length], 4)
-        peak = pool.total_bytes() if pool else tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert_close(got, range(4))  # ties go to the earlier key
-    assert peak < 4 * tokens * length / 2
-    del got
-    if pool:  # or the garbage collector frees its memory later, which would break a capture
-        pool.free_all_blocks()
+def test_a_repeated_call_reads_the_second_cache_that_it_is_given(place, rng):
+    case = Case(place, rng, 6, 64, 64)
+    case.check()
+    case.lists[1] = Picks(place, rng, 6, 64, page_size=3)
+    case.check()
 
 
-def test_wild_device_metadata_gives_slots_in_range(gpu, rng):
-    wild, cache = [-(2**62), -1, 0, 1, 3, 70, 2**31, 2**62], gpu.cache(4, latent_dim=128, rope_dim=0)
-    q, weights = gpu.put(np.ones((9, 8, 128)), "bfloat16"), gpu.put(np.ones((9, 8), np.float32))
-    for _ in range(30):
-        table, lens, totals = (gpu.put(rng.choice(wild, shape)) for shape in ((3, 5), 3, 4))
-        assert set(get(select_slots(q, weights, cache, table, lens, 50, cu_q_lens=totals)).ravel()) <= set(
-            range(-1, 256)
-        )
+def test_rows_that_tma_cannot_load(gpu, rng):
+    rows = rng.standard_normal((50, 1, 576)).astype("bfloat16")
+    cache, q = cupymla.PagedCache.from_rows(gpu.put(rows)[::-1]), rng.standard_normal((1, 8, 576)).astype("bfloat16")
+    out, _ = sparse_decode(gpu.put(q[..., :512]), gpu.put(q[..., 512:]), cache, [range(40)], scale=0.1)
+    assert_close(out, attend(q, rows[::-1, 0][:40], 512, 0.1, np.ones((1, 40), bool))[0], TOLERANCE["bfloat16"])
+
+
+@pytest.mark.parametrize("tokens", [4, 200])
+def test_device_lengths_are_clamped(gpu, rng, tokens):
+    case = Case(gpu, rng, tokens, 200, lens=True)
+    own = case.lists[0]
+    own.lens = np.resize([0, 200], tokens)
+    own.slots = np.where(own.wanted, own.slots, -1)
+    want = case.run()
+    own.lens = np.resize([-(2**40), 2**40], tokens)
+    for got, each in zip(case.run(), want, strict=True):
+        assert_close(got, each)
 
 
 def test_bad_input():
     cache, q = cupymla.PagedCache(1, 8, device="cpu"), np.zeros((2, 4, 512), "bfloat16")
-    keys, scores = cupymla.PagedCache(1, 8, rope_dim=0, device="cpu"), np.zeros((2, 4), np.float32)
-    for message, call in {
-        "k: expected at least 0": lambda: select_top_k(scores, -1),
-        "lens: expected values from 0 to 4": lambda: select_top_k(scores, 1, lens=[1, 5]),
-        "lens: expected shape": lambda: select_top_k(scores, 1, lens=[1]),
-        "slots: expected values under 8": lambda: sparse_decode(q, q[..., :64], cache, [[0], [8]], scale=1),
-        "slots: expected shape": lambda: sparse_decode(q, q[..., :64], cache, [[0]], scale=1),
-        "cache: expected keys with no rope": lambda: select_slots(q, scores, cache, [[0]], [2], 1),
-        "weights: expected shape": lambda: select_slots(q, scores[:1], keys, [[0]], [2], 1),
-        "seq_lens": lambda: select_slots(q, scores, keys, [[0]], [9], 1),
+    fp8 = [cupymla.PagedCache(1, 8, format="fp8", scale=scale, device="cpu") for scale in (1, 2)]
+    slots = [[0], [1]]
+    for message, keywords in {
+        "^slots: expected values under 8": {"slots": [[0], [8]]},
+        "^slots: expected shape": {"slots": [[0]]},
+        "^lens: expected values from 0 to 1": {"lens": [1, 2]},
+        "^lens: expected shape": {"lens": [1]},
+        "^sinks: expected shape": {"sinks": np.zeros(3, np.float32)},
+        "^extra_cache: expected one": {"extra_slots": slots},
+        "^extra_slots: expected an array": {"extra_cache": cache},
+        "^extra_slots: expected values under 8": {"extra_cache": cache, "extra_slots": [[0], [8]]},
+        "^extra_lens: expected values": {"extra_cache": cache, "extra_slots": slots, "extra_lens": [-1, 0]},
+        "^extra_cache: expected bfloat16 rows": {"extra_cache": fp8[0], "extra_slots": slots},
+        "^extra_cache: expected a scale of 1": {"cache": fp8[0], "extra_cache": fp8[1], "extra_slots": slots},
     }.items():
         with pytest.raises(ValueError, match=message):
-            call()
+            sparse_decode(q, q[..., :64], **{"cache": cache, "slots": slots, **keywords}, scale=1)
