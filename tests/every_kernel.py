@@ -51,10 +51,23 @@ def decode_of_fp8_queries(place, rng):
 
 
 def sparse_decode(place, rng, dtype="bfloat16", **settings):
+    """With fixed splits; and planned, with a second cache and sinks."""
     for heads in (16, 64):
         batch = Batch(place, rng, [64], 2, heads, dtype, **settings)
         slots = np.where(rng.random((2, 200)) < 0.8, batch.table[0, 0] * 64 + rng.integers(64, size=(2, 200)), -1)
-        yield from cupymla.sparse_decode(*batch.arguments()[:3], place.put(slots), scale=batch.scale)
+        arguments = *batch.arguments()[:3], place.put(slots)
+        yield from cupymla.sparse_decode(*arguments, scale=batch.scale)
+        more = {"extra_cache": batch.cache, "extra_slots": slots[:, :70], "lens": [200, 31], "batch_invariant": True}
+        sinks = _normal(place, rng, heads, dtype="float32")
+        yield from cupymla.sparse_decode(*arguments, scale=batch.scale, sinks=sinks, **more)
+
+
+def select_slots(place, rng):
+    """Small integers make the scores exact, and so the selection."""
+    keys, size = place.cache(8, latent_dim=128, rope_dim=0, format="fp8"), (500, 128)
+    keys.write(place.put(rng.integers(-2, 3, size), np.float32), None, range(500))
+    q, weights = place.put(rng.integers(-2, 3, (9, 64, 128)), "bfloat16"), place.put(np.ones((9, 64), np.float32))
+    yield cupymla.select_slots(q, weights, keys, [range(8), range(8)], [500, 300], 40, cu_q_lens=[0, 8, 9])
 
 
 def attention(place, rng, dtype="bfloat16"):
@@ -117,7 +130,7 @@ def accept(place, rng):
 
 def top_k(place, rng):
     for width in (301, 9001):
-        yield np.sort(get(cupymla.select_top_k(_normal(place, rng, 2, width, dtype="float32"), 40, lens=[width, 30])))
+        yield cupymla.select_top_k(_normal(place, rng, 2, width, dtype="float32"), 40, lens=[width, 30])
 
 
 class Job(NamedTuple):
@@ -156,12 +169,14 @@ JOBS = [
     _job(decode, "decode_transposed_sm90", format="int8_grouped"),
     _job(decode_of_fp8_queries, "decode_transposed_sm90"),
     _job(decode_with_options, "decode_transposed_sm90 merge"),
-    _job(sparse_decode, "decode_transposed_sm90 decode_sm90"),
+    _job(sparse_decode, "selection_lengths decode_gather_sm90 decode_sm90"),
     _job(sparse_decode, "decode_transposed_sm90", format="fp8_grouped"),
+    _job(sparse_decode, "decode_transposed_sm90", format="fp8_v4"),
+    _job(select_slots, "index_scores_sm90 top_k"),
     _job(attention, "attention_plan attention_sm90"),
     _job(prolog, "prolog_down_sm90 prolog_rows prolog_up_sm90"),
     _job(prolog, "prolog_up_sm90 quantise_rows", format="int8_grouped", counts=(3, 70), int8=("dq", "uq", "dkv")),
-    _job(sparse_layer, "rope_angles indexer index_scores top_k"),
+    _job(sparse_layer, "rope_angles indexer index_scores_sm90 top_k"),
     _job(sampling, "softmax sample"),
     _job(accept, "accept"),
     _job(top_k, "top_k"),
@@ -175,6 +190,7 @@ JOBS = [
     _job(sampling, "softmax sample", portable=True),
     _job(accept, "accept", portable=True),
     _job(top_k, "top_k", portable=True),
+    _job(select_slots, "index_scores top_k", portable=True),
     _job(decode, "decode_float32", dtype="float32", heads=(5,)),
     _job(attention, "attention_float32", dtype="float32"),
     _job(pieces, "merge count_tiles list_tiles copy_strided quantise_rows"),

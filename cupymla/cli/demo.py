@@ -72,7 +72,7 @@ def _run(device: int, layer: MLALayer, exact: MLALayer, format: str | None, batc
         print("kernel   the NumPy reference", flush=True)
     else:
         name = cuda_decode.choose(loader.target_of(device), pool_of(cache), layer.dtype).name
-        print(f"kernel   {name}.cu: {_KERNELS[name]}", flush=True)
+        print(f"kernel   {_KERNELS[name]}", flush=True)
 
     stock = random.standard_normal((max(*lengths, batch) + batch + STEPS, layer.hidden_size), np.float32)
     stock = put(stock.astype(DTYPES[layer.dtype]))

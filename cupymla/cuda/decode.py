@@ -39,7 +39,7 @@ def _attend(
     if not inputs.count_rows(tokens, heads, "q_latent"):
         return
     kind = choose(loader.target_of(ctx.device), pool, out.dtype, out.alignment, fp8_queries=options.fp8_queries)
-    variants = decode_launch.load(kind._replace(float32_partials=call.flash_mla_lse), ctx.device)
+    variants = decode_launch.load(kind._replace(float32_partials=call.as_flash_mla), ctx.device)
     variant = decode_launch.cheapest(variants, heads if options.batch_invariant else -(-tokens * heads // (batch or 1)))
     pages, lengths, totals, masks = inputs.integers(ctx, table, seq_lens, cu_q_lens, tree_mask)
     decode_launch.launch(

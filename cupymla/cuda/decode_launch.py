@@ -100,7 +100,7 @@ def launch(
         least_piece=piece,
         partials=partials,
         scale=scale,
-        flash_mla_lse=call.flash_mla_lse,
+        flash_mla_lse=call.as_flash_mla,
         extra_pool=extra_pool and views.pool(extra_pool),
         sinks=call.sinks,
         max_logits=call.max_logits,

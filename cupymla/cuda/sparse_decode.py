@@ -70,7 +70,7 @@ def sparse_decode(
     target = loader.target_of(ctx.device)
     kind = choose(target, pool, call.out.dtype, call.out.alignment, sparse=True, extra=extra and extra.pool)
     assert not call.max_logits or pool.latent.dtype == call.out.dtype  # the transposed kernel does not track them
-    variants = decode_launch.load(kind._replace(float32_partials=call.flash_mla_lse), ctx.device)
+    variants = decode_launch.load(kind._replace(float32_partials=call.as_flash_mla), ctx.device)
     find_lengths = lengths_module(target).kernel("selection_lengths", ctx.device)  # so that no later batch compiles
 
     longest = -(-slots.shape[1] // 64) * 64 + extra.slots.shape[1] if extra else slots.shape[1]

@@ -117,7 +117,7 @@ def run(ctx: ExecContext, call: DecodeArrays, pool: Pool, metadata: AttentionMet
     if ctx.on_host:
         q_latent, q_rope, out, lse = (each.numpy() for each in call[:4])
         reference.decode(q_latent, q_rope, pool, *metadata, options.scale, options.causal, out, lse)
-        if call.flash_mla_lse:
+        if call.as_flash_mla:
             lse[lse == -np.inf] = np.inf
     else:
         cuda.decode(ctx, call, pool, metadata, options)

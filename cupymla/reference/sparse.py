@@ -91,6 +91,6 @@ def sparse_decode(call: DecodeArrays, selections: Sequence[Selection], scale: fl
         if call.sinks:
             with_sinks = np.logaddexp(of_keys, call.sinks.numpy())
             values *= np.where(empty, np.float32(0), np.exp(of_keys - with_sinks))[:, None]
-        out[token], lse[token] = values, np.where(empty, np.inf, of_keys) if call.flash_mla_lse else with_sinks
+        out[token], lse[token] = values, np.where(empty, np.inf, of_keys) if call.as_flash_mla else with_sinks
         if call.max_logits:
             call.max_logits.numpy()[token] = np.where(empty, -np.inf, state.row_max[:, 0])

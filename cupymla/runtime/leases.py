@@ -26,7 +26,7 @@ class Lease:
     """Notes the streams that use the memory. When it is dropped, the home stream waits for the others."""
 
     def __init__(self, device: int, library: Library, owners: list[Any]) -> None:
-        self._device, self._home, self.owners = device, library.stream(device), owners
+        self._device, self._home = device, library.stream(device)
         self._streams = {self._home: library.stream_owner(device)}
         self._recent: set[int] = set()
         """The streams that were given the memory since `wait`."""

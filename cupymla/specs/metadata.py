@@ -24,8 +24,9 @@ class DecodeArrays(NamedTuple):
     """Sparse only: a float32 logit for each head, which joins the softmax's denominator."""
     max_logits: Array | None = None
     """Sparse only, on a cache of the queries' dtype: each row's largest scaled score, shaped like `lse`."""
-    flash_mla_lse: bool = False
-    """Whether `lse` is as FlashMLA gives it: without the sinks, and +inf for a row that sees no key."""
+    as_flash_mla: bool = False
+    """Whether to follow FlashMLA: `lse` leaves the sinks out and is +inf for a row that sees no key, and the partial
+    results of splits are kept in float32."""
 
 
 class Selection(NamedTuple):

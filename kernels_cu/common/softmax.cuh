@@ -43,7 +43,8 @@ template <int N> DEVICE void mask_scores_from(float (&scores)[N], int half, int 
 struct Softmax {
   float row_max[2] = {INITIAL_MAX, INITIAL_MAX};
   float row_sum[2] = {0.f, 0.f};  // this lane's columns only, until finish()
-  float largest[2] = {minus_infinity(), minus_infinity()};  // scaled score, which a lazy row_max may lie below
+  // The largest scaled score so far, which a lazy row_max may lie below.
+  float largest[2] = {minus_infinity(), minus_infinity()};
 
   // Turns scores into the weights 2^(scale * score - row_max), for a positive `scale`. The output so far must then be
   // multiplied by `rescale`. With LAZY, row_max is raised only when a weight would exceed 2^6.

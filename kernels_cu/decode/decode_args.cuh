@@ -37,7 +37,7 @@ struct alignas(32) Split {
 struct DecodeArgs {
   Tensor q_latent, q_rope, out;
   float* lse;
-  char* workspace;  // `partials` rows like those of `out`; their lse, in base 2; a Split for each slot
+  char* workspace;  // `partials` rows of PARTIAL_T; their lse, in base 2; a Split for each slot
   BlockTable table;
   Integers seq_lens, cu_q_lens, tree_mask;  // without seq_lens, every length is `longest`
   int batch, tokens, heads, causal;

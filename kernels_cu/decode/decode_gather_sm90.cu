@@ -5,7 +5,7 @@
 // ring has tiles of 32 rows, nearly all of which are in flight. A segment's queries come as its first tile.
 //   QK        each of its four warps holds Q in registers, and scores eight of a tile's keys
 //   PV        each of its warps repeats the small softmax, and holds a quarter of the output's columns
-//   producer  each of its warps copies the rows that one QK warp scores
+//   producer  each of its warps loads the rows that one QK warp scores
 // Every warp steps through the plan (decode_plan.cuh) by itself.
 //
 // Shared memory: STAGES tiles of 32 * (2 * LATENT + 128) bytes, and 1 KB of bookkeeping.
@@ -39,13 +39,14 @@ struct Shared {
 
   // A QK warp's scores overwrite its RoPE keys. Each PV lane reads what the QK lane of the same number wrote.
   DEVICE float4& scores(u32 stage, int warp) {
-    return reinterpret_cast<float4&>(tiles[stage][piece_offset(8 * warp + lane_id() / 4, LINES - 1, lane_id() % 4 * 2)]);
+    const u32 offset = piece_offset(8 * warp + lane_id() / 4, LINES - 1, lane_id() % 4 * 2);
+    return reinterpret_cast<float4&>(tiles[stage][offset]);
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-DEVICE void producer_warp(Shared& shared, const DecodeArgs& args, const Pool& pool, const RowMaps& maps, Plan<KEYS> plan,
-                          int warp) {
+DEVICE void producer_warp(Shared& shared, const DecodeArgs& args, const Pool& pool, const RowMaps& maps,
+                          Plan<KEYS> plan, int warp) {
   PipelineState<STAGES> stage = {0, 1};
   const int own_row = 8 * warp + lane_id() % 8;  // each eight lanes look up another of four tiles
 

@@ -1,5 +1,5 @@
 // Decode on Hopper for many query rows and 16-bit caches: 64 query rows against tiles of 64 cached rows, with one
-// persistent block per SM. decode_transposed_sm90.cu takes the other cases.
+// persistent block per SM. decode_transposed_sm90.cu and decode_gather_sm90.cu take the other cases.
 //
 // Three warpgroups:
 //   QK      holds Q in registers, computes Q K^T and the softmax for a tile, and writes the weights P into that tile

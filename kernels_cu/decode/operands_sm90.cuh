@@ -48,7 +48,8 @@ struct Keys {
 #if TAIL
     u32 exponents[2][2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) ld_shared(exponents[half], shared_address(tile.scales[first + own + 8 * half]));
+    for (int half = 0; half < 2; ++half)
+      ld_shared(exponents[half], shared_address(tile.scales[first + own + 8 * half]));
 #pragma unroll
     for (int i = 0; i < GROUPS; ++i)
       ratios[i] = __byte_perm(exponents[0][i / 4], exponents[1][i / 4], 0x0400 + 0x0101 * (i % 4)) << 7 & 0x7f807f80;

@@ -1,8 +1,8 @@
 // The queries of decode_transposed_sm90.cu, in shared memory and in the type in which wgmma gets the keys.
 //
-// Most 8-bit keys are converted to float16 (operands_sm90.cuh). A bfloat16 query is then scaled by a power of two so that
-// its largest element is near 2^14, which makes its conversion to float16 exact down to 2^-31 of that element. With
-// FP8_QUERIES it is rounded to e4m3 instead.
+// Most 8-bit keys are converted to float16 (operands_sm90.cuh). A bfloat16 query is then scaled by a power of two so
+// that its largest element is near 2^14, which makes its conversion to float16 exact down to 2^-31 of that element.
+// With FP8_QUERIES it is rounded to e4m3 instead.
 #pragma once
 #include "decode/tiles_sm90.cuh"
 

@@ -1,5 +1,5 @@
-// The cp.async producer, for rows that TMA cannot load: those gathered one by one, or on pages of any size. See
-// tiles_sm90.cuh, which includes this.
+// The cp.async producer, for rows that TMA cannot load as wgmma needs them: those gathered one by one, or on pages
+// of any size. See tiles_sm90.cuh, which includes this.
 //
 // Each warp copies its share of a tile's rows by cp.async, which writes zeros for a row that does not exist. A load
 // from the table queues behind those copies, so it is made for several tiles at once, and well ahead.
@@ -15,7 +15,7 @@ struct Producer {
   KvPipeline& pipeline;
   const DecodeArgs& args;
   const Pool& pool;
-  int warp;          // among the producer's warps
+  int warp;                            // among the producer's warps
   const char *latent, *rope, *scales;  // of this lane's row, or null
   TableEntry entry;                    // of its next
   // Packed into one register: the position in the scheduler's ring, whether `entry` is due, and the next tile.
@@ -51,6 +51,7 @@ struct Producer {
     pipeline.scheduler.published[slot].wait(parity);
     next_tile = warp_uniform(segment().end ? segment().begin : -1);
     entry_due = next_tile >= 0;
+    latent = rope = scales = nullptr, entry = {};  // so that the planner above can have their registers
     if (!has_more()) return false;
     entry = args.fetch(pool, segment(), own_key());
     if (lane() < OWN_ROWS) prefetch_query(args, segment(), own_row());

@@ -39,7 +39,8 @@ template <int BARRIER> struct TransposedSoftmax {
   // Returns whether the output so far must be multiplied by `rescale`, which is otherwise not written.
   DEVICE bool update(Scores& scores, const float (&key_scales)[2], float (&rescale)[ROWS]) {
     const float log_scales[2] = {KEY_SCALES ? __log2f(key_scales[0]) : 0.f, KEY_SCALES ? __log2f(key_scales[1]) : 0.f};
-    const float inverse_scales[2] = {KEY_SCALES ? fast_exp2(-log_scales[0]) : 1.f, KEY_SCALES ? fast_exp2(-log_scales[1]) : 1.f};
+    const float inverse_scales[2] = {KEY_SCALES ? fast_exp2(-log_scales[0]) : 1.f,
+                                     KEY_SCALES ? fast_exp2(-log_scales[1]) : 1.f};
     Scores exponents;
     find_exponents(exponents, scores, log_scales);
     int maxima[2] = {};  // positive floats order as their bits do, and one instruction takes the max of three integers

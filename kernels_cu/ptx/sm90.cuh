@@ -106,6 +106,12 @@ DEVICE u64 l2_cache_policy(bool evict_first) {
   return evict_first ? first : normal;
 }
 
+// cp_async_16 with such a hint.
+DEVICE void cp_async_16(u32 to, const void* from, bool pred, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               ::"r"(to), "l"(from), "r"(pred ? 16 : 0), "l"(policy) : "memory");
+}
+
 // Loads the TMA box at these coordinates, multicast to the same address in each of the cluster's blocks, and counts its
 // bytes at each block's `full` barrier. Whatever is out of the tensor's bounds arrives as zeros.
 template <int CLUSTER_BLOCKS>

@@ -20,9 +20,6 @@
 #include "ptx/sm90.cuh"
 #include "sparse/index_args.cuh"
 
-#ifndef WARM
-#define WARM 0
-#endif
 constexpr int KEYS = 64, CONSUMERS = 3, PRODUCER_WARPS = 3;
 constexpr int QUERY_LANES = HEADS <= 32 ? 1 : HEADS <= 64 ? 2 : 4;  // of four adjacent lanes, those that share a query
 constexpr int OWN_QUERIES = 4 / QUERY_LANES, GROUP_QUERIES = CONSUMERS * OWN_QUERIES;
@@ -68,7 +65,7 @@ DEVICE u32 plan(Shared& shared, const IndexArgs& args) {
     total += sum;
   }
   __syncthreads();
-  return total;
+  return warp_uniform(total);
 }
 
 // Calls visit(group, begin, end, position) for each run of tiles in the block's share. `position` is that of the run's
@@ -87,7 +84,7 @@ template <class Visit> DEVICE void for_each_run(const Shared& shared, const Inde
     at = warp_uniform(min(shared.ends[row], share_end));
     const int end = warp_uniform(at - start);
     if (begin >= end) continue;
-    visit(group_at(args, row), begin, end, position);
+    visit(group_at(args, warp_uniform(row)), begin, end, position);
     position = (position + end - begin) % (2 * STAGES);
   }
 }
@@ -105,8 +102,9 @@ template <class Visit> DEVICE void for_each_tile(int begin, int end, u32 positio
 
 // ---- Producer
 
-// Copies 32 keys, from row `first` of a tile. Each lane gives one key's location.
-DEVICE void copy_keys(Shared& shared, const Pool& pool, u32 stage, int first, RowLocation location) {
+// Copies 32 keys, from row `first` of a tile. Each lane gives one key's location. Keys that are read only `once` should
+// not push the scores out of L2.
+DEVICE void copy_keys(Shared& shared, const Pool& pool, u32 stage, int first, RowLocation location, bool once) {
   constexpr int BYTES = POOL_ALIGN == 16 ? 16 : 4, ROW_LANES = 128 / BYTES;
   const char* own = location.exists() ? pool.latent.at(location.page, location.row) : nullptr;
   const u32 byte = lane_id() % ROW_LANES * BYTES;
@@ -116,11 +114,9 @@ DEVICE void copy_keys(Shared& shared, const Pool& pool, u32 stage, int first, Ro
 #pragma unroll
     for (int slab = 0; slab < sizeof(LATENT_T); ++slab) {
       const u32 to = shared_address(shared.keys[stage][slab]) + first * 128 + swizzled(row, byte / 16) + byte % 16;
-#if HINT == 1
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from + 128 * slab + byte), "r"(from ? 16 : 0), "l"(l2_cache_policy(true)) : "memory"); continue;
-#endif
-      if (BYTES == 16) cp_async_16(to, from + 128 * slab + byte, from);
-      else cp_async_4(to, from + 128 * slab + byte, from);
+      if (BYTES == 4) cp_async_4(to, from + 128 * slab + byte, from);
+      else if (once) cp_async_16(to, from + 128 * slab + byte, from, l2_cache_policy(true));
+      else cp_async_16(to, from + 128 * slab + byte, from);
     }
   }
   if (GROUP)
@@ -133,6 +129,7 @@ DEVICE void produce(Shared& shared, const IndexArgs& args, const Pool& pool, u32
     // A load from the table queues behind the copies, so it is made a turn before it is used.
     TableEntry pages[2];
     bool fetched = false;
+    const bool once = warp_any(group.index == 0 && group.count < GROUP_QUERIES);
     const auto fetch = [&](u32 key) {
 #pragma unroll
       for (int half = 0; half < 2; ++half, key += 32)
@@ -146,7 +143,7 @@ DEVICE void produce(Shared& shared, const IndexArgs& args, const Pool& pool, u32
       fetch(key + PRODUCER_WARPS * KEYS);
       shared.empty[stage].wait(parity ^ 1);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) copy_keys(shared, pool, stage, 32 * half, locations[half]);
+      for (int half = 0; half < 2; ++half) copy_keys(shared, pool, stage, 32 * half, locations[half], once);
       shared.copied[stage].cp_async_arrive();
     });
   });
@@ -170,20 +167,26 @@ DEVICE void fence_copies(Shared& shared, const IndexArgs& args, u32 total) {
 // Writes one head of a query, or zeros if `from` is null, as row `row` of the B operand. Returns the factor by which
 // its products must be multiplied.
 DEVICE float store_head(u32 to, int row, const char* from) {
-  Vector<T, 16, 16> runs[8] = {};
-  if (from) {
+  using Run = Vector<T, 16, 16>;
+  const auto load = [&](int index) {
+    Run run = {};
 #pragma unroll
-    for (int i = 0; i < 8 * sizeof(T); ++i)
-      runs[i / sizeof(T)].words[i % sizeof(T)] = reinterpret_cast<const uint4*>(from)[i];
-  }
+    for (int i = 0; i < Run::WORDS; ++i)
+      if (from) run.words[i] = reinterpret_cast<const uint4*>(from)[index * Run::WORDS + i];
+    return run;
+  };
   constexpr bool AS_GIVEN = IN_FP8 ? sizeof(T) == 1 : !CONVERTS;
   float amax = 0.f;
   if constexpr (!AS_GIVEN) {
     u32 two = 0;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const uint4 w = runs[i / 2].words[i % 2];
-      two = max_abs_x2<T>(two, max_abs_x2<T>(max_abs_x2<T>(w.x, w.y), max_abs_x2<T>(w.z, w.w)));
+    for (int index = 0; index < 8; ++index) {
+      const Run run = load(index);
+#pragma unroll
+      for (int i = 0; i < Run::WORDS; ++i) {
+        const uint4 w = run.words[i];
+        two = max_abs_x2<T>(two, max_abs_x2<T>(max_abs_x2<T>(w.x, w.y), max_abs_x2<T>(w.z, w.w)));
+      }
     }
     T halves[4 / sizeof(T)];
     memcpy(halves, &two, 4);
@@ -196,22 +199,29 @@ DEVICE float store_head(u32 to, int row, const char* from) {
   const auto store = [&](int piece, uint4 words) {
     st_shared(to + piece / 8 * 128 * 128 + swizzled(row, piece % 8), words);
   };
+  constexpr int AT_ONCE = AS_GIVEN ? 8 : 2;  // runs of 16 columns; to convert them takes registers
+#pragma unroll 1
+  for (int first = 0; first < 8; first += AT_ONCE) {
+    Run runs[AT_ONCE];
 #pragma unroll
-  for (int run = 0; run < 8; ++run) {
-    if constexpr (AS_GIVEN) {
+    for (int i = 0; i < AT_ONCE; ++i) runs[i] = load(first + i);
+    int piece = first * (IN_FP8 ? 1 : 2);
 #pragma unroll
-      for (int i = 0; i < sizeof(T); ++i) store(run * sizeof(T) + i, runs[run].words[i]);
-    } else {
-      float v[4][4];
+    for (int index = 0; index < AT_ONCE; ++index) {
+      const Run& run = runs[index];
+      if constexpr (AS_GIVEN) {
 #pragma unroll
-      for (int i = 0; i < 16; ++i) v[i / 4][i % 4] = to_float(runs[run].items[i]) * factor;
-      if constexpr (IN_FP8) {
-        store(run, {cvt_e4m3x4(v[0]), cvt_e4m3x4(v[1]), cvt_e4m3x4(v[2]), cvt_e4m3x4(v[3])});
-      } else {  // a lane reads four adjacent bytes of a key, where wgmma expects two columns and the two eight further on
+        for (int i = 0; i < Run::WORDS; ++i) store(piece++, run.words[i]);
+      } else {
+        float v[4][4];
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
+        for (int i = 0; i < 16; ++i) v[i / 4][i % 4] = to_float(run.items[i]) * factor;
+        if (IN_FP8) store(piece++, {cvt_e4m3x4(v[0]), cvt_e4m3x4(v[1]), cvt_e4m3x4(v[2]), cvt_e4m3x4(v[3])});
+        // A lane reads four adjacent bytes of a key, where wgmma expects two columns and the two eight further on.
+#pragma unroll
+        for (int i = 0; i < 2 && CONVERTS; ++i) {
           const auto pair = [&](int lane) { return pack<float16>(v[lane][2 * i], v[lane][2 * i + 1]); };
-          store(2 * run + i, {pair(0), pair(1), pair(2), pair(3)});
+          store(piece++, {pair(0), pair(1), pair(2), pair(3)});
         }
       }
     }
@@ -323,6 +333,8 @@ DEVICE void consume(Shared& shared, const IndexArgs& args, const Pool& pool, u32
   });
 }
 
+// ---- The kernel
+
 // Device memory would idle while the previous kernel ends and the plan is made. So each block prefetches a few keys
 // into L2, from positions spread evenly over the batch, for whichever block will read them. If that kernel is still
 // writing the lengths or the table, the wrong keys are prefetched, which does no harm.
@@ -331,7 +343,8 @@ DEVICE void warm_up(const IndexArgs& args, const Pool& pool) {
   const int sequence = int(position);
   if (sequence >= args.batch) return;
   const int length = clamp(args.seq_lens.at<VOLATILE>(sequence), 0, args.longest);
-  const int first = int((position - sequence) * length) / KEYS * KEYS, end = min(first + min(int(step * length), WARM * KEYS), length);
+  const int first = int((position - sequence) * length) / KEYS * KEYS;
+  const int end = min(first + min(int(step * length), 2 * THREADS), length);
   for (int key = first + threadIdx.x; key < end; key += THREADS) {
     const RowLocation location = args.table.find<VOLATILE>(pool, sequence, key);
     if (location.exists()) prefetch_l2(pool.latent.at(location.page, location.row));
@@ -344,7 +357,7 @@ index_scores_sm90(const __grid_constant__ IndexArgs args, const __grid_constant_
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (const u32 stage = threadIdx.x; stage < STAGES)
     shared.copied[stage].init(32), shared.full[stage].init(1), shared.empty[stage].init(4 * CONSUMERS);
-  if (WARM) warm_up(args, pool);
+  warm_up(args, pool);
   pdl_wait();
   const u32 total = plan(shared, args);
 

@@ -43,5 +43,7 @@ struct SlotList {
 // A query's keys are its slots in the first cache and then, from the next multiple of 64, those in the second.
 struct alignas(8) SelectionLengths {
   int all, first;
-  static DEVICE SelectionLengths of(int first, int second) { return {second ? (first + 63 & ~63) + second : first, first}; }
+  static DEVICE SelectionLengths of(int first, int second) {
+    return {second ? (first + 63 & ~63) + second : first, first};
+  }
 };

@@ -13,6 +13,11 @@ from unittest import mock
 import numpy as np
 
 import cupymla
+from cupymla import runtime
+from cupymla.kvcache.cache import pool_of
+from cupymla.ops.sparse import run_sparse_decode
+from cupymla.specs.metadata import DecodeArrays, Selection
+from cupymla.specs.options import SparseOptions
 from tests.cuda.recording_gpu import RecordingGpu
 from tests.support import every_prefix_shared, random_layer
 
@@ -70,6 +75,21 @@ def decode_options(gpu):
 def sparse_decode(gpu):
     cache = new_cache(gpu, format="fp8_grouped")
     cupymla.sparse_decode(*queries(gpu, 6, 5), cache, gpu.array("slots", 6, 200, dtype="int32"), scale=0.25)
+    first, second = new_cache(gpu), new_cache(gpu, "extra_cache", 31, 3)
+    more = {"lens": gpu.array("lens", 300, dtype="int32"), "sinks": gpu.array("sinks", 5, dtype="float32")}
+    more |= {"extra_slots": gpu.array("extra_slots", 300, 90, dtype="int64"), "extra_cache": second}
+    more |= {"extra_lens": gpu.array("extra_lens", 300, dtype="int64")}
+    cupymla.sparse_decode(*queries(gpu, 300, 5), first, gpu.array("slots", 300, 70, dtype="int32"), scale=0.5, **more)
+
+
+@on(90)
+def as_flash_mla(gpu):
+    results = gpu.array("out", 6, 40, 512), *(gpu.array(name, 6, 40, dtype="float32") for name in ("lse", "max_logits"))
+    q, rope, out, lse, max_logits = (runtime.view(each, "") for each in (*queries(gpu, 6, 40), *results))
+    slots, lens = runtime.view(gpu.array("slots", 6, 200, dtype="int32"), ""), np.array([7, 9])
+    call, pool = DecodeArrays(q, rope, out, lse, None, max_logits, True), pool_of(new_cache(gpu))
+    with runtime.ExecContext({"q": q}) as ctx:
+        run_sparse_decode(ctx, call, [Selection(pool, slots, lens)], SparseOptions(0.25))
 
 
 @on(80)
@@ -176,6 +196,9 @@ def selection(gpu):
     keys = new_cache(gpu, "keys", page_size=15, latent_dim=128, rope_dim=0)
     q, weights = gpu.array("q", 11, 32, 128), gpu.array("weights", 11, 32, dtype="float32")
     cupymla.select_slots(q, weights, keys, *metadata(gpu), 24, **ragged(gpu, 11))
+    keys = new_cache(gpu, "keys", latent_dim=128, format="fp8_index")
+    table, lens = gpu.array("block_table", 11, 700, dtype="int32"), gpu.array("seq_lens", 11, dtype="int32")
+    cupymla.select_slots(q, weights, keys, table, lens, 24, fp8_queries=True)
 
 
 @on(90, 80)

@@ -20,6 +20,7 @@ from cupymla.cuda import (
     rope,
     sampling,
     sparse,
+    sparse_decode,
 )
 from cupymla.cuda.decode_kernels import Kind
 from cupymla.cuda.jit import compiler
@@ -60,6 +61,11 @@ def modules_for(target):
     yield from (sparse.top_k_module(target), sparse.top_k_module(target, "bfloat16"))
     for format, dtype in (("bfloat16", "bfloat16"), ("fp8_grouped", "float16"), ("float32", "float32")):
         yield from (make(target, row_of(format, 128, 0), dtype) for make in (sparse.scores_module, indexer.module))
+    index_keys = row_of("fp8_index", 128, 0)
+    yield from (sparse.scores_module(target, index_keys, "float8_e4m3fn", heads) for heads in (32, 64, 128))
+    yield from (sparse.scores_module(target, index_keys, "bfloat16", 32, rounds) for rounds in (False, True))
+    yield sparse.scores_module(target, row_of("fp8_grouped", 128, 0), "bfloat16", 32)
+    yield sparse_decode.lengths_module(target)
     yield from (sampling.module(target), sampling.module(target, "float16"), sampling.accept_module(target))
     yield sampling.accept_module(target, "bfloat16", "float32")
     yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
@@ -96,10 +102,18 @@ def decode_kinds(target):
     v4 = row_of("fp8_v4", 512, 0)
     yield from (Kind(decode.PORTABLE, target, v4, sparse=True), Kind(decode.FLOAT32, target, v4, "float32"))
     yield Kind(decode.PORTABLE, target, v4._replace(alignment=8), "float16")
+    as_flash_mla = {"sparse": True, "float32_partials": True}
+    yield Kind(decode.PORTABLE, target, row_of("fp8_v4", 512, 0), extra_cache=True, **as_flash_mla)
     yield Kind(decode.PORTABLE, target, RowType(512, 128))
     yield Kind(decode.FLOAT32, target, RowType(512, 128), "float32")
     if target.hopper:
         yield from (Kind(decode.HOPPER, target, row_of(format)) for format in ("fp8", "fp8_grouped", "int8_grouped"))
+        sparse = Kind(decode.HOPPER, target, sparse=True, by_rows=True, gathers=True)
+        for row in (RowType(), RowType(512, 0), RowType(256, 32), row_of("fp8_grouped"), row_of("fp8_v4", 512, 0)):
+            yield from (sparse._replace(row=row), sparse._replace(row=row, extra_cache=True, **as_flash_mla))
+        yield from (sparse._replace(row=row, **as_flash_mla) for row in (RowType(), row_of("fp8_grouped")))
+        yield Kind(decode.HOPPER, target, row_of("fp8_v4", 512, 0), by_rows=True)
+        yield Kind(decode.HOPPER, target, float32_partials=True)
         yield Kind(decode.HOPPER, target, row_of("float16"), "float16")
         yield Kind(decode.HOPPER, target, row_of("fp8"), fp8_queries=True)
         yield Kind(decode.HOPPER, target, row_of("fp8", 256, 32), "float16", by_rows=True, fp8_queries=True)
@@ -140,7 +154,7 @@ def test_compiles_within_its_budget(nvrtc, module):
     if tuned:
         assert set(local_bytes) == {"0"}, log
         if re.search(r"set_registers<\w", module.source) and module.parameters["THREADS"] > 256:
-            each = module.parameters.get("REGISTERS", 168)
+            each = module.parameters.get("REGISTERS", 65536 // module.parameters["THREADS"] // 8 * 8)
             assert f"Used {each} registers" in log, "setmaxnreg would wait for ever for registers that the block lacks"
 
 
@@ -162,7 +176,7 @@ def test_compiles_within_its_budget(nvrtc, module):
         ({"format": "fp8"}, "float16", Target(90), decode.HOPPER),
         ({"format": "int8_grouped"}, "bfloat16", Target(90), decode.HOPPER),
         ({"format": "fp8_grouped"}, "float16", Target(90), decode.PORTABLE),
-        ({"format": "fp8_v4"}, "bfloat16", Target(90), decode.PORTABLE),
+        ({"format": "fp8_v4"}, "bfloat16", Target(90), decode.HOPPER),
         ({}, "float32", Target(90), decode.FLOAT32),
     ],
 )

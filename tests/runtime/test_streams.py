@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from cupymla import BlockManager, attention, decode, merge_states, plan_tiles
-from cupymla.cuda import decode as launcher
+from cupymla.cuda import decode_launch
 from cupymla.cuda.blocks import DEFAULT
 from cupymla.cuda.jit.loader import Module
 from cupymla.runtime import ExecContext, streams
@@ -130,7 +130,7 @@ def test_a_capture_survives_what_the_collector_frees(gpu, monkeypatch, thread):
         building(DEFAULT)
         return decode(*arguments, scale=batch.scale)
 
-    launcher._load.cache_clear()
+    decode_launch.load.cache_clear()
     monkeypatch.setattr(Module, "build", building)
     monkeypatch.setattr(Module, "built", property(lambda module: False, lambda module, value: None), raising=False)
     graph, result, _ = capture(calls, cupy.cuda.runtime.streamCaptureModeGlobal)

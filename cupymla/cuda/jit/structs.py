@@ -23,7 +23,7 @@ _STRUCT = re.compile(r"(?ms)^struct (\w+)(?: : (\w+))? \{\n(.*?)^\};")
 _ENUM = re.compile(r"enum (\w+) : (\w+) \{[^}]*\};")
 _MEMBERS = re.compile(r"\s*(?:const )?(\w+)([\w\s,*\[\]]+);")
 _DECLARATOR = re.compile(r"\s*(\*?)\s*(\w+)(?:\[(\d+)\])?\s*")
-_KERNEL = re.compile(r"(\w+)\((const __grid_constant__ [^)]*)\)")
+_KERNEL = re.compile(r"\b(\w+)\((const __grid_constant__ [^)]*)\)")
 
 
 class Leaf(NamedTuple):
