@@ -6,7 +6,7 @@ from ..runtime import ITEM_BYTES, Array, ExecContext, Integers, toolkit
 from ..specs import checks
 from ..specs.metadata import AttentionMetadata
 from ..specs.pool import Pool
-from . import clusters, inputs, views
+from . import clusters, inputs, tensor_maps, views
 from .jit import loader
 from .jit.loader import Module, Target
 from .jit.structs import struct_named
@@ -15,6 +15,7 @@ from .row_type import RowType
 SCORE_BYTES = 256 << 20
 """Of one piece of queries."""
 THREADS = 256
+_TILE_KEYS = 64
 _PIECE_TOKENS = 4096
 """Hopper's kernel plans its work in shared memory, for up to so many."""
 _LEAST_PART = 4096
@@ -38,7 +39,7 @@ def scores_module(
     if target.hopper and types_fit and row.latent_dim == 128 and heads <= 128 and row.alignment >= 4:
         rounds = fp8_queries and ITEM_BYTES[dtype] == 2
         stages, query_bytes = 12 // key_bytes, 1 if rounds else ITEM_BYTES[dtype]
-        size = stages * 64 * (128 * key_bytes + 4) + 3 * 128 * 128 * query_bytes + 4 * _PIECE_TOKENS + 3072
+        size = stages * _TILE_KEYS * (128 * key_bytes + 4) + 3 * 128 * 128 * query_bytes + 4 * _PIECE_TOKENS + 3072
         return loader.module(
             "sparse/index_scores_sm90.cu", target, **shared, FP8_QUERIES=int(rounds), STAGES=stages,
             MOST_TOKENS=_PIECE_TOKENS, THREADS=512, SHARED_BYTES=size,
@@ -126,6 +127,7 @@ def select_slots(
     scores, lens, sequences = ctx.empty((step, pitch), "float32"), *(ctx.empty((step,), "int32") for _ in range(2))
     q, weights = inputs.rows(ctx, q), clusters.rows(ctx, weights)
     table, seq_lens, cu_q_lens, tree_mask = inputs.integers(ctx, *metadata)
+    maps = {} if "QUERIES" in kernels.parameters else {"pages": tensor_maps.key_pages(pool, _TILE_KEYS)}
 
     for first in range(0, tokens, step):
         end = min(first + step, tokens)
@@ -153,5 +155,5 @@ def select_slots(
             pitch=pitch,
             span=span,
         )
-        kernel.launch(ctx, blocks, args=args, pool=views.pool(pool))
+        kernel.launch(ctx, blocks, args=args, pool=views.pool(pool), **maps)
         _top_k(ctx, scores[: end - first], lens, out[first:end], pool, table, sequences, tree_mask is not None)

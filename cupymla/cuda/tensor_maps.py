@@ -13,7 +13,7 @@ from .jit.structs import Value, struct_named
 
 _ATOM_ROWS, _ATOM_COLUMNS, _LARGEST_BOX_ROWS = 8, 64, 32
 _FAR = 2**30
-_POOL_MAPS, _ROW_MAPS = struct_named("PoolMaps"), struct_named("RowMaps")
+_POOL_MAPS, _ROW_MAPS, _KEY_PAGES = struct_named("PoolMaps"), struct_named("RowMaps"), struct_named("KeyPages")
 _UINT16, _INTERLEAVE_NONE, _L2_PROMOTION_128B, _FILL_WITH_ZEROS = 1, 0, 2, 0
 _SWIZZLES = {16: 0, 128: 3}
 """By the bytes in a row of a box."""
@@ -116,6 +116,16 @@ def row_maps(*pools: Pool | None) -> Value:
     return _ROW_MAPS(
         latent=[each and _row_map(each.latent) for each in pools], rope=[each and _row_map(each.rope) for each in pools]
     )
+
+
+def key_pages(pool: Pool, tile: int) -> Value:
+    """For index_scores_sm90.cu, whose tiles have that many keys."""
+    keys, scales = pool.latent, pool.scales
+    whole_tiles = pool.page_size % tile == 0 and keys.alignment == 16 and pool.num_pages > 0
+    whole_tiles = whole_tiles and all(0 < stride < 2**37 for stride in (_page_stride(keys), keys.strides[1]))
+    if scales.shape[2]:
+        whole_tiles = whole_tiles and scales.strides[1] == 4 and (scales.ptr | _page_stride(scales)) % 16 == 0
+    return _KEY_PAGES(keys=box_map(keys, tile, 1) if whole_tiles else None, whole_tiles=whole_tiles)
 
 
 def token_map(array: Array | None, box_rows: int, spare: Array) -> TensorMap | None:

@@ -98,18 +98,13 @@ struct alignas(64) TensorMap {
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 };
 
-// An L2 cache hint. `evict_first` is for data that nothing will read again.
+// An L2 cache hint, for TMA. `evict_first` is for data that nothing will read again. Do not give one to cp.async: ptxas
+// 13.0 may then emit an illegal instruction.
 DEVICE u64 l2_cache_policy(bool evict_first) {
   u64 first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
   return evict_first ? first : normal;
-}
-
-// cp_async_16 with such a hint.
-DEVICE void cp_async_16(u32 to, const void* from, bool pred, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-               ::"r"(to), "l"(from), "r"(pred ? 16 : 0), "l"(policy) : "memory");
 }
 
 // Loads the TMA box at these coordinates, multicast to the same address in each of the cluster's blocks, and counts its

@@ -4,8 +4,8 @@
 // that a lane gets 32 heads of one query, whose weights stay in its registers.
 //   3 x consumer  each has its own queries, and all take every tile. If the queries fit one warpgroup, as in decoding,
 //                 all have the same ones and take turns at the tiles. One's GEMM runs under the others' sums.
-//   producer      three of its warps take turns to copy tiles by cp.async, which serves any page size and row pitch;
-//                 the fourth hands them on
+//   producer      one warp loads tiles by TMA, if pages hold whole tiles. Otherwise three take turns to copy them by
+//                 cp.async, which serves any page size and row pitch, and the fourth hands them on.
 //
 // A "group" is the queries of one sequence that a block takes at once. Every block lays all groups' tiles end to end,
 // from the lengths on the device, and takes an equal, contiguous share.
@@ -30,6 +30,11 @@ constexpr int CONSUMERS_BARRIER = 1;
 // A stage then always has the same producer warp, and the same consumer while they take turns.
 static_assert(STAGES % CONSUMERS == 0 && STAGES % PRODUCER_WARPS == 0);
 static_assert(LATENT == 128 && HEADS <= 128 && THREADS == 512 && POOL_ALIGN >= 4);
+
+struct KeyPages {
+  TensorMap keys;   // [page][row][16-bit column], in boxes of KEYS rows of 128 bytes
+  int whole_tiles;  // whether pages hold whole tiles, with their scales side by side; if not, there is no map
+};
 
 // Operands lie in slabs that hold 128 bytes of every row.
 struct Shared {
@@ -102,9 +107,38 @@ template <class Visit> DEVICE void for_each_tile(int begin, int end, u32 positio
 
 // ---- Producer
 
-// Copies 32 keys, from row `first` of a tile. Each lane gives one key's location. Keys that are read only `once` should
-// not push the scores out of L2.
-DEVICE void copy_keys(Shared& shared, const Pool& pool, u32 stage, int first, RowLocation location, bool once) {
+// The lanes look up the pages of 32 tiles at once. A page that does not exist arrives as zeros.
+DEVICE void load_tiles(Shared& shared, const IndexArgs& args, const Pool& pool, const TensorMap& map, u32 total) {
+  for_each_run(shared, args, total, [&](const Queries& group, int begin, int end, u32 position) {
+    // Keys that are read only once should not push the scores out of L2.
+    const u64 policy = l2_cache_policy(warp_any(group.index == 0 && group.count < GROUP_QUERIES));
+    const auto fetch = [&](int first) {
+      const u32 tile = first + lane_id();
+      return args.table.fetch(group.sequence, tile * KEYS / pool.page_size, tile < end);
+    };
+    TableEntry next = fetch(begin);
+    RowLocation own;
+    for_each_tile(begin, end, position, 1, 0, [&](int tile, u32 stage, u32 parity) {
+      const int lane = u32(tile - begin) % 32;
+      if (lane == 0) own = pool.find(next, (tile + lane_id()) * KEYS), next = fetch(tile + 32);
+      const int page = __shfl_sync(FULL_MASK, own.page, lane), row = __shfl_sync(FULL_MASK, own.row, lane);
+      Mbarrier& full = shared.full[stage];
+      shared.empty[stage].wait(parity ^ 1);
+      if (elect_one()) {
+        full.arrive_expect_tx(sizeof(shared.keys[0]) + (GROUP ? 4 * KEYS : 0));
+#pragma unroll
+        for (int slab = 0; slab < sizeof(LATENT_T); ++slab)
+          tma_load<1>(shared_address(shared.keys[stage][slab]), map, {64 * slab, row, page, 0, 0}, full, policy);
+        if (GROUP)
+          bulk_load(shared_address(shared.key_scales[stage]), pool.scales.at(max(page, 0), row), 4 * KEYS, full);
+      }
+      __syncwarp();
+    });
+  });
+}
+
+// Copies 32 keys, from row `first` of a tile. Each lane gives one key's location.
+DEVICE void copy_keys(Shared& shared, const Pool& pool, u32 stage, int first, RowLocation location) {
   constexpr int BYTES = POOL_ALIGN == 16 ? 16 : 4, ROW_LANES = 128 / BYTES;
   const char* own = location.exists() ? pool.latent.at(location.page, location.row) : nullptr;
   const u32 byte = lane_id() % ROW_LANES * BYTES;
@@ -115,7 +149,6 @@ DEVICE void copy_keys(Shared& shared, const Pool& pool, u32 stage, int first, Ro
     for (int slab = 0; slab < sizeof(LATENT_T); ++slab) {
       const u32 to = shared_address(shared.keys[stage][slab]) + first * 128 + swizzled(row, byte / 16) + byte % 16;
       if (BYTES == 4) cp_async_4(to, from + 128 * slab + byte, from);
-      else if (once) cp_async_16(to, from + 128 * slab + byte, from, l2_cache_policy(true));
       else cp_async_16(to, from + 128 * slab + byte, from);
     }
   }
@@ -124,12 +157,11 @@ DEVICE void copy_keys(Shared& shared, const Pool& pool, u32 stage, int first, Ro
                pool.scales.at(max(location.page, 0), location.row), location.exists());
 }
 
-DEVICE void produce(Shared& shared, const IndexArgs& args, const Pool& pool, u32 total, int warp) {
+DEVICE void copy_tiles(Shared& shared, const IndexArgs& args, const Pool& pool, u32 total, int warp) {
   for_each_run(shared, args, total, [&](const Queries& group, int begin, int end, u32 position) {
     // A load from the table queues behind the copies, so it is made a turn before it is used.
     TableEntry pages[2];
     bool fetched = false;
-    const bool once = warp_any(group.index == 0 && group.count < GROUP_QUERIES);
     const auto fetch = [&](u32 key) {
 #pragma unroll
       for (int half = 0; half < 2; ++half, key += 32)
@@ -143,7 +175,7 @@ DEVICE void produce(Shared& shared, const IndexArgs& args, const Pool& pool, u32
       fetch(key + PRODUCER_WARPS * KEYS);
       shared.empty[stage].wait(parity ^ 1);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) copy_keys(shared, pool, stage, 32 * half, locations[half], once);
+      for (int half = 0; half < 2; ++half) copy_keys(shared, pool, stage, 32 * half, locations[half]);
       shared.copied[stage].cp_async_arrive();
     });
   });
@@ -352,12 +384,15 @@ DEVICE void warm_up(const IndexArgs& args, const Pool& pool) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-index_scores_sm90(const __grid_constant__ IndexArgs args, const __grid_constant__ Pool pool) {
+index_scores_sm90(const __grid_constant__ IndexArgs args, const __grid_constant__ Pool pool,
+                  const __grid_constant__ KeyPages pages) {
   extern __shared__ __align__(ATOM_BYTES) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (const u32 stage = threadIdx.x; stage < STAGES)
     shared.copied[stage].init(32), shared.full[stage].init(1), shared.empty[stage].init(4 * CONSUMERS);
+  if (threadIdx.x == 0 && pages.whole_tiles) pages.keys.prefetch();
   warm_up(args, pool);
+  sync_barrier_init<1>();
   pdl_wait();
   const u32 total = plan(shared, args);
 
@@ -367,7 +402,12 @@ index_scores_sm90(const __grid_constant__ IndexArgs args, const __grid_constant_
     consume(shared, args, pool, total, warp / 4);
   } else {
     set_registers<PRODUCER_REGISTERS>();
-    if (warp % 4 < PRODUCER_WARPS) produce(shared, args, pool, total, warp % 4);
-    else fence_copies(shared, args, total);
+    if (pages.whole_tiles) {
+      if (warp % 4 == 0) load_tiles(shared, args, pool, pages.keys, total);
+    } else if (warp % 4 < PRODUCER_WARPS) {
+      copy_tiles(shared, args, pool, total, warp % 4);
+    } else {
+      fence_copies(shared, args, total);
+    }
   }
 }

@@ -151,6 +151,13 @@ def test_selection_on_fp8_keys(place, rng, heads, settings):
     check_selection(place, rng, [3000, 0, 200, 700], [1, 2, 27, 4], 100, heads, padding=1, **settings)
 
 
+@pytest.mark.parametrize(
+    ("format", "page_size"), [("fp8_index", 16), ("fp8_index", 192), ("bfloat16", 24), ("bfloat16", 128)]
+)
+def test_selection_on_pages_that_hold_whole_tiles_or_not(place, rng, format, page_size):
+    check_selection(place, rng, [9000, 1, 200], [2, 1, 27], 100, 32, format=format, page_size=page_size)
+
+
 @pytest.mark.parametrize("given_as", ["bfloat16", "float16", "fp8"])
 @pytest.mark.parametrize(("heads", "tree"), [(32, False), (64, True)])
 def test_fp8_queries_cost_only_their_rounding(place, rng, given_as, heads, tree):
