@@ -28,7 +28,7 @@ def test_demo(place, capsys):
     assert main(["demo", "--device", place.device, "--heads", "16"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert list(lines) == ["device", "layer", "batch", "cache", "kernel", "error", "rate"]
-    assert (".cu" if place.on_gpu else "NumPy") in lines["kernel"]
+    assert ("tensor cores" if place.on_gpu else "NumPy") in lines["kernel"]
 
 
 @pytest.mark.parametrize("format", ["float16", "fp8_grouped"])
