@@ -12,7 +12,7 @@ constexpr float INITIAL_MAX = -3e38f;
 DEVICE int fragment_row(int half) { return lane_id() / 4 + 8 * half; }
 
 // 1 / sum, or 0 for a row that saw no key.
-DEVICE float normaliser(float row_sum) { return row_sum == 0.f ? 0.f : __fdividef(1.f, row_sum); }
+DEVICE float normaliser(float row_sum) { return __fdividef(1.f, row_sum == 0.f ? -minus_infinity() : row_sum); }
 
 template <int N> DEVICE void scale_rows(float (&values)[N], const float (&factor)[2]) {
 #pragma unroll
@@ -43,24 +43,30 @@ template <int N> DEVICE void mask_scores_from(float (&scores)[N], int half, int 
 struct Softmax {
   float row_max[2] = {INITIAL_MAX, INITIAL_MAX};
   float row_sum[2] = {0.f, 0.f};  // this lane's columns only, until finish()
-  // The largest scaled score so far, which a lazy row_max may lie below.
+  // The largest scaled score so far in this lane's columns. A lazy row_max may lie below it.
   float largest[2] = {minus_infinity(), minus_infinity()};
 
   // Turns scores into the weights 2^(scale * score - row_max), for a positive `scale`. The output so far must then be
-  // multiplied by `rescale`. With LAZY, row_max is raised only when a weight would exceed 2^6.
-  template <bool LAZY = false, int N> DEVICE void update(float (&scores)[N], float (&rescale)[2], float scale = 1.f) {
+  // multiplied by `rescale`. With LAZY, row_max is raised only when a weight would exceed 2^6. With VOTES too, the warp
+  // first finds out whether any would, which spares shuffles that could queue behind other warps' cp.async.
+  template <bool LAZY = false, bool VOTES = false, int N>
+  DEVICE void update(float (&scores)[N], float (&rescale)[2], float scale = 1.f) {
     float new_max[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 0; i < N; ++i) new_max[i / 2 % 2] = fmaxf(new_max[i / 2 % 2], scores[i]);
+    const auto suffices = [&](int half, float score) { return LAZY && score <= row_max[half] + 6.f; };
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      new_max[half] = warp_reduce_max<4>(new_max[half]) * scale;
-      largest[half] = fmaxf(largest[half], new_max[half]);
-      new_max[half] = fmaxf(row_max[half], new_max[half]);
-      if (LAZY && new_max[half] <= row_max[half] + 6.f) new_max[half] = row_max[half];
-      rescale[half] = fast_exp2(row_max[half] - new_max[half]);
-      row_max[half] = new_max[half];
-      row_sum[half] *= rescale[half];
+    for (int half = 0; half < 2; ++half) largest[half] = fmaxf(largest[half], new_max[half] * scale);
+    rescale[0] = rescale[1] = 1.f;
+    if (!VOTES || warp_any(!suffices(0, new_max[0] * scale) || !suffices(1, new_max[1] * scale))) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        new_max[half] = fmaxf(row_max[half], warp_reduce_max<4>(new_max[half]) * scale);
+        if (suffices(half, new_max[half])) new_max[half] = row_max[half];
+        rescale[half] = fast_exp2(row_max[half] - new_max[half]);
+        row_max[half] = new_max[half];
+        row_sum[half] *= rescale[half];
+      }
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {

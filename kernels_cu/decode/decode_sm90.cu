@@ -12,11 +12,17 @@
 // softmax. With CLUSTER = 2, two blocks take 128 rows of one sequence and multicast every load, which halves the
 // traffic from L2.
 //
+// With BY_ROWS the PV warps issue a tile's cp.async, and any other use of shared memory queues behind that burst. So
+// it is made under Q K^T, which needs none: the weights are handed over as it starts, and the PV warps then refill the
+// previous stage before they multiply. A segment's queries come through the ring, and TMA stores its predecessor's
+// output from the same stage.
+//
 // Shared memory: STAGES tiles of (LATENT + 64) * 128 bytes, 10 KB of queries and 1 KB of bookkeeping: all 227 KB at 512
 // + 64.
 // Limits: LATENT is 256 or 512; ROPE up to 64; the cache and T have the same 16-bit type.
 // Parameters: those of decode_args.cuh and tiles_sm90.cuh; CLUSTER; THREADS; SHARED_BYTES.
 #define PRODUCER_WARPS 8
+#define QUERIES_IN_RING BY_ROWS
 #include "decode/decode_store.cuh"
 #include "decode/tiles_sm90.cuh"
 
@@ -83,10 +89,40 @@ DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, con
   named_barrier_sync(QK_BARRIER, 128);
 }
 
-// scores = Q K^T. `near_end` is called shortly before the last wgmmas are issued.
+// In place of the eight PV warps.
+DEVICE void release_queries(Shared& shared, PipelineState<STAGES> stage) {
+  __syncwarp();
+  shared.pipeline.empty[stage.index].arrive_many(2, lane_id() == 0);
+}
+
+// As load_queries, where the producer has copied them into a tile.
+DEVICE void take_queries(Queries& q, Shared& shared, const DecodeArgs& args, PipelineState<STAGES> stage) {
+  const int thread = no_hoist(threadIdx.x), first_row = thread / 32 * 16, lane = thread % 32;
+  const Tile& tile = shared.tiles[stage.index];
+  const u32 signs = args.scale < 0.f ? 0x80008000 : 0;
+  shared.pipeline.full[stage.index].wait(stage.parity);
+#pragma unroll
+  for (int i = 0; i < 4 && ROPE; ++i) {
+    const int piece = first_row * 8 + 32 * i + lane;
+    const uint4 line = reinterpret_cast<const uint4*>(tile.rope)[piece];
+    reinterpret_cast<uint4*>(shared.q_rope)[piece] = {line.x ^ signs, line.y ^ signs, line.z ^ signs, line.w ^ signs};
+  }
+  const u32 own = shared_address(tile.latent) + Tile::piece_offset(first_row + lane % 16, lane / 16);
+#pragma unroll
+  for (int step = 0; step < LATENT / 16; ++step) ldmatrix_x4(q[step], (own ^ step % 4 * 32) + step / 4 * ATOM_BYTES);
+#pragma unroll
+  for (int i = 0; i < LATENT / 4; ++i) q[i / 4][i % 4] ^= signs;
+  stmatrix_x4(shared_address(shared.q_last) + unswizzled_offset(first_row + lane % 16, lane / 16),
+              q[Q_REGISTER_COLUMNS / 16]);
+  release_queries(shared, stage);
+  fence_proxy_async();
+  named_barrier_sync(QK_BARRIER, 128);
+}
+
+// scores = Q K^T. `hand_over` is called shortly before the last wgmmas are issued, or with BY_ROWS after the first.
 template <class Callback>
 DEVICE void wgmma_qk(float (&scores)[32], const Queries& q, Shared& shared, PipelineState<STAGES> stage,
-                     Callback near_end) {
+                     Callback hand_over) {
   const Tile& tile = shared.tiles[stage.index];
   const SmemDesc keys(shared_address(tile.latent), Tile::ROW_GROUP_BYTES),
       keys_rope(shared_address(tile.rope), ATOM_BYTES);
@@ -96,7 +132,7 @@ DEVICE void wgmma_qk(float (&scores)[32], const Queries& q, Shared& shared, Pipe
 #pragma unroll
   for (int column = 0; column < Q_REGISTER_COLUMNS; column += 16) {
     wgmma<T, K_MAJOR>(scores, q[column / 16], keys.at(Tile::byte_offset(2 * column)), column == 0);
-    if (column == Q_REGISTER_COLUMNS - 48) near_end();
+    if (column == (BY_ROWS ? 0 : Q_REGISTER_COLUMNS - 48)) hand_over();
   }
   wgmma<T, K_MAJOR>(scores, unswizzled_desc(shared_address(shared.q_last)),
                     keys.at(Tile::byte_offset(2 * Q_REGISTER_COLUMNS)));
@@ -106,8 +142,9 @@ DEVICE void wgmma_qk(float (&scores)[32], const Queries& q, Shared& shared, Pipe
   wgmma_commit_and_wait(scores);
 }
 
-DEVICE void store_weights(Tile& tile, const float (&weights)[32], int first_row) {
-  const u32 address = tile.weights() + swizzled(first_row + lane_id() % 16, lane_id() / 16);
+DEVICE void store_weights(Tile& tile, const float (&weights)[32]) {
+  const u32 thread = SPARSE ? no_hoist(threadIdx.x) : threadIdx.x;
+  const u32 address = tile.weights() + swizzled(thread / 32 * 16 + thread % 16, thread % 32 / 16);
 #pragma unroll
   for (int step = 0; step < KEYS / 16; ++step) {
     u32 packed[4];
@@ -137,7 +174,8 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, int first_row) 
 
   shared.pipeline.scheduler.for_each([&](const Segment& segment) {
     Queries q;
-    load_queries(q, shared, args, segment);
+    if (BY_ROWS) take_queries(q, shared, args, stage), stage.advance();
+    else load_queries(q, shared, args, segment);
     const int end = warp_uniform(segment.end), mask_from = warp_uniform(args.first_masked_key(segment));
     Softmax softmax;
     float factors[2];
@@ -162,9 +200,9 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, int first_row) 
                       args.visible_keys(segment, no_hoist(first_row + fragment_row(half)), index * KEYS));
         tile.clear_stale_rows<Producer::STALE_ROWS>(min(segment.length - index * KEYS, KEYS));
       }
-      softmax.update<true>(scores, factors, scale);
-      store_weights(tile, scores, first_row);
+      softmax.update<true, BY_ROWS>(scores, factors, scale);
       write_scales(factors);
+      store_weights(tile, scores);
     }
     send_scales();
 
@@ -172,16 +210,43 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, int first_row) 
     write_scales(factors);
     send_scales();
   });
+  if (BY_ROWS) release_queries(shared, stage);  // there are no more, but the last output leaves through this stage
 }
 
 // ---- PV warpgroups
+
+// Stores a PV warp's 16-bit results by TMA, through the eight rows of `tile` that the same warp will fill next.
+DEVICE void store_through(Tile& tile, const DecodeArgs& args, const Segment& segment,
+                          const float (&out)[PV_COLUMNS / 2]) {
+  constexpr int PITCH = 2 * PV_COLUMNS + 32, IN_LATENT = Tile::ROW_GROUP_BYTES / PITCH;
+  static_assert((15 - IN_LATENT) * PITCH + 2 * PV_COLUMNS <= ATOM_BYTES);
+  const u32 thread = no_hoist(threadIdx.x) - 128, warp = thread / 32, row = thread % 16;
+  const u32 own = row < IN_LATENT ? shared_address(tile.latent[warp]) + row * PITCH
+                                  : shared_address(tile.rope) + warp * ATOM_BYTES + (row - IN_LATENT) * PITCH;
+#pragma unroll
+  for (int step = 0; step < PV_COLUMNS / 16; ++step) {
+    u32 packed[4];
+    pack_fragment<T>(packed, out, step);
+    stmatrix_x4(own + (thread & 16) + 32 * step, packed);
+  }
+  fence_proxy_async();
+  __syncwarp();
+  if (const int at = warp % 4 * 16 + row; thread % 32 < 16 && at < segment.rows)
+    bulk_store(args.result_row(segment, at) + warp / 4 * 2 * PV_COLUMNS, own, 2 * PV_COLUMNS);
+  tma_store_wait_read();
+  __syncwarp();
+}
 
 DEVICE void pv_warpgroup(Shared& shared, const DecodeArgs& args, Producer producer, int first_row, int half) {
   const int first_column = half * PV_COLUMNS;
   producer.start();
 #pragma unroll 1
-  for (u32 first = 0; producer.ready() && first < STAGES; ++first) producer.locate(), producer.fill({first, 1});
-  PipelineState<STAGES> stage;
+  for (u32 first = 0; producer.ready() && first < STAGES + BY_ROWS; ++first) {
+    producer.locate();
+    if (BY_ROWS && first == STAGES) break;
+    producer.fill({first, 1});
+  }
+  PipelineState<STAGES> stage;  // with BY_ROWS, until it is refilled, the one before the tile's
   struct {
     u32 received : 2, tiles_left : 30;
   } count = {};  // in one register
@@ -200,26 +265,31 @@ DEVICE void pv_warpgroup(Shared& shared, const DecodeArgs& args, Producer produc
     };
 
     count.tiles_left = warp_uniform(segment.end - segment.begin);
-    for (; warp_any(count.tiles_left); --count.tiles_left, stage.advance()) {
+    for (; warp_any(count.tiles_left); --count.tiles_left) {
+      apply_scales();
+      if (BY_ROWS) producer.fill(stage), stage.advance();
       const Tile& tile = shared.tiles[stage.index];
       const SmemDesc weights(tile.weights(), ATOM_BYTES);
       const SmemDesc values(shared_address(tile.latent) + Tile::byte_offset(2 * first_column), Tile::ROW_GROUP_BYTES);
-      apply_scales();
       wgmma_begin(out);
 #pragma unroll
       for (int key = 0; key < KEYS; key += 16)
         wgmma<T, MN_MAJOR>(out, weights.at(2 * key), values.at(key / 8 * Tile::ROW_GROUP_BYTES));
       wgmma_commit();
+      if (BY_ROWS) producer.ready();
       producer.locate();
       wgmma_wait<0>();
       fence_operands(out);
 
       shared.pipeline.empty[stage.index].arrive_cluster<CLUSTER>();
-      producer.fill(stage);
-      producer.ready();
+      if (!BY_ROWS) producer.fill(stage), producer.ready(), stage.advance();
     }
+    if (BY_ROWS) producer.fill(stage), stage.advance(), shared.pipeline.empty[stage.index].wait(stage.parity);
     apply_scales();
-    store_output(args, segment, no_hoist(first_row), first_column, PV_COLUMNS, out);
+    if (BY_ROWS && (is_same<PARTIAL_T, T> || warp_any(segment.partial < 0)))
+      store_through(shared.tiles[stage.index], args, segment, out);
+    else store_output(args, segment, no_hoist(first_row), first_column, PV_COLUMNS, out);
+    if (BY_ROWS) producer.ready(), producer.locate();
   });
 }
 

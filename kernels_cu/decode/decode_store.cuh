@@ -14,7 +14,9 @@ DEVICE void finish_rows(const DecodeArgs& args, const Segment& segment, int firs
     float lse;
     factors[half] = softmax.finish(half, lse);
     factors[half] *= args.finish_row(segment, row, lse, stores);
-    if (stores) args.report_max(segment, row, softmax.largest[half]);
+    if (!SPARSE || !args.max_logits) continue;
+    const float largest = warp_reduce_max<4>(softmax.largest[half]);
+    if (stores) args.report_max(segment, row, largest);
   }
 }
 

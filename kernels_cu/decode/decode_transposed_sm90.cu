@@ -15,6 +15,7 @@
 // Parameters: those of decode_args.cuh and tiles_sm90.cuh; REGISTERS (per thread, at launch); FP8_QUERIES (see
 // queries_sm90.cuh); CLUSTER (1); THREADS; SHARED_BYTES.
 #define PRODUCER_WARPS 4
+#define QUERIES_IN_RING 0
 #include "decode/operands_sm90.cuh"
 
 constexpr int QK_BARRIER = 1;

@@ -3,6 +3,8 @@
 //
 // Each warp copies its share of a tile's rows by cp.async, which writes zeros for a row that does not exist. A load
 // from the table queues behind those copies, so it is made for several tiles at once, and well ahead.
+//
+// If the including kernel defines QUERIES_IN_RING as 1, each segment's queries come as a tile before its keys.
 #pragma once
 
 struct Producer {
@@ -18,9 +20,10 @@ struct Producer {
   int warp;                            // among the producer's warps
   const char *latent, *rope, *scales;  // of this lane's row, or null
   TableEntry entry;                    // of its next
-  // Packed into one register: the position in the scheduler's ring, whether `entry` is due, and the next tile.
-  u32 slot : 3, parity : 1, entry_due : 1;
-  int next_tile : 27;  // of the current segment; -1 after the block's last
+  // Packed into one register: the position in the scheduler's ring, whether `entry` or the queries are due, and the next
+  // tile.
+  u32 slot : 3, parity : 1, entry_due : 1, queries_due : 1;
+  int next_tile : 26;  // of the current segment; -1 after the block's last
 
   DEVICE Producer(Tile* ring, KvPipeline& pipeline, const DecodeArgs& args, const Pool& pool, const PoolMaps&, int warp)
       : ring(ring),
@@ -31,6 +34,7 @@ struct Producer {
         slot(SEGMENT_SLOTS - 1),
         parity(1),
         entry_due(false),
+        queries_due(false),
         next_tile(0) {}
 
   DEVICE void prepare() const { pipeline.prepare(ARRIVALS); }
@@ -43,7 +47,7 @@ struct Producer {
   // Moves on to the next segment if this one has no more tiles.
   DEVICE bool ready() {
     if (!has_more()) return false;
-    entry_due = u32(next_tile) % LOOKUP_TILES == 0;
+    entry_due = u32(next_tile) % LOOKUP_TILES == 0 || at_queries(), queries_due = false;
     if (warp_any(next_tile < segment().end)) return true;
     if (++slot == SEGMENT_SLOTS) slot = 0, parity ^= 1;
     if (warp == PLANNER && lane() == 0) pipeline.scheduler.publish(args, slot);
@@ -54,27 +58,24 @@ struct Producer {
     latent = rope = scales = nullptr, entry = {};  // so that the planner above can have their registers
     if (!has_more()) return false;
     entry = args.fetch(pool, segment(), own_key());
-    if (lane() < OWN_ROWS) prefetch_query(args, segment(), own_row());
+    queries_due = true;
+    if (!QUERIES_IN_RING && lane() < OWN_ROWS) prefetch_query(args, segment(), own_row());
     __syncwarp();
     return true;
   }
 
   DEVICE void locate() {
     if (!warp_any(entry_due)) return;
-    const int key = own_key();
-    const Pool& from = args.pool_at(pool, segment(), key);
-    const RowLocation location = args.locate(pool, segment(), key, entry);
-    const auto address_in = [&](const Tensor& part) {
-      return location.exists() ? part.at(location.page, location.row) : nullptr;
-    };
-    latent = address_in(from.latent), rope = address_in(from.rope), scales = address_in(from.scales);
-    entry = args.fetch(pool, segment(), key + LOOKUP_TILES * KEYS);
     entry_due = false;
+    if (QUERIES_IN_RING && warp_any(queries_due)) locate_query();
+    else locate_keys();
+    __syncwarp();  // or ptxas takes the caller's loop for divergent, and runs out of registers
   }
 
   DEVICE void fill(PipelineState<STAGES> stage) {
     if (!has_more()) return;
-    const u32 lane = this->lane(), first_lane = u32(next_tile++) % LOOKUP_TILES * OWN_ROWS;
+    const u32 lane = this->lane(), first_lane = u32(next_tile) % LOOKUP_TILES * OWN_ROWS;
+    next_tile += !at_queries();
     const u32 present = __ballot_sync(FULL_MASK, latent != nullptr) >> first_lane;
     pipeline.empty[stage.index].wait(stage.parity);
     Tile& tile = ring[stage.index];
@@ -112,10 +113,28 @@ struct Producer {
   static DEVICE u32 lane() { return no_hoist(threadIdx.x) % 32u; }
   DEVICE u32 own_row() const { return warp * OWN_ROWS + lane() % OWN_ROWS; }
   DEVICE const Segment& segment() const { return pipeline.scheduler.segments[slot]; }
+  DEVICE bool at_queries() const { return QUERIES_IN_RING && queries_due; }
   DEVICE bool has_more() const { return warp_any(next_tile >= 0); }
 
   DEVICE int own_key() const {
     return (u32(next_tile) / LOOKUP_TILES * LOOKUP_TILES + lane() / OWN_ROWS) * KEYS + own_row();
+  }
+
+  DEVICE void locate_query() {
+    const bool exists = own_row() < segment().rows;
+    latent = exists ? args.row_of(args.q_latent, args.first_row(segment()) + own_row()) : nullptr;
+    rope = exists ? args.row_of(args.q_rope, args.first_row(segment()) + own_row()) : nullptr;
+  }
+
+  DEVICE void locate_keys() {
+    const int key = own_key();
+    const Pool& from = args.pool_at(pool, segment(), key);
+    const RowLocation location = args.locate(pool, segment(), key, entry);
+    const auto address_in = [&](const Tensor& part) {
+      return location.exists() ? part.at(location.page, location.row) : nullptr;
+    };
+    latent = address_in(from.latent), rope = address_in(from.rope), scales = address_in(from.scales);
+    entry = args.fetch(pool, segment(), key + LOOKUP_TILES * KEYS);
   }
 
   static DEVICE const char* shuffle(const char* address, u32 lane) {

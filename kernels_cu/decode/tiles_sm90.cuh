@@ -12,7 +12,7 @@
 // Its constants are ARRIVALS (at a `full` barrier), PLANNER (the warp that runs the scheduler) and STALE_ROWS (see
 // Tile::clear_stale_rows).
 //
-// Parameters: STAGES; BY_ROWS; and PRODUCER_WARPS, which the including kernel defines.
+// Parameters: STAGES; BY_ROWS; and PRODUCER_WARPS and QUERIES_IN_RING, which the including kernel defines.
 #pragma once
 #include "decode/decode_plan.cuh"
 #include "ptx/sm90.cuh"

@@ -149,6 +149,11 @@ DEVICE void tma_store(const TensorMap& map, const int (&at)[5], u32 from) {
                "cp.async.bulk.commit_group;"
                ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(from) : "memory");
 }
+// The same for `count` contiguous bytes.
+DEVICE void bulk_store(void* to, u32 from, u32 count) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+               ::"l"(to), "r"(from), "r"(count) : "memory");
+}
 // Waits until this thread's TMA stores have read their shared memory, so that it may be reused.
 DEVICE void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
