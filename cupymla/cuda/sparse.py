@@ -155,5 +155,5 @@ def select_slots(
             pitch=pitch,
             span=span,
         )
-        kernel.launch(ctx, blocks, args=args, pool=views.pool(pool), **maps)
+        kernel.launch(ctx, blocks, cluster=1, args=args, pool=views.pool(pool), **maps)
         _top_k(ctx, scores[: end - first], lens, out[first:end], pool, table, sequences, tree_mask is not None)

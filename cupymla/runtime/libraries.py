@@ -9,7 +9,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -100,6 +100,7 @@ class _NumPy(Library):
 
 class _CuPy(Library):
     foreign = False
+    _dtypes: ClassVar = {**DTYPES, "float8_e4m3fn": DTYPES["uint8"]}  # CuPy has no fp8
 
     def view(self, source: Any, name: str) -> Array:
         data, dtype = source.data, NAMES.get(source.dtype)
@@ -108,16 +109,15 @@ class _CuPy(Library):
         return Array(data.ptr, source.shape, source.strides, dtype, data.device_id, self, source)
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Array:
-        made = cupy.ndarray(shape, DTYPES[dtype])
+        made = cupy.ndarray(shape, self._dtypes[dtype])
         return Array(made.data.ptr, shape, dense_strides(shape, dtype), dtype, device, self, made)
 
     def maker(self, shape: tuple[int, ...], dtype: str) -> Callable[[], tuple[Any, int]]:
-        new, numpy_dtype = cupy.ndarray, DTYPES[dtype]
+        new, numpy_dtype = cupy.ndarray, self._dtypes[dtype]
         return lambda: (made := new(shape, numpy_dtype), made.data.ptr)
 
     def wrap(self, array: Array) -> Any:
-        dtype = DTYPES["uint8" if array.dtype == "float8_e4m3fn" else array.dtype]  # CuPy has no fp8
-        low, size = array.extent()
+        dtype, (low, size) = self._dtypes[array.dtype], array.extent()
         memory = cupy.cuda.UnownedMemory(low, size, array.owner, array.device)
         with cupy.cuda.Device(array.device):
             return cupy.ndarray(array.shape, dtype, cupy.cuda.MemoryPointer(memory, array.ptr - low), array.strides)

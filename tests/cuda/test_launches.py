@@ -1,5 +1,7 @@
 """Every launcher against a recording of what it launches, down to the grid, shared memory and packed bytes."""
 
+import contextlib
+import ctypes
 import itertools
 from collections import defaultdict
 
@@ -8,11 +10,12 @@ import pytest
 
 import cupymla
 from cupymla.cuda.jit import compiler, structs
+from tests import differential
 from tests.cuda import launches
 from tests.cuda.recording_gpu import RecordingGpu
 from tests.every_kernel import kernels_of_the_sources
 
-pytest.importorskip("cupy")
+cupy = pytest.importorskip("cupy")
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +64,28 @@ def test_a_call_with_no_token_launches_nothing():
         cupymla.select_slots(gpu.array("q", 0, 5, 128), lse, keys, *step, 4)
         cupymla.accept(np.zeros((0, 2), int), gpu.array("logits", 0, 9))
     assert gpu.launches == []
+
+
+def test_the_launchers_take_the_differential_cases(monkeypatch):
+    """Their odd layouts make launchers copy and allocate, which can fail before any kernel runs."""
+
+    def to_device(values):
+        made = cupy.ndarray(values.shape, values.dtype)
+        ctypes.memmove(made.data.ptr, values.ctypes.data, values.nbytes)
+        return made
+
+    def compare_nothing(arena):
+        raise differential.Survived
+
+    monkeypatch.setattr(cupy, "asarray", to_device)
+    monkeypatch.setattr("tests.differential.trial.guarded_allocations", contextlib.nullcontext)
+    monkeypatch.setattr("tests.differential.memory.Arena.close", compare_nothing)
+    launched = set()
+    for seed in range(900):
+        with RecordingGpu(90).installed() as gpu:
+            differential.run(seed, on_gpu=True)
+        launched |= {(each.kernel, each.macros.get("TO_T")) for each in gpu.launches}
+    assert ("copy_strided", "u8") in launched  # of fp8 queries, for which CuPy has no dtype
 
 
 def test_what_no_kernel_takes_is_refused_before_any_launch():
