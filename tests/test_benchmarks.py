@@ -46,13 +46,18 @@ def claims(results):
     unrounded = {case: loss for case, loss in unrounded.items() if loss > 0}
     portable = {case: longer(row) for case, row in rows["decode_portable"].items() if longer(row) > 0}
     fewest = min(map(query_rows, [*unrounded, *portable]))
+    sampling = [longer(row) for row in rows["sample"].values() if longer(row) > 0]
     versions = results["versions"]
     return {
-        README: [f"heads times new tokens reaches {fewest},"],
+        README: [
+            f"heads times new tokens reaches {fewest},",
+            f"vLLM {versions['vllm']} and FlashInfer {versions['flashinfer']}",
+        ],
         PERFORMANCE: [
             f"an {results['device']}, with CUDA {versions['cuda']}, CuPy {versions['cupy']}",
             f"torch {versions['torch'].split('+')[0]}.",
-            f"in bfloat16 takes {longer(rows['sparse']['4096']):.0%} longer",
+            f"in bfloat16 takes {longer(rows['sparse']['128,64,1,bfloat16']):.0%} longer",
+            f"takes {min(sampling):.0%} to {max(sampling):.0%} longer",
             f"takes up to {max(portable.values()):.0%} longer",
             f"with {fewest} or more query rows",
             f"we take {min(unrounded.values()):.0%} to {max(unrounded.values()):.0%} longer",
@@ -86,9 +91,9 @@ def test_the_docs_show_the_published_figures(page):
 
 
 def test_every_loss_is_admitted():
-    """The list of losses names these two, and the fp8 cache, whose losing times are in a table without peers."""
+    """The list of losses names these."""
     losing = {row["op"] for row in RESULTS["rows"] if row["peers"] and row["us"] > min(row["peers"].values())}
-    assert losing == {"sparse", "decode_portable"}
+    assert losing == {"sample", "sparse", "decode_portable", "decode_fp8_exact"}
 
 
 def bumped(text, end):
@@ -136,7 +141,7 @@ def test_a_figure_that_nothing_measured_is_found(added, fault):
 def test_new_results_show_up_in_tables_and_outdate_the_prose():
     results, text = copy.deepcopy(RESULTS), read(ROOT / PERFORMANCE)
     results["host"]["a new cost (µs)"] = 1234.5678
-    (row,) = (row for row in results["rows"] if (row["op"], row["case"]) == ("sparse", "4096"))
+    (row,) = (row for row in results["rows"] if (row["op"], row["case"]) == ("sparse", "128,64,1,bfloat16"))
     row["us"] = 1.5 * min(row["peers"].values())
     outdated = "should say: in bfloat16 takes 50% longer"
     assert {"table host is wrong", "table sparse is wrong", outdated} <= {*faults(PERFORMANCE, text, results)}

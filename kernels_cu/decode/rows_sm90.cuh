@@ -20,8 +20,8 @@ struct Producer {
   int warp;                            // among the producer's warps
   const char *latent, *rope, *scales;  // of this lane's row, or null
   TableEntry entry;                    // of its next
-  // Packed into one register: the position in the scheduler's ring, whether `entry` or the queries are due, and the next
-  // tile.
+  // Packed into one register: the position in the scheduler's ring, whether `entry` or the queries are due, and the
+  // next tile.
   u32 slot : 3, parity : 1, entry_due : 1, queries_due : 1;
   int next_tile : 26;  // of the current segment; -1 after the block's last
 

@@ -42,6 +42,8 @@ def _sparse(work: Picked, slots: torch.Tensor) -> Call:
 
 
 def _attention(work: Attention) -> Call:
+    key, value = work.k.shape[-1], work.v.shape[-1]
+    serves(key == value or (128 < key <= 192 and 96 < value <= 128) or key <= 64)
     return lambda: _forward(work.q, work.k, work.v, work.totals, (max(work.lengths),) * 2, cu_k=work.totals)[0]
 
 
