@@ -128,6 +128,7 @@ def _rope_fits(row: RowType, dtype: str) -> bool:
 
 DEFAULT = [
     *Kind(HOPPER, Target()).variants(),
+    *Kind(HOPPER, Target(), sparse=True, by_rows=True, gathers=True).variants(),
     *Kind(PORTABLE, Target()).variants(),
     *Kind(FLOAT32, Target(), RowType(latent="float32", rope="float32"), "float32").variants(),
 ]
