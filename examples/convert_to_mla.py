@@ -27,6 +27,8 @@ CALIBRATION_TEXT = topics["types"]
 """The section "The standard type hierarchy" of Python's manual, which comes with Python."""
 CALIBRATION_SEQUENCES, CALIBRATION_LENGTH = 4, 512
 LATENT, NOPE, ROPE, VALUE = 512, 128, 64, 128
+INTERLEAVED = torch.arange(ROPE).view(2, -1).T.flatten()
+"""Llama pairs the halves of a head, and DeepSeek neighbouring channels."""
 NORM_EPS, SHRINK = 1e-6, 1e-5
 """An RMSNorm is linear on input so small that its eps dominates. vLLM takes the latent's eps from `rms_norm_eps`."""
 
@@ -111,7 +113,7 @@ def convert_attention(
 ) -> dict[str, torch.Tensor]:
     queries, key = mix_keys(attention, moment, rotation)
     heads, kv_heads, unrotated = len(queries), len(key) // ROPE, len(key) - ROPE
-    queries = torch.cat([padded(queries[:, ROPE:], NOPE), queries[:, :ROPE]], 1)
+    queries = torch.cat([padded(queries[:, ROPE:], NOPE), queries[:, INTERLEAVED]], 1)
 
     # Channels of unit size, spread evenly over the latent, leave no outliers for an 8-bit cache.
     content = torch.cat([key[ROPE:], attention.v_proj.weight.double()])
@@ -123,7 +125,7 @@ def convert_attention(
     to_values = from_latent[unrotated:].unflatten(0, (kv_heads, -1)).repeat_interleave(heads // kv_heads, 0)
     return {
         "q_proj": queries.flatten(0, 1) * ((NOPE + ROPE) / ROPE) ** 0.5,  # undoes the wider head's softmax scale
-        "kv_a_proj_with_mqa": torch.cat([to_latent * SHRINK, key[:ROPE]]),
+        "kv_a_proj_with_mqa": torch.cat([to_latent * SHRINK, key[INTERLEAVED]]),
         "kv_a_layernorm": torch.full((LATENT,), NORM_EPS**0.5 / SHRINK),
         "kv_b_proj": torch.cat([padded(to_keys, NOPE), padded(to_values, VALUE)], 1).flatten(0, 1),
         "o_proj": padded(attention.o_proj.weight.T.unflatten(0, (heads, -1)), VALUE).flatten(0, 1).T,
@@ -136,7 +138,7 @@ def convert(
 ) -> transformers.DeepseekV3ForCausalLM:
     """`tokens [sequences, length]` are the calibration text."""
     check(llama.config)
-    weights = {name: each.to(dtype) for name, each in llama.state_dict().items() if ".self_attn." not in name}
+    weights = {name: each.to(dtype, copy=True) for name, each in llama.state_dict().items() if "self_attn" not in name}
     random = torch.Generator().manual_seed(0)
     rotation = mean_rotation(llama.model.rotary_emb.inv_freq, tokens.shape[1])
     for index, moment in enumerate(input_moments(llama, tokens)):
@@ -145,7 +147,7 @@ def convert(
 
     kept = (
         "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads hidden_act rope_parameters "
-        "max_position_embeddings tie_word_embeddings bos_token_id eos_token_id pad_token_id"
+        "max_position_embeddings bos_token_id eos_token_id pad_token_id"
     )
     config = transformers.DeepseekV3Config(
         **{name: getattr(llama.config, name) for name in kept.split()},
@@ -156,7 +158,8 @@ def convert(
         qk_nope_head_dim=NOPE,
         qk_rope_head_dim=ROPE,
         v_head_dim=VALUE,
-        rope_interleave=False,
+        rope_interleave=True,  # vLLM reads neither this setting nor the next, and takes these values
+        tie_word_embeddings=False,
         rms_norm_eps=NORM_EPS,
     )
     model = transformers.DeepseekV3ForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)

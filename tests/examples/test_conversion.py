@@ -93,6 +93,7 @@ def test_the_trained_model(tmp_path, capsys):
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids[:, :192]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert (model.config.model_type, model.config.kv_lora_rank) == ("deepseek_v3", 512)
+    assert model.config.rope_interleave and not model.config.tie_word_embeddings, "as vLLM assumes"
     with torch.no_grad():
         original, converted = (math.exp(each(tokens, labels=tokens).loss) for each in (source, model))
         patched = math.exp(hf.patch(model)(tokens, labels=tokens).loss)
