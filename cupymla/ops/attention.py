@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .. import runtime
 from ..cuda import attention as cuda
@@ -40,6 +43,31 @@ def attention(
                 checks.totals(values, name, array.shape[0])
         result, lse = given or ctx.empty(checked.out_shape, q.dtype), ctx.empty(q.shape[:2], "float32")
         run(ctx, q, k, v, q_totals, kv_totals, options, result, lse)
+        return out if given else ctx.result(result), ctx.result(lse)
+
+
+def shared_rope_attention(
+    q: Any, k_nope: Any, k_rope: Any, v: Any, cu_q_lens: Any, cu_kv_lens: Any, *,
+    scale: float, causal: bool, out: Any = None,
+) -> tuple[Any, Any]:  # fmt: skip
+    """`attention` on keys whose last columns, `k_rope [S, rope]`, all heads share. A GPU reads them in place."""
+    options, whole_q = AttentionOptions.checked(scale, causal), checks.floats(q, "q", ("tokens", "heads", "width"))
+    rope = checks.floats(k_rope, "k_rope", ("keys", "rope"), whole_q.dtype)
+    nope = whole_q.shape[2] - rope.shape[1]
+    checked = check_shapes(whole_q.narrowed(2, 0, nope), k_nope, v, cu_q_lens, cu_kv_lens, out)
+    q_nope, k, v, q_totals, kv_totals, given = checked
+    checks.shape(rope, "k_rope", (k.shape[0], rope.shape[1]))
+    rope = replace(rope, shape=(k.shape[0], 1, rope.shape[1]), strides=(rope.strides[0], *rope.strides))
+    inputs = {"q": whole_q, "k_nope": k, "k_rope": rope, "v": v, "cu_q_lens": q_totals, "cu_kv_lens": kv_totals}
+    checks.apart("out", given, inputs)
+    with ExecContext({**inputs, "out": given}) as ctx:
+        result, lse = given or ctx.empty(checked.out_shape, k.dtype), ctx.empty(q_nope.shape[:2], "float32")
+        if ctx.on_host:
+            keys = np.concatenate([k.numpy(), rope.numpy().repeat(k.shape[1], 1)], 2)
+            run(ctx, whole_q, runtime.view(keys, "k"), v, q_totals, kv_totals, options, result, lse)
+        else:
+            queries = q_nope, whole_q.narrowed(2, nope, rope.shape[2])
+            cuda.attention(ctx, queries, (k, rope), v, q_totals, kv_totals, options, result, lse)
         return out if given else ctx.result(result), ctx.result(lse)
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import cupymla
 from cupymla.cuda.jit import compiler, structs
+from cupymla.ops.attention import shared_rope_attention
 from tests import differential
 from tests.cuda import launches
 from tests.cuda.recording_gpu import RecordingGpu
@@ -86,6 +87,24 @@ def test_the_launchers_take_the_differential_cases(monkeypatch):
             differential.run(seed, on_gpu=True)
         launched |= {(each.kernel, each.macros.get("TO_T")) for each in gpu.launches}
     assert ("copy_strided", "u8") in launched  # of fp8 queries, for which CuPy has no dtype
+
+
+def test_a_shared_rope_key_is_read_in_place():
+    with RecordingGpu(90).installed() as gpu:
+        q, expanded, rows = gpu.array("q", 9, 3, 192), gpu.array("expanded", 20, 3, 256), gpu.array("rows", 20, 576)
+        parts = expanded[..., :128], rows[:, 512:], expanded[..., 128:]
+        shared_rope_attention(q, *parts, [0, 9], [0, 20], scale=1, causal=True)
+    assert [each.kernel for each in gpu.launches] == ["attention_plan", "attention_sm90"]
+    maps = {name: gpu.launches[1].values[f"maps.{name}"] for name in ("q", "q_rope", "k", "k_rope", "v")}
+    assert {
+        name: (gpu.describe(start), shape[0], strides[0]) for name, (start, shape, strides, *_) in maps.items()
+    } == {
+        "q": ("q", 128, 1152),
+        "q_rope": ("q+256", 64, 1152),
+        "k": ("expanded", 128, 1536),
+        "k_rope": ("rows+1024", 64, 1152),
+        "v": ("expanded+256", 128, 1536),
+    }
 
 
 def test_what_no_kernel_takes_is_refused_before_any_launch():

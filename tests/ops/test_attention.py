@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from cupymla import attention
+from cupymla.ops.attention import shared_rope_attention
 from cupymla.runtime.toolkit import cupy
 from tests.support import BF16, FLOATS, TOLERANCE, assert_close, attend_heads, get, rms, rounding_to
 
@@ -137,3 +138,18 @@ def test_bad_input_is_named_before_anything_is_written(place):
         with pytest.raises(error, match=message):
             attention(**{**good, **changes}, scale=1, out=out)
     assert_close(out, 7)
+
+
+@pytest.mark.parametrize(("nope", "rope"), [(128, 64), (192, 64), (128, 0)])
+@pytest.mark.parametrize("causal", [True, False])
+def test_keys_whose_rope_part_all_heads_share(place, rng, nope, rope, causal):
+    """Keys and values are halves of one array, and the RoPE keys the end of another, as in a model."""
+    problem = Problem(place, rng, heads=3, widths=(nope + rope, 128))
+    q, k, v = problem.data
+    k[..., nope:] = k[:, :1, nope:]
+    q, expanded, rows = map(place.put, (q, np.concatenate([k[..., :nope], v], 2), k[:, 0]))
+    parts = expanded[..., :nope], rows[:, nope:], expanded[..., nope:]
+    got = shared_rope_attention(q, *parts, *map(place.put, problem.totals), scale=problem.scale, causal=causal)
+    out, lse = problem.expected(problem.scale, causal)
+    assert_close(got[0], out, TOLERANCE["bfloat16"])
+    assert_close(got[1], lse, 2e-4, 1e-6)
