@@ -97,6 +97,8 @@ def test_commands(words):
         downloads = [each[-1] for page in PAGES for each in commands(page) if each[:2] == ["pip", "download"]]
         names = [f"{each.replace('==', '-')}-py3-none-any.whl" for each in downloads]
         assert any(fnmatch.filter(names, each) for each in arguments)
+    elif program == "vllm":  # which tests/vllm runs under this name
+        assert f'"{arguments[arguments.index("--attention-backend") + 1]}"' in read(ROOT / "_cupymla_vllm.py")
     elif program == "scripts/test":  # which would run this test
         assert "test_commands" in run([*words, "--collect-only", "-q", __file__])
     elif program in LONG or "generate" in arguments or "examples/convert_to_mla.py" in arguments:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "cupymla"
-ADAPTERS = {"hf", "flash_mla", "torch_ops", "jax_ops", "distributed"}
+ADAPTERS = {"hf", "vllm", "flash_mla", "torch_ops", "jax_ops", "distributed"}
 LEVELS = [{"__main__"}, {"cli"}, ADAPTERS, {"__init__"}, {"models"}, {"layers"}, {"ops"}, {"kvcache"}]
 LEVELS += [{"reference", "cuda"}, {"specs"}, {"runtime"}]
 """A part imports only itself and those of later levels."""
