@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
+import importlib.util
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +14,7 @@ from typing import TypeVar
 import cupy
 import torch
 
-from . import overheads, timing
+from . import engines, overheads, timing
 from .peers import NotServed, Peers
 from .results import ALONE, Results
 from .tables import COMPARISONS, RACES, Contender
@@ -77,6 +79,23 @@ def _race(reporter: Reporter, peers: Peers, op: str, case: str) -> tuple[Results
     return {"rows": [row]}, speed_up + _listed({**times, "roofline": limit})
 
 
+@functools.cache
+def _engines(model: str, cases: tuple[str, ...]) -> engines.Measured:
+    return engines.measure(engines.MODELS[model], cases)
+
+
+def _engine_step(reporter: Reporter, case: str, cases: Sequence[str]) -> tuple[Results, str]:
+    """The first case that needs some engines measures all of `cases` that do."""
+    work = engines.Workload.of(case)
+    measured = _engines(work.model, tuple(each for each in cases if engines.Workload.of(each)[:2] == work[:2]))
+    for text in measured.failures:
+        reporter.failed(text)
+    peers = dict(measured.times[case])
+    us, limit = peers.pop(engines.OURS), timing.limit_us(*engines.least_work(case, measured.weights))
+    row = {"op": "vllm", "case": case, "us": us, "limit_us": limit, "peers": peers}
+    return {"rows": [row], "versions": {"vllm": importlib.metadata.version("vllm")}}, _listed(measured.times[case])
+
+
 def _host() -> dict[str, float]:
     cold, warm = overheads.first_call_seconds()
     host = {f"eager decode, {name} arrays (µs)": overheads.eager_call_us(name) for name in ("CuPy", "torch")}
@@ -86,7 +105,7 @@ def _host() -> dict[str, float]:
     return {name: round(value, 3) for name, value in host.items()}
 
 
-def _case(reporter: Reporter, peers: Peers, op: str, case: str) -> tuple[Results, str]:
+def _case(reporter: Reporter, peers: Peers, op: str, case: str, cases: Sequence[str]) -> tuple[Results, str]:
     """Its part of the results, and a line about it."""
     torch.manual_seed(0)
     if op in RACES:
@@ -94,6 +113,8 @@ def _case(reporter: Reporter, peers: Peers, op: str, case: str) -> tuple[Results
     if op in COMPARISONS:
         times = _times(reporter, COMPARISONS[op][1](case))
         return {"comparisons": {op: {case: times}}} if times else {}, _listed(times)
+    if op == "vllm":
+        return _engine_step(reporter, case, cases)
     if op == "host":
         return {op: _host()}, "done"
     from . import models  # late, since transformers is slow to import
@@ -103,6 +124,8 @@ def _case(reporter: Reporter, peers: Peers, op: str, case: str) -> tuple[Results
 
 def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Path | None, reporter: Reporter) -> None:
     usual = {op: each[0] for op, each in RACES.items()} | {op: each[0] for op, each in COMPARISONS.items()}
+    if "vllm" in (ops or ()) or importlib.util.find_spec("vllm"):  # these cases need the whole of it installed
+        usual["vllm"] = engines.CASES
     if unknown := [op for op in ops or () if op not in (*usual, *ALONE)]:
         raise SystemExit(f"--op: expected some of {', '.join([*usual, *ALONE])}, got {', '.join(unknown)}")
     peers = Peers(peer_folder)
@@ -113,8 +136,8 @@ def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Pat
     reporter.measured({"versions": versions, "matrix_tflops": round(timing.matrix_rate() / 1e6)})
 
     for op in dict.fromkeys(ops or (*usual, *ALONE)):
-        for case in ("all",) if op in ALONE else cases or usual[op]:
-            start, measure = time.perf_counter(), functools.partial(_case, reporter, peers, op, case)
+        for case in (chosen := ("all",) if op in ALONE else cases or usual[op]):
+            start, measure = time.perf_counter(), functools.partial(_case, reporter, peers, op, case, chosen)
             if reporter.begins(op, case) and (done := _attempt(reporter, "the case", measure)):
                 reporter.measured(done[0])
                 print(f"{op} {case}: {done[1]} [{time.perf_counter() - start:.1f} s]", flush=True)

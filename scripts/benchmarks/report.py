@@ -33,6 +33,7 @@ CASE_COLUMNS: dict[str, tuple[str, ...]] = {
     "softmax": ("rows",),
     "sample": ("rows", "top-k", "top-p", "vocabulary"),
     "accept": ("requests",),
+    "vllm": ("model", "step", "batch", "length"),
     "models": ("attention of", "batch", "context"),
 }
 """What the comma-separated fields of each table's cases mean. A case may leave out the last ones."""
