@@ -8,18 +8,18 @@ import torch
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.platforms import current_platform
-from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+from vllm.v1.attention.backend import AttentionBackend
 
 from ..runtime import toolkit
 from . import dense, sparse
-from .caches import FORMATS, PAGE_SIZE
+from .caches import FORMATS, PageSizes
 
 _SPARSE_MODELS = "deepseek_v32", "glm_moe_dsa"
 _DS_MLA = 576, torch.bfloat16
 """The row's width and the dtype that the format fp8_ds_mla is for."""
 
 
-class DenseBackend(MLACommonBackend):
+class DenseBackend(PageSizes, MLACommonBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16]
     supported_kv_cache_dtypes: ClassVar = list(FORMATS)
 
@@ -34,14 +34,6 @@ class DenseBackend(MLACommonBackend):
     @staticmethod
     def get_builder_cls() -> type:
         return dense.DenseBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
-        return [MultipleOf(16)]
-
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return PAGE_SIZE
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.v1.attention.backend import AttentionType, MLAAttentionImpl
+from vllm.v1.attention.backend import AttentionType, MLAAttentionImpl, MultipleOf
 
 from .. import PagedCache
 
@@ -22,6 +22,18 @@ FORMATS = {
 """By vLLM's name. None is the model's dtype."""
 PAGE_SIZE = 64
 """Unless the user chooses another. A tile of keys is then one page."""
+
+
+class PageSizes:
+    """What a back end declares of them. The indexer's keys must have the same as the rows."""
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return PAGE_SIZE
 
 
 class CacheView:

@@ -18,17 +18,17 @@ from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.models.common.ops.sequence_parallel import sp_all_gather
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 from vllm.platforms import current_platform
-from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.attention.ops.common import _PACK_SEQ_TRITON_KERNEL
 
 from .. import PagedCache, options, prefill, select_slots
 from ..cuda.sparse import SCORE_BYTES
 from . import warm_up
-from .caches import PAGE_SIZE, CacheView
+from .caches import CacheView, PageSizes
 from .sparse import SparseBuilder, SparseMetadata
 
 
-class IndexerBackend(AttentionBackend):
+class IndexerBackend(PageSizes, AttentionBackend):
     @staticmethod
     def get_name() -> str:
         return "CUPYMLA_INDEXER"
@@ -36,14 +36,6 @@ class IndexerBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type:
         return SparseBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
-        return [MultipleOf(16)]
-
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return PAGE_SIZE
 
 
 class IndexKeys(DeepseekV32IndexerCache):
