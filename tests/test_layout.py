@@ -62,4 +62,8 @@ def test_an_adapter_writes_no_private_field_but_its_own():
         if path.parts[0] in ADAPTERS and isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         if node.attr.startswith("_") and not own(node)
     ]
-    assert written == ["hf/model.py: module._old_forward"]  # which is how accelerate's hooks call a module
+    assert written == [
+        "hf/model.py: module._old_forward",  # which is how accelerate's hooks call a module
+        "vllm/sparse_layer.py: layer.__class__",  # vLLM has no other way to give a sparse layer another indexer
+        "vllm/sparse_layer.py: keys.__class__",
+    ]
