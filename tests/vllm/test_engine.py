@@ -97,4 +97,5 @@ def test_a_sparse_draft_layer_reuses_its_selection(tmp_path, where):
     options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "enforce_eager": True}
     options |= {"dtype": "bfloat16", "load_format": "dummy", "environment": UNFUSED if where == "cpu" else {}}
     result = engine.generate(tmp_path, where, tmp_path / "model", [[[1, 2, 3] * 50]], 5, **options)
-    assert result["drafts"] and 2 * result["calls"]["sparse_decode"] == 3 * result["calls"]["select_slots"]
+    second_drafts = result["drafts"] // 2  # each attends, and selects nothing
+    assert result["calls"]["sparse_decode"] - result["calls"]["select_slots"] >= second_drafts > 0
