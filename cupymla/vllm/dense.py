@@ -18,12 +18,13 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 
 from .. import PagedCache, decode, merge_states
+from ..cuda.decode_kernels import MOST_PIECES
 from ..ops.attention import shared_rope_attention
 from . import warm_up
 from .caches import PagedImpl
 
 _INVARIANT_ROWS = 8192
-"""Tokens times heads in one batch-invariant call, whose workspace holds up to 32 copies of the output."""
+"""Tokens times heads in one batch-invariant call, whose workspace holds a copy of the output for each piece."""
 
 
 @dataclass
@@ -102,7 +103,7 @@ class DenseImpl(PagedImpl, MLACommonImpl):
 
     def reserve_workspace(self) -> None:
         if self._batch_invariant:
-            self.layer.W_UV.new_empty(32 * _INVARIANT_ROWS * self.kv_lora_rank)
+            self.layer.W_UV.new_empty(MOST_PIECES * _INVARIANT_ROWS * self.kv_lora_rank)
 
     def forward_mqa(
         self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any
