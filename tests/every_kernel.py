@@ -16,6 +16,7 @@ import numpy as np
 
 import cupymla
 from cupymla.cuda.jit import compiler
+from cupymla.ops import norm_rope
 from cupymla.runtime import toolkit
 from tests.prologs import Model
 from tests.support import Batch, Place, every_prefix_shared, get, launched_kernels, random_layer
@@ -101,6 +102,19 @@ def prolog(place, rng, format="bfloat16", counts=(3, 70, 260), **settings):
         yield from cupymla.prolog(x, weights, cos, sin, cache, np.arange(count) - 1)[:3]
 
 
+def engine_prolog(place, rng, tokens=19, heads=3):
+    cache, keys = place.cache(1), place.cache(1, latent_dim=128, format="fp8_index")
+    rope, slots = (_normal(place, rng, tokens, 64), np.arange(tokens)), np.arange(tokens - 2) - 1
+    w_uk, w_uv = (place.put(rng.standard_normal((heads, 128, 512)) / 20, "bfloat16") for _ in range(2))
+    for weights in (None, w_uk):
+        given = [_normal(place, rng, *shape) for shape in ((tokens, heads, 192), (tokens, 576), (512,))]
+        yield from (made := norm_rope.norm_rope(*given, *rope, cache, slots, weights, eps=1e-6, interleaved=True))
+    norm_rope.head_gemm(made[0], w_uv.swapaxes(1, 2), out := _normal(place, rng, tokens, heads, 128))
+    shapes = (tokens, heads, 128), (tokens, 128), (tokens, heads), (128,), (128,)
+    given = [_normal(place, rng, *shape) for shape in shapes]
+    yield from (out, norm_rope.index_norm_rope(*given, *rope, keys, slots, eps=1e-6, interleaved=False)[1])
+
+
 def sparse_layer(place, rng):
     """The last calls are alike, so that they are recorded and replayed."""
     with tempfile.TemporaryDirectory() as folder:
@@ -176,6 +190,7 @@ JOBS = [
     _job(attention, "attention_plan attention_sm90"),
     _job(prolog, "prolog_down_sm90 prolog_rows prolog_up_sm90"),
     _job(prolog, "prolog_up_sm90 quantise_rows", format="int8_grouped", counts=(3, 70), int8=("dq", "uq", "dkv")),
+    _job(engine_prolog, "norm_rope norm_rope_absorb head_gemm index_norm_rope"),
     _job(sparse_layer, "rope_angles indexer index_scores_sm90 top_k"),
     _job(sampling, "softmax sample"),
     _job(accept, "accept"),

@@ -64,6 +64,7 @@ def test_an_adapter_writes_no_private_field_but_its_own():
     ]
     assert written == [
         "hf/model.py: module._old_forward",  # which is how accelerate's hooks call a module
-        "vllm/sparse_layer.py: layer.__class__",  # vLLM has no other way to give a sparse layer another indexer
-        "vllm/sparse_layer.py: keys.__class__",
+        "vllm/dense_layer.py: module.__class__",  # a back end has no other way to give a layer a prolog or an indexer
+        "vllm/sparse_layer.py: layer.__class__",
+        "vllm/sparse_layer.py: layer.indexer.k_cache.__class__",
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,12 +70,24 @@ def select_slots(
         raise ValueError(f"cache: expected keys with no rope part, got a rope_dim of {pool.rope_dim}")
     if rounds and pool.latent.dtype != E4M3:
         raise ValueError(f"fp8_queries: expected False, since the cache's format is {pool.format.name}, got True")
-    sources = q, weights, block_table, seq_lens, cu_q_lens, tree_mask
+    sources = None, q, weights, block_table, seq_lens, cu_q_lens, tree_mask
     select = functools.partial(_select_slots, pool, k, rounds)
     return pool.launches.call(select, sources, ("select_slots", k, rounds), pool.parts)[0]
 
 
-def _select_slots(pool: Pool, k: int, fp8_queries: bool, q: Any, weights: Any, *step: Any) -> tuple[Any]:
+def select_slots_into(
+    out: Any, q: Any, weights: Any, cache: PagedCache, block_table: Any, seq_lens: Any, cu_q_lens: Any
+) -> None:
+    """`select_slots` for an engine that has a buffer for them: dense int32 [T, k]."""
+    slots = checks.writable(checks.axes(runtime.view(out, "out"), "out", (q.shape[0], "k")), "out")
+    if slots.dtype != "int32" or slots.extent() != (slots.ptr, 4 * math.prod(slots.shape)):
+        raise ValueError(f"out: expected dense int32, got {slots.dtype} with byte strides {slots.strides}")
+    _select_slots(pool_of(cache), slots.shape[1], False, slots, q, weights, block_table, seq_lens, cu_q_lens, None)
+
+
+def _select_slots(
+    pool: Pool, k: int, fp8_queries: bool, out: Array | None, q: Any, weights: Any, *step: Any
+) -> tuple[Any]:
     queries = runtime.view(q, "q")
     if not queries.dtype == pool.latent.dtype == E4M3:
         checks.float_dtype(queries.dtype, "q")
@@ -83,9 +96,12 @@ def _select_slots(pool: Pool, k: int, fp8_queries: bool, q: Any, weights: Any, *
     of_heads = checks.floats(weights, "weights", queries.shape[:2], "float32")
     metadata = AttentionMetadata.read(*step)
     metadata.check_shapes(queries.shape[0], "q")
-    with ExecContext({"q": queries, "weights": of_heads, "cache": pool.latent, **metadata._asdict()}) as ctx:
+    with ExecContext(
+        {"q": queries, "weights": of_heads, "cache": pool.latent, "out": out, **metadata._asdict()}
+    ) as ctx:
         metadata.check_values(ctx, pool, queries.shape[0])
-        return (ctx.result(run_select_slots(ctx, queries, of_heads, pool, metadata, k, fp8_queries)),)
+        slots = run_select_slots(ctx, queries, of_heads, pool, metadata, k, fp8_queries, out)
+        return (out or ctx.result(slots),)
 
 
 def run_select_slots(
@@ -96,9 +112,10 @@ def run_select_slots(
     metadata: AttentionMetadata,
     k: int,
     fp8_queries: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """On arguments that have been checked."""
-    out = ctx.empty((q.shape[0], k), "int32")
+    out = out or ctx.empty((q.shape[0], k), "int32")
     if ctx.on_host:
         reference.select_slots(q.numpy(), weights.numpy(), keys, *metadata, out.numpy())
     else:

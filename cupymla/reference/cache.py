@@ -52,6 +52,10 @@ def quantise_e8m0(rows: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray]
     return stored(np.where(np.isnan(spread), spread, rows / spread), E4M3), scales
 
 
+def e8m0_values(scales: np.ndarray) -> np.ndarray:
+    return np.asarray(_E8M0_VALUES[scales])
+
+
 def quantise(pool: Pool, latent: np.ndarray, rope: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows as the pool stores them: latent, rope and group scales."""
     latent, rope = (part.astype(np.float32) / np.float32(pool.scale) for part in (latent, rope))

@@ -37,7 +37,7 @@ def _down(x: np.ndarray, projections: list[Projection]) -> list[np.ndarray]:
     return [_project(*quantised, each) if quantised and each.int8 else _project(x, None, each) for each in projections]
 
 
-def _rmsnorm(values: np.ndarray, eps: float) -> np.ndarray:
+def rmsnorm(values: np.ndarray, eps: float) -> np.ndarray:
     return np.asarray(values / np.sqrt(np.square(values).mean(axis=-1, keepdims=True) + np.float32(eps)))
 
 
@@ -58,7 +58,7 @@ def prolog(tokens: Tokens, weights: Weights, pool: Pool, slots: Any, results: Re
         kv, *compressed = map(rounded, _down(x, [each for each in (weights.dkv, weights.dq) if each]))
         c, c_scale = x, None
         if weights.gamma_q:
-            c = rounded(_rmsnorm(compressed[0], weights.eps[0]) * _wide(weights.gamma_q))
+            c = rounded(rmsnorm(compressed[0], weights.eps[0]) * _wide(weights.gamma_q))
         if results.plain_c:
             results.plain_c.numpy()[span] = c
         if results.c_scale:
@@ -75,5 +75,5 @@ def prolog(tokens: Tokens, weights: Weights, pool: Pool, slots: Any, results: Re
             results.q.numpy()[span] = q_nope
 
         latent, rope = np.split(kv, [weights.latent], axis=1)
-        latent = _rmsnorm(latent, weights.eps[1]) * (_wide(weights.gamma_kv) * np.float32(weights.latent_factor))
+        latent = rmsnorm(latent, weights.eps[1]) * (_wide(weights.gamma_kv) * np.float32(weights.latent_factor))
         cache.write(pool, rounded(latent), rounded(rotate(rope, cos, sin, weights.interleaved)), slots[span])

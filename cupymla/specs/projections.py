@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from ..runtime import Array, leased
+from ..runtime import Array, Integers, leased
 
 
 @dataclass(eq=False)
@@ -92,4 +92,13 @@ class KeyNorm(NamedTuple):
     gamma: Array
     beta: Array
     eps: float
+    interleaved: bool
+
+
+class RopeTable(NamedTuple):
+    """RoPE as engines hold it. A rotated pair keeps its columns."""
+
+    rows: Array
+    """[positions, rope]: the cos of each pair, and then the sin of each."""
+    positions: Integers
     interleaved: bool

@@ -1,4 +1,4 @@
-"""vLLM's KV caches as `PagedCache`s, in place."""
+"""vLLM's KV caches, which are used in place."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionType, MLAAttentionImpl, MultipleOf
 
 from .. import PagedCache
+from .launches import Cache, call
+from .prolog import Prolog
 
 FORMATS = {
     "auto": None,
@@ -36,23 +38,12 @@ class PageSizes:
         return PAGE_SIZE
 
 
-class CacheView:
-    """Wraps a tensor once, so that its launches stay cached, and again if vLLM replaces it or changes its scale."""
-
-    def __init__(self, latent_dim: int, format: str | None) -> None:
-        self._wrap = functools.partial(PagedCache.from_rows, latent_dim=latent_dim, format=format)
-        self._key: object = None
-
-    def __call__(self, rows: torch.Tensor, scale: float = 1.0) -> PagedCache:
-        if (key := (rows.data_ptr(), rows.shape, rows.stride(), scale)) != self._key:
-            self._cache, self._key = self._wrap(rows, scale=scale), key
-        return self._cache
-
-
 class PagedImpl(MLAAttentionImpl):
     """What dense and sparse attention share: their layer, its cache, and the settings that neither has."""
 
     supports_pcp = False
+    prolog: Prolog | None = None
+    """Set where the module around this layer has been adopted."""
 
     def _set_up(self, settings: dict[str, Any]) -> None:
         """`settings` are the constructor's arguments that it has not used."""
@@ -62,17 +53,17 @@ class PagedImpl(MLAAttentionImpl):
             raise NotImplementedError(f"CUPYMLA does not support this model's {' and '.join(given)}")
         self.supports_quant_query_input = False  # the kernels round each head under a scale of its own
         self.format = FORMATS[self.kv_cache_dtype]
-        self._layers = get_current_vllm_config().compilation_config.static_forward_context
-        self._kv_view_cache: CacheView | None = None  # vLLM resets an attribute of this name when it frees the cache
+        self._config = get_current_vllm_config()
+        self.has_lora = self._config.lora_config is not None
 
     @functools.cached_property
     def layer(self) -> Any:
         """vLLM passes it to some methods only."""
-        return next(each for each in self._layers.values() if getattr(each, "impl", None) is self)
+        layers = self._config.compilation_config.static_forward_context
+        return next(each for each in layers.values() if getattr(each, "impl", None) is self)
 
-    def cache(self, rows: torch.Tensor) -> PagedCache:
-        self._kv_view_cache = self._kv_view_cache or CacheView(self.kv_lora_rank, self.format)
-        return self._kv_view_cache(rows, self.layer._k_scale_float if self.format == "fp8" else 1.0)
+    def cache(self, rows: torch.Tensor) -> Cache:
+        return Cache(rows, self.kv_lora_rank, self.format, self.layer._k_scale_float if self.format == "fp8" else 1.0)
 
     def do_kv_cache_update(
         self,
@@ -86,4 +77,6 @@ class PagedImpl(MLAAttentionImpl):
     ) -> None:
         if kv_cache.numel():  # it is empty while vLLM profiles memory
             slots = slot_mapping.flatten()  # a graph may have padded the tokens further than the slots
-            self.cache(kv_cache).write(kv_c_normed[: len(slots)], k_pe[: len(slots)].flatten(1), slots)
+            call(
+                PagedCache.write, self.cache(kv_cache), kv_c_normed[: len(slots)], k_pe[: len(slots)].flatten(1), slots
+            )

@@ -20,8 +20,9 @@ from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 from .. import PagedCache, decode, merge_states
 from ..cuda.decode_kernels import MOST_PIECES
 from ..ops.attention import shared_rope_attention
-from . import warm_up
+from . import dense_layer, warm_up
 from .caches import PagedImpl
+from .launches import Cache, call
 
 _INVARIANT_ROWS = 8192
 """Tokens times heads in one batch-invariant call, whose workspace holds a copy of the output for each piece."""
@@ -50,6 +51,8 @@ class DenseBuilder(MLACommonMetadataBuilder):
         if self.non_causal_multi_token_decode:
             raise NotImplementedError("CUPYMLA does not support a draft model whose attention is not causal")
         self.supports_draft_decode_metadata_update = self.dcp_world_size == 1  # no draft step advances local lengths
+        for name in layer_names:
+            warm_up.dense(self.compilation_config.static_forward_context[name].impl, self.model_config.dtype, device)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
@@ -78,9 +81,14 @@ def _as_sequences(step: Decodes, first: int, end: int) -> tuple[torch.Tensor, to
     return step.block_table[sequences], torch.where(later < 0, 0, step.seq_lens[sequences] - later).clamp_(min=0)
 
 
+def _gather_into(cache: PagedCache, table: Any, totals: Any, starts: Any, latent: Any, rope: Any) -> tuple[Any, Any]:
+    return cache.gather(table, totals, starts, out=(latent, rope))
+
+
 class DenseImpl(PagedImpl, MLACommonImpl):
     can_return_lse_for_decode = True
     supports_dcp = True
+    outer_module: torch.nn.Module | None = None
 
     def __init__(self, **settings: Any) -> None:
         used = "num_heads head_size scale num_kv_heads kv_cache_dtype q_lora_rank kv_lora_rank kv_b_proj"
@@ -91,7 +99,7 @@ class DenseImpl(PagedImpl, MLACommonImpl):
         self._set_up(settings)
         self._batch_invariant = envs.VLLM_BATCH_INVARIANT
         self.decode = functools.partial(
-            decode, scale=self.scale, batch_invariant=self._batch_invariant, fp8_queries=self.format == "fp8"
+            call, decode, scale=self.scale, batch_invariant=self._batch_invariant, fp8_queries=self.format == "fp8"
         )
         chosen = get_current_vllm_config().attention_config
         # Under context parallelism a prompt's cached tokens have to be gathered from the other ranks.
@@ -99,7 +107,7 @@ class DenseImpl(PagedImpl, MLACommonImpl):
         self._leaves_prompts |= chosen.use_prefill_query_quantization
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        warm_up.dense(self, act_dtype)
+        dense_layer.adopt(self.outer_module, self._config)
 
     def reserve_workspace(self) -> None:
         if self._batch_invariant:
@@ -140,11 +148,11 @@ class DenseImpl(PagedImpl, MLACommonImpl):
             rows = self._gather(self.cache(kv_c_and_k_pe_cache), prompts.block_table, chunk, q)
             part = self._attend(q[chunk.token_slice], *rows, chunk.query_start_loc, chunk.cu_seq_lens, causal=False)
             so_far = out[chunk.token_slice], lse[chunk.token_slice]
-            merge_states(*so_far, *part, out=so_far[0], lse_out=so_far[1])
+            call(merge_states, *so_far, *part, out=so_far[0], lse_out=so_far[1])
 
-    def _gather(self, cache: PagedCache, table: torch.Tensor, chunk: Any, like: torch.Tensor) -> tuple[Any, Any]:
-        latent, rope = (like.new_empty(chunk.num_context_tokens, each) for each in (cache.latent_dim, cache.rope_dim))
-        return cache.gather(table[chunk.request_slice], chunk.cu_seq_lens, chunk.starts, out=(latent, rope))
+    def _gather(self, cache: Cache, table: torch.Tensor, chunk: Any, like: torch.Tensor) -> tuple[Any, ...]:
+        outs = (like.new_empty(chunk.num_context_tokens, each) for each in (self.kv_lora_rank, self.qk_rope_head_dim))
+        return call(_gather_into, cache, table[chunk.request_slice], chunk.cu_seq_lens, chunk.starts, *outs)
 
     def _attend(
         self, q: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor, *totals: torch.Tensor, **options: Any
@@ -152,4 +160,11 @@ class DenseImpl(PagedImpl, MLACommonImpl):
         """vLLM's own layer expands the latents, since it knows how its weights are stored."""
         expanded = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
         k_nope, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], -1)
-        return shared_rope_attention(q, k_nope, rope, v, *totals, scale=self.scale, **options)
+        return call(shared_rope_attention, q, k_nope, rope, v, *totals, scale=self.scale, **options)
+
+
+@torch.nn.modules.module.register_module_module_registration_hook
+def _note_outer_module(module: torch.nn.Module, name: str, member: torch.nn.Module | None) -> None:
+    """torch calls this whenever a module is given another. vLLM's layer does not know which one holds it."""
+    if isinstance(impl := getattr(member, "impl", None), DenseImpl):
+        impl.outer_module = impl.outer_module or module

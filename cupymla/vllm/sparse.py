@@ -18,8 +18,10 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
-from .. import PagedCache, sparse_decode
+from .. import sparse_decode
+from . import warm_up
 from .caches import PagedImpl
+from .launches import Cache, call
 
 
 @dataclass
@@ -53,7 +55,11 @@ class SparseBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
         always_selects = envs.VLLM_BATCH_INVARIANT or vllm_config.attention_config.sparse_mla_force_mqa
+        always_selects |= vllm_config.lora_config is not None  # `prefill` would leave kv_b_proj's adapters out
         self._longest_dense = 0 if always_selects else vllm_config.model_config.hf_text_config.index_topk
+        for layer in map(vllm_config.compilation_config.static_forward_context.get, layer_names):
+            if isinstance(getattr(layer, "impl", None), SparseImpl):
+                warm_up.sparse(layer)
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> int:
@@ -97,7 +103,7 @@ class SparseImpl(PagedImpl):
         """The first call that finds the layer whole, and it comes before vLLM asks the indexer for its back end."""
         from .sparse_layer import adopt
 
-        adopt(self.layer, act_dtype)
+        adopt(self.layer)
 
     def forward_mqa(
         self, q: tuple[torch.Tensor, torch.Tensor], kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any
@@ -105,8 +111,8 @@ class SparseImpl(PagedImpl):
         return self.attend(*q, self.cache(kv_c_and_k_pe_cache), layer.topk_indices_buffer[: len(q[0])])
 
     def attend(
-        self, q_latent: torch.Tensor, q_rope: torch.Tensor, cache: PagedCache, slots: torch.Tensor
+        self, q_latent: torch.Tensor, q_rope: torch.Tensor, cache: Cache, slots: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The output replaces `q_latent`, which for a prompt can be a gigabyte."""
         options = {"scale": self.scale, "batch_invariant": self._batch_invariant}
-        return sparse_decode(q_latent, q_rope, cache, slots, out=q_latent, **options)
+        return call(sparse_decode, q_latent, q_rope, cache, slots, out=q_latent, **options)

@@ -1,4 +1,4 @@
-"""Makes each call once on a page of zeros, while vLLM loads the model.
+"""Makes each of a layer's calls once on a page of zeros, as vLLM starts.
 
 So no request waits for the compiler, and widths that no kernel takes are refused before the server is up.
 """
@@ -9,54 +9,65 @@ from typing import Any
 
 import torch
 
-from .. import PagedCache, merge_states, prefill, select_slots
+from .. import merge_states, prefill
+from ..kvcache.borrowed import row_bytes
 from ..ops.attention import shared_rope_attention
+from ..ops.sparse import select_slots_into
 from .caches import PAGE_SIZE
+from .launches import call
 
 
 class _OneToken:
-    """A sequence of one token, on the device of a module's weights."""
+    """A sequence of one token, for one layer."""
 
-    def __init__(self, module: torch.nn.Module, dtype: torch.dtype) -> None:
-        self._device, self._dtype = next(module.parameters()).device, dtype
-        self.totals = torch.arange(2, dtype=torch.int32, device=self._device)
-        self.table, self.lens = self.totals[None, :1], self.totals[1:]
+    def __init__(self, impl: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self._impl, self._dtype = impl, dtype
+        self.totals = torch.arange(2, dtype=torch.int32, device=device)
+        self.table, self.lens, self.first = self.totals[None, :1], self.totals[1:], self.totals[:1]
+        format = impl.format or str(dtype).removeprefix("torch.")
+        self.cache = impl.cache(self.page(impl.kv_lora_rank, impl.qk_rope_head_dim, format))._replace(format=format)
+        self.q_latent, self.q_rope = self.heads(impl.kv_lora_rank), self.heads(impl.qk_rope_head_dim)
 
     def zeros(self, *shape: int) -> torch.Tensor:
-        return torch.zeros(1, *shape, dtype=self._dtype, device=self._device)
+        return self.totals.new_zeros(1, *shape, dtype=self._dtype)
 
-    def cache(self, latent_dim: int, rope_dim: int, format: str | None) -> PagedCache:
-        widths: dict[str, Any] = {"latent_dim": latent_dim, "rope_dim": rope_dim}
-        format = format or str(self._dtype).removeprefix("torch.")
-        made = PagedCache(1, PAGE_SIZE, **widths, format=format, device=str(self._device))
-        made.write(self.zeros(latent_dim), self.zeros(rope_dim), self.table[0])
-        return made
+    def heads(self, width: int) -> torch.Tensor:
+        return self.zeros(self._impl.num_heads, width)
 
+    def page(self, latent_dim: int, rope_dim: int, format: str) -> torch.Tensor:
+        width, _ = row_bytes(latent_dim=latent_dim, rope_dim=rope_dim, format=format)
+        return self.totals.new_zeros(1, PAGE_SIZE, width, dtype=torch.uint8)
 
-def _step(impl: Any, dtype: torch.dtype) -> tuple[_OneToken, PagedCache, torch.Tensor, torch.Tensor]:
-    one, widths = _OneToken(impl.kv_b_proj, dtype), (impl.kv_lora_rank, impl.qk_rope_head_dim)
-    q_latent, q_rope = (one.zeros(impl.num_heads, width) for width in widths)
-    return one, one.cache(*widths, impl.format), q_latent, q_rope
-
-
-def dense(impl: Any, dtype: torch.dtype) -> None:
-    one, cache, q_latent, q_rope = _step(impl, dtype)
-    impl.decode(q_latent, q_rope, cache, one.table, one.lens, cu_q_lens=one.totals)
-    _, rope = cache.gather(one.table, one.totals, one.table[0], out=(q_latent[:, 0], q_rope[:, 0]))
-    q, k, v = (one.zeros(impl.num_heads, width) for width in (impl.qk_head_dim, impl.qk_nope_head_dim, impl.v_head_dim))
-    part = shared_rope_attention(q, k, rope, v, one.totals, one.totals, scale=impl.scale, causal=True)
-    merge_states(*part, *part)
+    def through_prolog(self) -> None:
+        impl, prolog = self._impl, self._impl.prolog
+        if prolog is None:
+            self.cache.paged().write(self.q_latent[:, 0], self.q_rope[:, 0], self.first)
+            return
+        q = self.heads(impl.qk_nope_head_dim + impl.qk_rope_head_dim)
+        given = q, self.zeros(impl.head_size), self.first, self.cache, self.first
+        prolog.write(*given)
+        if prolog.most_absorbed:
+            prolog.project_values(prolog.absorb(*given), self.heads(impl.v_head_dim))
 
 
-def sparse(impl: Any, dtype: torch.dtype) -> None:
-    one, cache, q_latent, q_rope = _step(impl, dtype)
-    impl.attend(q_latent, q_rope, cache, one.table)
-    heads, latent, nope = impl.num_heads, impl.kv_lora_rank, impl.qk_nope_head_dim
-    weights = one.zeros(heads, nope, latent)[0], one.zeros(heads, latent, impl.v_head_dim)[0]
-    prefill(one.zeros(heads, nope), q_rope, *weights, cache, one.table, [1], [0, 1], scale=impl.scale)
+def dense(impl: Any, dtype: torch.dtype, device: torch.device) -> None:
+    one = _OneToken(impl, dtype, device)
+    one.through_prolog()
+    impl.decode(one.q_latent, one.q_rope, one.cache, one.table, one.lens, cu_q_lens=one.totals)
+    _, rope = one.cache.paged().gather(one.table, one.totals, one.first, out=(one.q_latent[:, 0], one.q_rope[:, 0]))
+    q, k, v = map(one.heads, (impl.qk_head_dim, impl.qk_nope_head_dim, impl.v_head_dim))
+    part = call(shared_rope_attention, q, k, rope, v, one.totals, one.totals, scale=impl.scale, causal=True)
+    call(merge_states, *part, *part)
 
 
-def indexer(module: Any, dtype: torch.dtype, q_dtype: torch.dtype) -> None:
-    one = _OneToken(module, dtype)
-    q, weights = one.zeros(module.n_head, module.head_dim).to(q_dtype), one.zeros(module.n_head).float()
-    select_slots(q, weights, one.cache(module.head_dim, 0, "fp8_index"), one.table, one.lens, module.topk_tokens)
+def sparse(layer: Any) -> None:
+    one, indexer = _OneToken(layer.impl, layer.W_UV.dtype, layer.W_UV.device), layer.indexer
+    one.through_prolog()
+    layer.impl.attend(one.q_latent, one.q_rope, one.cache, one.table)
+    queries, weights = (one.heads(layer.qk_nope_head_dim), one.q_rope), (layer.W_UK_T, layer.W_UV)
+    prefill(*queries, *weights, one.cache.paged(), one.table, [1], [0, 1], scale=layer.scale)
+    if indexer is not None:
+        keys, heads, width = one.page(indexer.head_dim, 0, "fp8_index"), indexer.n_head, indexer.head_dim
+        scored = layer.index((one.zeros(heads, width), one.zeros(width), one.zeros(heads)), one.first, keys, one.first)
+        slots = torch.empty_like(layer.topk_indices_buffer[:1])
+        call(select_slots_into, slots, *scored, layer.index_keys(keys), one.table, one.lens, one.totals)

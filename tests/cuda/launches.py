@@ -15,6 +15,7 @@ import numpy as np
 import cupymla
 from cupymla import runtime
 from cupymla.kvcache.cache import pool_of
+from cupymla.ops import norm_rope
 from cupymla.ops.sparse import run_sparse_decode
 from cupymla.specs.metadata import DecodeArrays, Selection
 from cupymla.specs.options import SparseOptions
@@ -168,6 +169,23 @@ def _prolog(gpu, tokens, int8):
 def prolog(gpu):
     _prolog(gpu, 3, ())
     _prolog(gpu, 300, ("uq", "dkv"))
+
+
+@on(90)
+def engine_prolog(gpu):
+    rope, slots = (
+        (gpu.array("rope_table", 99, 64), gpu.array("positions", 21, dtype="int64")),
+        gpu.array("slots", 19, dtype="i"),
+    )
+    given = gpu.array("q", 21, 5, 192), gpu.array("kv", 21, 600)[:, 24:], gpu.array("gamma", 512), *rope, new_cache(gpu)
+    w_uk, w_uv = (gpu.array(name, 5, 128, 512) for name in ("w_uk", "w_uv"))
+    for weights in (None, w_uk):
+        made = norm_rope.norm_rope(*given, slots, weights, eps=0.25, interleaved=True)
+    norm_rope.head_gemm(made[0], w_uv.swapaxes(1, 2), gpu.array("out", 21, 5, 128))
+    shapes = {"index_q": (21, 7, 128), "index_k": (21, 128), "weights": (21, 7), "gamma": (128,), "beta": (128,)}
+    given = [gpu.array(name, *shape) for name, shape in shapes.items()]
+    keys = new_cache(gpu, "keys", latent_dim=128, format="fp8_index")
+    norm_rope.index_norm_rope(*given, *rope, keys, slots, eps=0.5, interleaved=False)
 
 
 @on(90)

@@ -10,9 +10,11 @@ from cupymla.cuda import (
     blocks,
     cache,
     decode,
+    head_gemm,
     indexer,
     inputs,
     merge,
+    norm_rope,
     plans,
     prolog,
     prolog_sm90,
@@ -56,7 +58,22 @@ def prolog_modules(target):
             yield from prolog_sm90.modules(target, shape)
 
 
+def norm_rope_modules(target):
+    weights = (
+        head_gemm.Shape(),
+        head_gemm.Shape(512, 128, True),
+        head_gemm.Shape(512, 256),
+        head_gemm.Shape(96, 48, True),
+    )
+    yield from (head_gemm.module(target, "bfloat16", each) for each in weights)
+    usual, other = norm_rope.Rotation(), norm_rope.Rotation("float16", "float32", 32, False)
+    yield from (norm_rope.module(target, row_of(each), usual, weights[0]) for each in ("bfloat16", "fp8_grouped"))
+    yield norm_rope.module(target, row_of("fp8", 48, 32), other, weights[3])
+    yield from (norm_rope.index_module(target, row_of("fp8_index", 128, 0), each) for each in (usual, other))
+
+
 def modules_for(target):
+    yield from norm_rope_modules(target)
     yield from prolog_modules(target)
     yield from (sparse.top_k_module(target), sparse.top_k_module(target, "bfloat16"))
     for format, dtype in (("bfloat16", "bfloat16"), ("fp8_grouped", "float16"), ("float32", "float32")):

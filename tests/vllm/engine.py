@@ -1,7 +1,6 @@
 """Runs a model in vLLM, in a process of its own: python -m tests.vllm.engine JOB.json RESULT.json"""
 
 import collections
-import importlib
 import json
 import os
 import subprocess
@@ -13,11 +12,6 @@ from tests.vllm import on_cpu
 
 OFFLINE = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 OFFLINE |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
-_SPIED = {
-    "dense": ["decode", "shared_rope_attention", "merge_states"],
-    "sparse": ["sparse_decode"],
-    "sparse_layer": ["select_slots", "prefill"],
-}
 
 
 def generate(folder, where, model, rounds, new_tokens=12, environment=(), **options):
@@ -34,14 +28,19 @@ def generate(folder, where, model, rounds, new_tokens=12, environment=(), **opti
 
 
 def _spy_on_operations():
-    calls = collections.Counter()
+    from cupymla.vllm import launches, sparse_layer
 
-    def counted(name, function):
-        return lambda *arguments, **keywords: (calls.update([name]), function(*arguments, **keywords))[1]
+    calls, cached, prefill = collections.Counter(), launches._launches.call, sparse_layer.prefill
 
-    for file, names in _SPIED.items():
-        module = importlib.import_module(f"cupymla.vllm.{file}")
-        vars(module).update({name: counted(name, getattr(module, name)) for name in names})
+    def counted_launch(function, sources, key, kept):
+        calls.update([key[0].__name__])
+        return cached(function, sources, key, kept)
+
+    def counted_prefill(*arguments, **keywords):
+        calls.update(["prefill"])
+        return prefill(*arguments, **keywords)
+
+    launches._launches.call, sparse_layer.prefill = counted_launch, counted_prefill
     return calls
 
 

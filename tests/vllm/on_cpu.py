@@ -42,5 +42,9 @@ def install():
     vllm.platforms.cpu_platform_plugin = lambda: "tests.vllm.cpu_platform.Platform"
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # for NUMA, and only in the wheel for CPUs
     torch.cuda.is_current_stream_capturing = lambda: False
+    from vllm.model_executor.layers import utils
+
+    pack = utils.dispatch_cpu_unquantized_gemm  # on a GPU a layer keeps its weight
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: pack(layer, remove_weight=False)
     for name, path in _ON_CUDA.items():
         vllm.ModelRegistry.register_model(name, f"vllm.models.deepseek_v32.nvidia.{path}")

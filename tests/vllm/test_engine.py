@@ -8,7 +8,8 @@ from tests.vllm import engine, models
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 3}
 INDEXER = "indexer.k_norm", "indexer.wq_b"
-UNFUSED = {"CUPYMLA_PORTABLE": "1"}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 256}
+YARN |= {"mscale": 1.0, "mscale_all_dim": 0.7}
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable"))])
@@ -37,7 +38,18 @@ def checked(folder, where, family, longest, fp8=(), dtype="bfloat16", changes=()
 def test_a_dense_model_with_chunked_prompts_and_drafts(tmp_path, where):
     options = {"max_num_batched_tokens": 320, "speculative_config": NGRAM}
     calls = checked(tmp_path, where, "DeepseekV3", 700, dtype="float16", **options)
-    assert calls == {"decode", "shared_rope_attention", "merge_states"}
+    assert calls >= {"norm_rope", "decode", "shared_rope_attention", "merge_states"} and "write" not in calls
+
+
+@pytest.mark.parametrize("changes", [{"q_lora_rank": None}, {"rope_parameters": YARN}], ids=["no query latent", "YaRN"])
+def test_other_prologs(tmp_path, where, changes):
+    assert "norm_rope" in checked(tmp_path, where, "DeepseekV3", 200, changes=changes, block_size=16)
+
+
+def test_a_module_that_is_not_adopted_keeps_vllms_prolog(tmp_path, where):
+    options = {"compilation_config": {"custom_ops": ["none"], "pass_config": {"fuse_attn_quant": True}}}
+    calls = checked(tmp_path, where, "DeepseekV3", 200, block_size=16, **options)
+    assert "write" in calls and "norm_rope" not in calls
 
 
 def test_an_fp8_cache_takes_the_layers_scale(tmp_path, where):
@@ -50,7 +62,7 @@ def test_batch_invariant_mode_decodes_the_prompts_too(tmp_path, where):
     """In float16, since this mode's GEMMs are in Triton, whose interpreter cannot multiply bfloat16."""
     options = {"max_num_batched_tokens": 280, "environment": {"VLLM_BATCH_INVARIANT": "1"}, "new_tokens": 6}
     options |= {"dtype": "float16", "changes": {"num_hidden_layers": 1}}
-    assert checked(tmp_path, where, "DeepseekV3", 300, **options) == {"decode"}
+    assert checked(tmp_path, where, "DeepseekV3", 300, **options) == {"norm_rope", "decode"}
 
 
 @pytest.mark.gpu
@@ -66,21 +78,13 @@ def test_batch_invariant_mode_gives_the_same_bits_however_a_prompt_is_cut(tmp_pa
 
 
 def test_a_sparse_model(tmp_path, where):
-    options = {"max_num_batched_tokens": 100, "environment": UNFUSED if where == "cpu" else {}}
-    calls = checked(tmp_path, where, "DeepseekV32", 400, INDEXER, **options)
-    assert calls == {"select_slots", "sparse_decode", "prefill"}
+    calls = checked(tmp_path, where, "DeepseekV32", 400, INDEXER, max_num_batched_tokens=100)
+    assert calls >= {"select_slots_into", "sparse_decode", "head_gemm", "prefill"}
 
 
 def test_shared_selections_and_drafts_on_a_grouped_fp8_cache(tmp_path, where):
-    options = {"max_num_batched_tokens": 100, "environment": UNFUSED if where == "cpu" else {}}
-    options |= {"kv_cache_dtype": "fp8_ds_mla", "speculative_config": NGRAM}
+    options = {"max_num_batched_tokens": 250, "kv_cache_dtype": "fp8_ds_mla", "speculative_config": NGRAM}
     checked(tmp_path, where, "GlmMoeDsa", 400, [*INDEXER, "kv_a_layernorm"], **options)
-
-
-def test_the_caches_that_vllms_fused_kernels_write(tmp_path):
-    """As on a GPU from sm_89 up. Interpreting them is slow, so this model is tiny."""
-    changes = {"index_topk": 16, "index_n_heads": 16, "num_hidden_layers": 1}
-    checked(tmp_path, "cpu", "DeepseekV32", 40, INDEXER, changes=changes, max_num_batched_tokens=14, block_size=16)
 
 
 def test_a_refusal_comes_at_start_up_with_its_reason(tmp_path, where):
@@ -95,7 +99,7 @@ def test_a_sparse_draft_layer_reuses_its_selection(tmp_path, where):
     draft |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
     models.build("DeepseekV32", tmp_path / "model", num_hidden_layers=1, **draft)
     options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "enforce_eager": True}
-    options |= {"dtype": "bfloat16", "load_format": "dummy", "environment": UNFUSED if where == "cpu" else {}}
+    options |= {"dtype": "bfloat16", "load_format": "dummy"}
     result = engine.generate(tmp_path, where, tmp_path / "model", [[[1, 2, 3] * 50]], 5, **options)
     second_drafts = result["drafts"] // 2  # each attends, and selects nothing
-    assert result["calls"]["sparse_decode"] - result["calls"]["select_slots"] >= second_drafts > 0
+    assert result["calls"]["sparse_decode"] - result["calls"]["select_slots_into"] >= second_drafts > 0
