@@ -17,7 +17,7 @@ DEVICE void fetch(const Ahead& ahead) {
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) head_gemm(const __grid_constant__ HeadGemm args, const __grid_constant__ Ahead ahead) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) head_gemm(const __grid_constant__ HeadGemm args, const __grid_constant__ Ahead ahead) {
   const HeadTile tile(args, blockIdx.x);
   tile.prefetch();
   if (!ahead.late) fetch(ahead);
