@@ -10,11 +10,10 @@ from .jit import loader
 from .jit.loader import Module, Target
 from .jit.structs import Value, struct_named
 
-THREADS, TOKENS = 128, 16
+THREADS, TOKENS = 128, 32
 _LONGEST_INNER = 512
 """A block's weights must fit its registers."""
 _GEMM = struct_named("HeadGemm")
-AHEAD = [None, 0, 0]
 
 
 class Shape(NamedTuple):
@@ -73,9 +72,4 @@ def head_gemm(ctx: ExecContext, rows: Array, weights: Array, out: Array) -> None
     shape, (tokens, heads, _) = Shape.of(weights), rows.shape
     if inputs.count_rows(tokens, heads, "rows"):
         kernel = module(loader.target_of(ctx.device), rows.dtype, shape).kernel("head_gemm", ctx.device)
-        kernel.launch(
-            ctx,
-            shape.blocks(tokens, heads),
-            args=arguments(inputs.rows(ctx, rows), weights, out),
-            ahead=struct_named("Ahead")(data=AHEAD[0], bytes=AHEAD[1], late=AHEAD[2]),
-        )
+        kernel.launch(ctx, shape.blocks(tokens, heads), args=arguments(inputs.rows(ctx, rows), weights, out))
