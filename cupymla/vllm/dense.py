@@ -17,12 +17,11 @@ from vllm.model_executor.layers.attention.mla_attention import (
 )
 from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 
-from .. import PagedCache, decode, merge_states
+from .. import decode, merge_states
 from ..cuda.decode_kernels import MOST_PIECES
-from ..ops.attention import shared_rope_attention
-from . import dense_layer, warm_up
+from . import dense_layer, prompts, warm_up
 from .caches import PagedImpl
-from .launches import Cache, call
+from .launches import call
 
 _INVARIANT_ROWS = 8192
 """Tokens times heads in one batch-invariant call, whose workspace holds a copy of the output for each piece."""
@@ -79,10 +78,6 @@ def _as_sequences(step: Decodes, first: int, end: int) -> tuple[torch.Tensor, to
     sequences = torch.searchsorted(ends[:-1], tokens, right=True)
     later = ends[sequences] - 1 - tokens
     return step.block_table[sequences], torch.where(later < 0, 0, step.seq_lens[sequences] - later).clamp_(min=0)
-
-
-def _gather_into(cache: PagedCache, table: Any, totals: Any, starts: Any, latent: Any, rope: Any) -> tuple[Any, Any]:
-    return cache.gather(table, totals, starts, out=(latent, rope))
 
 
 class DenseImpl(PagedImpl, MLACommonImpl):
@@ -142,25 +137,15 @@ class DenseImpl(PagedImpl, MLACommonImpl):
             arguments = q, kv_c_normed, k_pe, kv_c_and_k_pe_cache, attn_metadata, k_scale, output, output_scale
             MLACommonImpl.forward_mha(self, *arguments)
             return
-        prompts, out = attn_metadata.prefill, output.view(-1, self.num_heads, self.v_head_dim)
-        _, lse = self._attend(q, kv_c_normed, k_pe.flatten(1), *[prompts.query_start_loc] * 2, causal=True, out=out)
-        for chunk in prompts.chunked_context.chunks if prompts.chunked_context else ():
-            rows = self._gather(self.cache(kv_c_and_k_pe_cache), prompts.block_table, chunk, q)
-            part = self._attend(q[chunk.token_slice], *rows, chunk.query_start_loc, chunk.cu_seq_lens, causal=False)
-            so_far = out[chunk.token_slice], lse[chunk.token_slice]
+        step, out = attn_metadata.prefill, output.view(-1, self.num_heads, self.v_head_dim)
+        cache, totals = self.cache(kv_c_and_k_pe_cache), step.query_start_loc
+        _, lse = prompts.attend(self, q, kv_c_normed, k_pe.flatten(1), totals, totals, causal=True, out=out)
+        for chunk in step.chunked_context.chunks if step.chunked_context else ():
+            table, span = step.block_table[chunk.request_slice], chunk.token_slice
+            rows = prompts.gather(self, q, chunk.num_context_tokens, cache, table, chunk.cu_seq_lens, chunk.starts)
+            part = prompts.attend(self, q[span], *rows, chunk.query_start_loc, chunk.cu_seq_lens, causal=False)
+            so_far = out[span], lse[span]
             call(merge_states, *so_far, *part, out=so_far[0], lse_out=so_far[1])
-
-    def _gather(self, cache: Cache, table: torch.Tensor, chunk: Any, like: torch.Tensor) -> tuple[Any, ...]:
-        outs = (like.new_empty(chunk.num_context_tokens, each) for each in (self.kv_lora_rank, self.qk_rope_head_dim))
-        return call(_gather_into, cache, table[chunk.request_slice], chunk.cu_seq_lens, chunk.starts, *outs)
-
-    def _attend(
-        self, q: torch.Tensor, latent: torch.Tensor, rope: torch.Tensor, *totals: torch.Tensor, **options: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """vLLM's own layer expands the latents, since it knows how its weights are stored."""
-        expanded = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
-        k_nope, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], -1)
-        return call(shared_rope_attention, q, k_nope, rope, v, *totals, scale=self.scale, **options)
 
 
 @torch.nn.modules.module.register_module_module_registration_hook

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.utils.torch_utils import np_to_pinned_tensor
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadata,
@@ -19,7 +20,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from .. import sparse_decode
-from . import warm_up
+from . import prompts, warm_up
 from .caches import PagedImpl
 from .launches import Cache, call
 
@@ -30,8 +31,11 @@ class ShortPrompts:
 
     first_sequence: int
     first_token: int
-    seq_lens: np.ndarray
-    cu_q_lens: np.ndarray
+    keys: int
+    cu_q_lens: torch.Tensor
+    cu_kv_lens: torch.Tensor
+    zeros: torch.Tensor
+    """For each sequence, the first key."""
 
 
 @dataclass
@@ -55,8 +59,9 @@ class SparseBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
         always_selects = envs.VLLM_BATCH_INVARIANT or vllm_config.attention_config.sparse_mla_force_mqa
-        always_selects |= vllm_config.lora_config is not None  # `prefill` would leave kv_b_proj's adapters out
+        always_selects |= vllm_config.lora_config is not None  # kv_b_proj's adapters go by the step's tokens
         self._longest_dense = 0 if always_selects else vllm_config.model_config.hf_text_config.index_topk
+        self._most_keys = vllm_config.scheduler_config.max_num_batched_tokens  # which vLLM has left memory for
         for layer in map(vllm_config.compilation_config.static_forward_context.get, layer_names):
             if isinstance(getattr(layer, "impl", None), SparseImpl):
                 warm_up.sparse(layer)
@@ -79,9 +84,13 @@ class SparseBuilder(AttentionMetadataBuilder):
         first, count, first_token, _ = split_decodes_and_prefills(batch, self.reorder_batch_threshold)
         lengths = batch.seq_lens_cpu_upper_bound[first : first + count].numpy()
         totals = batch.query_start_loc_cpu[first : first + count + 1].numpy()
-        if not count or lengths.max() > self._longest_dense:  # for prompts, the upper bound is exact
+        keys = int(lengths.sum())  # for prompts, the upper bound is exact
+        if not count or lengths.max() > self._longest_dense or keys > self._most_keys:
             return None
-        return ShortPrompts(first, first_token, lengths.copy(), totals - first_token)
+        of_queries, of_keys, zeros = np_to_pinned_tensor(
+            np.array([totals - first_token, [0, *lengths.cumsum()], 0 * totals], np.int32)
+        ).to(self.device, non_blocking=True)
+        return ShortPrompts(first, first_token, keys, of_queries, of_keys, zeros[:count])
 
     def update_draft_decode_metadata(self, metadata: SparseMetadata) -> None:
         """There is no plan to renew."""
@@ -109,6 +118,16 @@ class SparseImpl(PagedImpl):
         self, q: tuple[torch.Tensor, torch.Tensor], kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return self.attend(*q, self.cache(kv_c_and_k_pe_cache), layer.topk_indices_buffer[: len(q[0])])
+
+    def attend_densely(self, q: torch.Tensor, rows: torch.Tensor, step: SparseMetadata, output: torch.Tensor) -> None:
+        """Of the step's short prompts. `q` and `output` are the whole step's."""
+        short = step.short_prompts
+        assert short
+        span = slice(short.first_token, step.num_actual_tokens)
+        table = step.block_table[short.first_sequence :][: len(short.zeros)]
+        keys = prompts.gather(self, q, short.keys, self.cache(rows), table, short.cu_kv_lens, short.zeros)
+        out = output[span].view(-1, self.num_heads, self.v_head_dim)
+        prompts.attend(self, q[span], *keys, short.cu_q_lens, short.cu_kv_lens, causal=True, out=out)
 
     def attend(
         self, q_latent: torch.Tensor, q_rope: torch.Tensor, cache: Cache, slots: torch.Tensor

@@ -20,7 +20,6 @@ from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.attention.ops.common import _PACK_SEQ_TRITON_KERNEL
 
-from .. import prefill
 from ..cuda.sparse import SCORE_BYTES
 from ..ops.norm_rope import index_norm_rope
 from ..ops.sparse import select_slots_into
@@ -122,14 +121,7 @@ class SparseAttention(DeepseekV32Attention):
                 queries = q_latent[sparse], q[sparse, :, nope:]
             self.impl.prolog.project_values(self.impl.forward_mqa(queries, rows, step, self)[0], output[sparse])
         if prompts:
-            dense, table = slice(sparse.stop, tokens), step.block_table[prompts.first_sequence :]
-            prefill(
-                *(q[dense, :, :nope], q[dense, :, nope:], self.W_UK_T, self.W_UV, self.impl.cache(rows).paged()),
-                *(table, prompts.seq_lens, prompts.cu_q_lens),
-                scale=self.scale,
-                budget=len(self.topk_indices_buffer),  # a step's most tokens, so that `_claim_memory` covers it
-                out=output[dense].unflatten(1, (self.num_heads, self.v_head_dim)),
-            )
+            self.impl.attend_densely(q, rows, step, output)
 
     def _select(self, step: SparseMetadata, q: torch.Tensor, weights: torch.Tensor) -> None:
         of_keys, _, keys, _ = get_attention_context(self.indexer.k_cache.prefix)
@@ -153,7 +145,7 @@ class SparseAttention(DeepseekV32Attention):
     def _claim_memory(self, tokens: int) -> None:
         """Allocates and frees the most that a step takes, so that vLLM leaves room for it."""
         index_queries = tokens * self.indexer.n_head * (self.indexer.head_dim + 4) if self.indexer else 0
-        of_prompts = self.qk_nope_head_dim + 3 * self.v_head_dim  # keys, values, and the output in float32
+        of_prompts = self.qk_nope_head_dim + self.v_head_dim
         attending = tokens * self.num_heads * (self.kv_lora_rank + of_prompts) * self.W_UV.itemsize
         self.W_UV.new_empty(index_queries + max(SCORE_BYTES, attending), dtype=torch.uint8)
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from .. import merge_states, prefill
+from .. import merge_states
 from ..kvcache.borrowed import row_bytes
 from ..ops.attention import shared_rope_attention
 from ..ops.sparse import select_slots_into
+from . import prompts
 from .caches import PAGE_SIZE
 from .launches import call
 
@@ -49,14 +50,19 @@ class _OneToken:
         if prolog.most_absorbed:
             prolog.project_values(prolog.absorb(*given), self.heads(impl.v_head_dim))
 
+    def as_prompt(self) -> tuple[torch.Tensor, torch.Tensor]:
+        impl, totals = self._impl, self.totals
+        _, rope = prompts.gather(impl, self.q_rope, 1, self.cache, self.table, totals, self.first)
+        nope = impl.qk_nope_head_dim
+        q, k, v = map(self.heads, (nope + impl.qk_rope_head_dim, nope, impl.v_head_dim))
+        return call(shared_rope_attention, q, k, rope, v, totals, totals, scale=impl.scale, causal=True)
+
 
 def dense(impl: Any, dtype: torch.dtype, device: torch.device) -> None:
     one = _OneToken(impl, dtype, device)
     one.through_prolog()
     impl.decode(one.q_latent, one.q_rope, one.cache, one.table, one.lens, cu_q_lens=one.totals)
-    _, rope = one.cache.paged().gather(one.table, one.totals, one.first, out=(one.q_latent[:, 0], one.q_rope[:, 0]))
-    q, k, v = map(one.heads, (impl.qk_head_dim, impl.qk_nope_head_dim, impl.v_head_dim))
-    part = call(shared_rope_attention, q, k, rope, v, one.totals, one.totals, scale=impl.scale, causal=True)
+    part = one.as_prompt()
     call(merge_states, *part, *part)
 
 
@@ -64,8 +70,7 @@ def sparse(layer: Any) -> None:
     one, indexer = _OneToken(layer.impl, layer.W_UV.dtype, layer.W_UV.device), layer.indexer
     one.through_prolog()
     layer.impl.attend(one.q_latent, one.q_rope, one.cache, one.table)
-    queries, weights = (one.heads(layer.qk_nope_head_dim), one.q_rope), (layer.W_UK_T, layer.W_UV)
-    prefill(*queries, *weights, one.cache.paged(), one.table, [1], [0, 1], scale=layer.scale)
+    one.as_prompt()
     if indexer is not None:
         keys, heads, width = one.page(indexer.head_dim, 0, "fp8_index"), indexer.n_head, indexer.head_dim
         scored = layer.index((one.zeros(heads, width), one.zeros(width), one.zeros(heads)), one.first, keys, one.first)

@@ -28,19 +28,15 @@ def generate(folder, where, model, rounds, new_tokens=12, environment=(), **opti
 
 
 def _spy_on_operations():
-    from cupymla.vllm import launches, sparse_layer
+    from cupymla.vllm import launches
 
-    calls, cached, prefill = collections.Counter(), launches._launches.call, sparse_layer.prefill
+    calls, cached = collections.Counter(), launches._launches.call
 
     def counted_launch(function, sources, key, kept):
         calls.update([key[0].__name__])
         return cached(function, sources, key, kept)
 
-    def counted_prefill(*arguments, **keywords):
-        calls.update(["prefill"])
-        return prefill(*arguments, **keywords)
-
-    launches._launches.call, sparse_layer.prefill = counted_launch, counted_prefill
+    launches._launches.call = counted_launch
     return calls
 
 

@@ -79,7 +79,12 @@ def test_batch_invariant_mode_gives_the_same_bits_however_a_prompt_is_cut(tmp_pa
 
 def test_a_sparse_model(tmp_path, where):
     calls = checked(tmp_path, where, "DeepseekV32", 400, INDEXER, max_num_batched_tokens=100)
-    assert calls >= {"select_slots_into", "sparse_decode", "head_gemm", "prefill"}
+    assert calls >= {"select_slots_into", "sparse_decode", "head_gemm", "shared_rope_attention"}
+
+
+def test_short_prompts_of_a_sparse_model_are_dense_after_a_prefix_hit_too(tmp_path, where):
+    calls = checked(tmp_path, where, "DeepseekV32", 100, INDEXER, block_size=16, new_tokens=1)
+    assert "shared_rope_attention" in calls and "sparse_decode" not in calls
 
 
 def test_shared_selections_and_drafts_on_a_grouped_fp8_cache(tmp_path, where):
