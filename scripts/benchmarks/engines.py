@@ -1,6 +1,7 @@
 """Whole steps of vLLM's engine in its default compiled mode, on each back end. The weights are dummies.
 
-The V3 and V3.2 models have eight layers, each as one rank in eight holds it: 16 heads, and an eighth of every MLP.
+The V3 and V3.2 models are as one rank in eight holds them: 16 heads, and an eighth of every MLP. They have enough
+layers that a step takes the GPU longer than vLLM's Python, and 32 experts, so that all their engines fit at once.
 """
 
 from __future__ import annotations
@@ -21,15 +22,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 OURS = "CUPYMLA"
-STEPS, WARM_STEPS, PROMPTS = 60, 10, 5
+STEPS, WARM_STEPS = 100, 10
+PROMPT_TOKENS = 50000
+"""A prompt is timed until about so many tokens have passed, and at least three times."""
 CASES = (
     *(f"V2-Lite,decode,{each}" for each in ("1,1000", "1,65000", "16,skew", "64,~3000")),
-    "V2-Lite,first token,1,16000",
+    *(f"V2-Lite,first token,1,{each}" for each in (1000, 16000)),
     *(f"V3,decode,{each}" for each in ("8,1000", "1,120000", "16,skew", "64,~3000")),
     "V3,first token,1,16000",
     *(f"V3,3 drafts,{each}" for each in ("1,120000", "32,~6000")),
     *(f"V3.2,decode,{each}" for each in ("1,120000", "64,~3000", "8,32000")),
-    "V3.2,first token,1,32000",
+    *(f"V3.2,first token,1,{each}" for each in (1000, 32000)),
 )
 """The model, the kind of step, the batch, and the length: of all, or the median of log-normal ones."""
 
@@ -44,14 +47,14 @@ _V2_LITE = _SHARED | {
     "vocab_size": 102400,
 }  # fmt: skip
 _V3 = _SHARED | {
-    "model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 8,
+    "model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 16,
     "hidden_size": 7168, "q_lora_rank": 1536, "intermediate_size": 18432 // 8, "moe_intermediate_size": 2048 // 8,
-    "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4,
+    "n_routed_experts": 32, "n_shared_experts": 1, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4,
     "topk_method": "noaux_tc", "scoring_func": "sigmoid", "vocab_size": 129280 // 8,
 }  # fmt: skip
 _V32 = _V3 | {
     "model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048, "index_n_heads": 64,
-    "index_head_dim": 128,
+    "index_head_dim": 128, "num_hidden_layers": 12,
 }  # fmt: skip
 
 
@@ -67,8 +70,8 @@ _OPTIONS = {"max_model_len": 131072, "max_num_seqs": 64}
 _DENSE, _SPARSE = ("FLASH_ATTN_MLA", "FLASHMLA"), ("FLASHMLA_SPARSE", "FLASH_ATTN_MLA_SPARSE")
 MODELS = {
     "V2-Lite": Model(_V2_LITE, _DENSE, 1, _OPTIONS | {"kv_cache_memory_bytes": 10 << 30}),
-    "V3": Model(_V3, _DENSE, 2, _OPTIONS | {"kv_cache_memory_bytes": 3 << 30}),
-    "V3.2": Model(_V32, (*_SPARSE, "FLASHINFER_MLA_SPARSE_SM90"), 2, _OPTIONS | {"kv_cache_memory_bytes": 4 << 30}),
+    "V3": Model(_V3, _DENSE, 3, _OPTIONS | {"kv_cache_memory_bytes": 5 << 30}),
+    "V3.2": Model(_V32, (*_SPARSE, "FLASHINFER_MLA_SPARSE_SM90"), 4, _OPTIONS | {"kv_cache_memory_bytes": 4 << 30}),
 }
 
 
@@ -101,7 +104,9 @@ def _start(model: Model, backend: str, drafts: int) -> int:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     import vllm
 
-    speculation = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 3} if drafts else None
+    # A random prompt holds few longer n-grams.
+    ngram = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    speculation = ngram if drafts else None
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(model.config), encoding="utf-8")
         _llm = vllm.LLM(
@@ -109,6 +114,9 @@ def _start(model: Model, backend: str, drafts: int) -> int:
             enable_prefix_caching=False, gpu_memory_utilization=0.05, speculative_config=speculation, **model.options,
         )  # fmt: skip
     (weights,) = _llm.apply_model(lambda module: dict(module.named_parameters()))
+    for name, each in weights.items():
+        if name.endswith("norm.weight"):  # or all tokens pick the same experts, and the indexer's scores nearly vanish
+            each.data.fill_(1)
     return sum(each.numel() for name, each in weights.items() if each.ndim == 2 and "embed" not in name)
 
 
@@ -126,7 +134,8 @@ def _microseconds(work: Workload) -> float:
     sampling = functools.partial(vllm.SamplingParams, temperature=0, ignore_eos=True, detokenize=False)
     if work.is_prompt:
         answer = functools.partial(_llm.generate, prompts, sampling(max_tokens=1), use_tqdm=False)
-        return 1e6 * statistics.median([seconds(answer) for _ in range(1 + PROMPTS)][1:])
+        repeats = max(PROMPT_TOKENS // sum(work.lengths), 3)
+        return 1e6 * statistics.median([seconds(answer) for _ in range(1 + min(repeats, STEPS))][1:])
     names = [str(index) for index in range(len(prompts))]
     for name, prompt in zip(names, prompts, strict=True):
         engine.add_request(name, prompt, sampling(max_tokens=longest - max(work.lengths)))
