@@ -38,6 +38,10 @@ class IndexerBackend(PageSizes, AttentionBackend):
     def get_builder_cls() -> type:
         return SparseBuilder
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
 
 class IndexKeys(DeepseekV32IndexerCache):
     def get_attn_backend(self) -> type:

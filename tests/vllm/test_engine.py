@@ -49,7 +49,7 @@ def test_other_prologs(tmp_path, where, changes):
 def test_a_module_that_is_not_adopted_keeps_vllms_prolog(tmp_path, where):
     options = {"compilation_config": {"custom_ops": ["none"], "pass_config": {"fuse_attn_quant": True}}}
     calls = checked(tmp_path, where, "DeepseekV3", 200, block_size=16, **options)
-    assert "write" in calls and "norm_rope" not in calls
+    assert calls - {"write"} == {"decode"}  # on a GPU the write is replayed in a graph
 
 
 def test_an_fp8_cache_takes_the_layers_scale(tmp_path, where):
