@@ -5,6 +5,7 @@ from .kvcache.cache import PagedCache
 from .kvcache.manager import BlockManager
 from .kvcache.steps import Step
 from .models.layer import MLALayer
+from .ops import norm_rope as _norm_rope  # noqa: F401  # so that its kernels are modules after the import too
 from .ops.attention import attention
 from .ops.decode import decode
 from .ops.merge import merge_states

@@ -65,4 +65,4 @@ def test_the_sparse_options_reach_the_launcher():
     assert run.call_args.args[-1] == SparseOptions(0.5, batch_invariant=True)
     with mock.patch("cupymla.ops.sparse.run_select_slots", wraps=cupymla.ops.sparse.run_select_slots) as run:
         adapter.select_slots(q, q[..., 0], cache, [[0, 1]], [3], 2, fp8_queries=True)
-    assert run.call_args.args[-1] is True
+    assert run.call_args.args[-2] is True

@@ -130,8 +130,8 @@ def test_a_loop_that_writes_in_place_and_decodes(device, format):
 
     with jax.default_device(q.device):
         cache = jax_ops.PagedCache.zeros(3, 16, format=format)
-    address = cache.arrays[0].unsafe_buffer_pointer()
-    cache, means = jax.jit(lambda cache: jax.lax.scan(step, cache, np.arange(20)), donate_argnums=0)(cache)
+        address = cache.arrays[0].unsafe_buffer_pointer()
+        cache, means = jax.jit(lambda cache: jax.lax.scan(step, cache, np.arange(20)), donate_argnums=0)(cache)
     assert_close(means, 3.5 * np.arange(2, 22).reshape(20, 1, 1, 1), rtol=2**-7)
     assert cache.arrays[0].unsafe_buffer_pointer() == address
     assert_close(cupymla.PagedCache.from_rows(np.array(cache.arrays[0]), format=format).read([3])[0], 140, rtol=1e-6)
