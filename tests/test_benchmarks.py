@@ -62,6 +62,7 @@ def claims(results):
             f"with {fewest} or more query rows",
             f"we take {min(unrounded.values()):.0%} to {max(unrounded.values()):.0%} longer",
             f"cuBLAS GEMM, {results['matrix_tflops']} TFLOP/s",
+            f"ran on torch {versions['torch in vllm'].split('+')[0]}.",
             f"These {len(rows['decode_sweep'])} cases",
         ],
     }

@@ -62,7 +62,7 @@ class Model(NamedTuple):
     config: dict[str, Any]
     peers: tuple[str, ...]
     at_once: int
-    """Engines that fit an H100. They start together, since that takes longer than the measurements."""
+    """Engines that fit an otherwise empty H100. They start together, since that takes longer than the measurements."""
     options: dict[str, Any]
 
 

@@ -93,7 +93,8 @@ def _engine_step(reporter: Reporter, case: str, cases: Sequence[str]) -> tuple[R
     peers = dict(measured.times[case])
     us, limit = peers.pop(engines.OURS), timing.limit_us(*engines.least_work(case, measured.weights))
     row = {"op": "vllm", "case": case, "us": us, "limit_us": limit, "peers": peers}
-    return {"rows": [row], "versions": {"vllm": importlib.metadata.version("vllm")}}, _listed(measured.times[case])
+    versions = {"vllm": importlib.metadata.version("vllm"), "torch in vllm": str(torch.__version__)}
+    return {"rows": [row], "versions": versions}, _listed(measured.times[case])
 
 
 def _host() -> dict[str, float]:
@@ -133,7 +134,8 @@ def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Pat
         reporter.failed(text)
     versions = {"cupy": cupy.__version__, "torch": str(torch.__version__), "cuda": torch.version.cuda, **peers.versions}
     print(", ".join(f"{name} {version}" for name, version in versions.items()), flush=True)
-    reporter.measured({"versions": versions, "matrix_tflops": round(timing.matrix_rate() / 1e6)})
+    if set(ops or ()) != {"vllm"}:  # vLLM brings its own torch, which says nothing about the other tables
+        reporter.measured({"versions": versions, "matrix_tflops": round(timing.matrix_rate() / 1e6)})
 
     for op in dict.fromkeys(ops or (*usual, *ALONE)):
         for case in (chosen := ("all",) if op in ALONE else cases or usual[op]):

@@ -41,6 +41,7 @@ _USUAL = {"sparse": {"format": "fp8_grouped", "picks": "2048"}, "sample": {"voca
 """What is shown for those that are left out."""
 
 _HEADLINES = {
+    "vllm": ("whole steps of a dense model in vLLM", "its FlashMLA and FlashAttention-3 back ends"),
     "decode": ("`decode`", "FlashMLA, FlashAttention-3, FlashInfer"),
     "decode_sweep": ("`decode`, random workloads", "the same three"),
     "shared_prefix": ("`decode` on a shared prefix", "the same three, with their plain decode"),
