@@ -125,6 +125,14 @@ def sparse_layer(place, rng):
         yield layer(_normal(place, rng, count, layer.hidden_size), cache, manager.advance({0: count}))
 
 
+def fp8_layer(place, rng):
+    with tempfile.TemporaryDirectory() as folder:
+        layer = random_layer(folder, place.device, weights="fp8", hidden=384, q_rank=256)
+    manager = cupymla.BlockManager(cache := layer.new_cache(4))
+    for count in (150, 40, 3):
+        yield layer(_normal(place, rng, count, layer.hidden_size), cache, manager.advance({0: count}))
+
+
 def sampling(place, rng, dtype="float32"):
     """A row for one block, and one for a cluster."""
     for vocabulary in (301, 9001):
@@ -192,6 +200,7 @@ JOBS = [
     _job(prolog, "prolog_up_sm90 quantise_rows", format="int8_grouped", counts=(3, 70), int8=("dq", "uq", "dkv")),
     _job(engine_prolog, "norm_rope norm_rope_absorb head_gemm index_norm_rope"),
     _job(sparse_layer, "rope_angles indexer index_scores_sm90 top_k"),
+    _job(fp8_layer, "linear_fp8 quantise_groups linear_fp8_sm90"),
     _job(sampling, "softmax sample"),
     _job(accept, "accept"),
     _job(top_k, "top_k"),
@@ -202,6 +211,7 @@ JOBS = [
     _job(sparse_decode, "decode", portable=True),
     _job(attention, "attention", portable=True),
     _job(prolog, "prolog_rows prolog_heads", portable=True, counts=(3,)),
+    _job(fp8_layer, "linear_fp8 dequantise_blocks", portable=True),
     _job(sampling, "softmax sample", portable=True),
     _job(accept, "accept", portable=True),
     _job(top_k, "top_k", portable=True),

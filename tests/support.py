@@ -172,13 +172,15 @@ def rounding_to(dtype):
     return lambda values: values.astype(dtype).astype(np.float64)
 
 
-def random_layer(folder, device, dtype="bfloat16", top_k=None, int8=None, **settings):
-    """Of DeepSeek-V3's widths, and with `top_k` of V3.2's, on 320 hidden states. It needs no transformers."""
+def random_layer(
+    folder, device, dtype="bfloat16", top_k=None, int8=None, weights=None, hidden=320, q_rank=208, **settings
+):
+    """Of DeepSeek-V3's widths, and with `top_k` of V3.2's. It needs no transformers."""
     rng = np.random.default_rng(0)
-    shapes = Geometry(320, 5, 208, 512, 128, 64, 128).shapes(settings.get("attention_bias", False))
+    shapes = Geometry(hidden, 5, q_rank, 512, 128, 64, 128).shapes(settings.get("attention_bias", False))
     config = {"model_type": "deepseek_v32" if top_k else "deepseek_v3", "num_attention_heads": 5, "index_topk": top_k}
     if top_k:
-        own = {"wq_b.weight": (64 * 128, 208), "wk.weight": (128, 320), "weights_proj.weight": (64, 320)}
+        own = {"wq_b.weight": (64 * 128, q_rank), "wk.weight": (128, hidden), "weights_proj.weight": (64, hidden)}
         own |= {"k_norm.weight": (128,), "k_norm.bias": (128,)}
         shapes |= {f"indexer.{name}": shape for name, shape in own.items()}
     tensors = {
@@ -190,4 +192,4 @@ def random_layer(folder, device, dtype="bfloat16", top_k=None, int8=None, **sett
     save_file(tensors, f"{folder}/model.safetensors")
     with open(f"{folder}/config.json", "w", encoding="utf-8") as file:
         json.dump(config | settings, file)
-    return cupymla.MLALayer.from_pretrained(folder, dtype=dtype, device=device, int8=int8)
+    return cupymla.MLALayer.from_pretrained(folder, dtype=dtype, device=device, int8=int8, weights=weights)

@@ -122,15 +122,18 @@ class _Gemm(NamedTuple):
         return Replay(relocate, lambda stream: start(stream, *pointers))
 
 
-def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:
+def gemm(
+    ctx: ExecContext, rows: Array, matrices: Array, out: Array, bias: Array | None = None, add: bool = False
+) -> None:
     """out [tokens, heads, m] = rows [tokens, heads or 1, n] by matrices [heads, n, m], from `operand` and `weights`.
 
     `out` is of their dtype or float32; or int32 for int8, where n must be the contiguous axis of the matrices.
+    With `add`, the product is added to what `out` holds.
     """
     if bias is not None:
         inputs.copy(ctx, replace(bias, shape=out.shape, strides=(0, 0, *bias.strides)), out)
     sum_type, zero, one = _IN_INT32 if out.dtype == "int32" else _IN_FLOAT32
-    alpha, beta = ctypes.addressof(one), ctypes.addressof(zero if bias is None else one)
+    alpha, beta = ctypes.addressof(one), ctypes.addressof(one if bias or add else zero)
     # cuBLAS is column-major, so it sees each matrix transposed: out^T = matrices^T . rows^T.
     flipped = not matrices.last_axis_contiguous
     (heads, inner, width), stored = matrices.shape, matrices.transposed() if flipped else matrices

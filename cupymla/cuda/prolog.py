@@ -1,4 +1,4 @@
-"""The prolog: a GEMM, prolog.cu's rows, and two more GEMMs. Hopper has its own; elsewhere cuBLAS does them."""
+"""The prolog: a GEMM, prolog.cu's rows, and two more GEMMs. Hopper has fused ones for plain and int8 weights."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..runtime import Array, ExecContext, Integers
 from ..specs.pool import Pool
 from ..specs.projections import Projection, Results, Tokens, Weights
-from . import cublas, inputs, prolog_sm90, quantise, views
+from . import cublas, inputs, linear, prolog_sm90, quantise, views
 from .jit import loader
 from .jit.kernel import Kernel
 from .jit.loader import Module, Target
@@ -48,7 +48,8 @@ def lay_out(ctx: ExecContext, weights: Weights) -> Weights:
     def projection(name: str, given: Projection) -> Projection:
         if given.int8 and any(size % 8 for size in given.matrix.shape):
             raise ValueError(f"{name}: expected int8 in multiples of 8 on a GPU, got shape {given.matrix.shape[::-1]}")
-        return Projection(cublas.operand(ctx, given.matrix), vector(given.scale), vector(given.bias))
+        matrix = cublas.operand(ctx, given.matrix)
+        return replace(given, matrix=matrix, scale=vector(given.scale), bias=vector(given.bias))
 
     laid_out = replace(
         weights,
@@ -72,9 +73,9 @@ class _Route(NamedTuple):
 
 
 @functools.cache
-def _route(device: int, target: Target, row: RowType, shape: Shape) -> _Route:
+def _route(device: int, target: Target, row: RowType, shape: Shape, are_plain: bool) -> _Route:
     """Builds every variant now, so that no later batch has to wait for the compiler."""
-    own, tuned = module(target, row, shape), target.hopper and prolog_sm90.takes(shape)
+    own, tuned = module(target, row, shape), target.hopper and are_plain and prolog_sm90.takes(shape)
     quantisers = [quantise.module(target, shape.dtype, shape.hidden)] if "int8" in (shape.dq, shape.dkv) else []
     few = module(target, row, shape, tuned)
     loader.build_together(own, few, *quantisers, *(prolog_sm90.modules(target, shape) if tuned else ()))
@@ -84,14 +85,15 @@ def _route(device: int, target: Target, row: RowType, shape: Shape) -> _Route:
     )
 
 
-def _down_by_cublas(ctx: ExecContext, rows: Array, projections: Sequence[Projection]) -> list[Array]:
-    sums, rows = [], cublas.operand(ctx, rows).split(0, rows.shape[0])
+def _down_unfused(ctx: ExecContext, rows: Array, projections: Sequence[Projection]) -> list[Array]:
+    """As one split. prolog_rows adds the biases."""
+    sums = []
     for each in projections:
         width = each.matrix.shape[0]
-        padded = ctx.empty((rows.shape[0], 1, -(-width // 8) * 8), "int32" if each.int8 else "float32")
-        cublas.gemm(ctx, rows, each.matrix.split(0, 1).transposed(), padded.narrowed(2, 0, width))
-        sums.append(replace(padded, shape=(1, rows.shape[0], width), strides=(0, *padded.strides[1:])))
-    return sums
+        padded = ctx.empty((rows.shape[0], -(-width // 8) * 8), "int32" if each.int8 else "float32")
+        sums.append(padded.narrowed(1, 0, width))
+    linear.linear(ctx, rows, [replace(each, bias=None) for each in projections], sums)
+    return [replace(each, shape=(1, *each.shape), strides=(0, *each.strides)) for each in sums]
 
 
 def _down(ctx: ExecContext, route: _Route, x: Array, weights: Weights) -> dict[Projection | None, Value]:
@@ -103,7 +105,7 @@ def _down(ctx: ExecContext, route: _Route, x: Array, weights: Weights) -> dict[P
             if int8:
                 rows, scales = ctx.empty(x.shape, "int8"), ctx.empty(x.shape[:1], "float32")
                 quantise.quantise_rows(ctx, x, rows, scales)
-            multiply = route.tuned.down if route.tuned else _down_by_cublas
+            multiply = route.tuned.down if route.tuned else _down_unfused
             for each, sums in zip(projections, multiply(ctx, rows, projections), strict=True):
                 results[each] = _GEMM_SUMS(
                     sums=views.tensor(sums),
@@ -115,10 +117,10 @@ def _down(ctx: ExecContext, route: _Route, x: Array, weights: Weights) -> dict[P
     return results
 
 
-def _up_by_cublas(ctx: ExecContext, route: _Route, tokens: Tokens, weights: Weights, results: Results) -> None:
+def _up_unfused(ctx: ExecContext, route: _Route, tokens: Tokens, weights: Weights, results: Results) -> None:
     (count, heads, _), uq = results.q.shape, weights.uq
     sums = ctx.empty((count, uq.matrix.shape[0]), "int32" if uq.int8 else weights.dtype)
-    cublas.gemm(ctx, results.c.split(0, count), uq.matrix.split(0, 1).transposed(), sums.split(0, count))
+    linear.linear(ctx, results.c, [uq], [sums])
     sums = sums.split(1, heads)
     q_nope = None if results.absorbed else results.q
     if results.absorbed and (uq.int8 or tokens.factors):
@@ -143,7 +145,8 @@ def _up_by_cublas(ctx: ExecContext, route: _Route, tokens: Tokens, weights: Weig
 def prolog(ctx: ExecContext, tokens: Tokens, weights: Weights, pool: Pool, slots: Integers, results: Results) -> None:
     count = tokens.x.shape[0]
     inputs.count_rows(count, weights.heads, "x")
-    route = _route(ctx.device, loader.target_of(ctx.device), RowType.of(pool), Shape.of(weights, tokens.cos.dtype))
+    shape = Shape.of(weights, tokens.cos.dtype)
+    route = _route(ctx.device, loader.target_of(ctx.device), RowType.of(pool), shape, weights.are_plain)
     # Whatever has to be copied is copied now: nothing may come between the three kernels of the tuned route.
     x, cos, sin = (
         inputs.rows(ctx, tokens.x, forward=True),
@@ -174,4 +177,4 @@ def prolog(ctx: ExecContext, tokens: Tokens, weights: Weights, pool: Pool, slots
     if route.tuned:
         route.tuned.up(ctx, tokens, weights, results)
     else:
-        _up_by_cublas(ctx, route, tokens, weights, results)
+        _up_unfused(ctx, route, tokens, weights, results)

@@ -41,7 +41,8 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, weights: Weights, angles: str) -> Shape:
         widths = weights.hidden, weights.q_rank if weights.dq else 0, weights.nope, weights.rope, weights.latent
-        dq, dkv, uq = (each.matrix.dtype for each in (weights.dq or weights.dkv, weights.dkv, weights.uq))
+        projections = weights.dq or weights.dkv, weights.dkv, weights.uq
+        dq, dkv, uq = ("int8" if each.int8 else weights.dtype for each in projections)
         return cls(weights.dtype, *widths, dq, dkv, uq, angles, weights.interleaved)
 
 
@@ -75,7 +76,7 @@ UP_TILES = {64: Tile(64, 1), 2**31: Tile(128, 2)}
 """By the most tokens that each takes."""
 
 
-def _pipelined(file: str, target: Target, dtype: str, tile: Tile, stage: int, other: int, **own: object) -> Module:
+def pipelined(file: str, target: Target, dtype: str, tile: Tile, stage: int, other: int, **own: object) -> Module:
     stage = max(stage, 128 * (tile.tokens + tile.columns))
     stages = (loader.HOPPER_SHARED_BYTES - other - 1024) // stage
     return loader.module(
@@ -86,11 +87,11 @@ def _pipelined(file: str, target: Target, dtype: str, tile: Tile, stage: int, ot
 
 
 def _down_module(target: Target, dtype: str, tile: Tile) -> Module:
-    return _pipelined("gemm/prolog_down_sm90.cu", target, dtype, tile, 0, 0)
+    return pipelined("gemm/prolog_down_sm90.cu", target, dtype, tile, 0, 0)
 
 
 def _up_module(target: Target, shape: Shape, tile: Tile) -> Module:
-    return _pipelined(
+    return pipelined(
         "gemm/prolog_up_sm90.cu", target, shape.uq, tile._replace(columns=shape.nope + shape.rope),
         2 * _CHUNK * shape.nope, tile.tokens // 16 * _STAGING_BYTES,
         T=shape.dtype, NOPE=shape.nope, ROPE=shape.rope, ROTATED=shape.rope, ANGLE_T=shape.angles,

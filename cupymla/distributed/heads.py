@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 
 from ..models.geometry import geometry_of
-from ..models.layer import MLALayer, read_layer
-from ..runtime import ExecContext
+from ..models.layer import MLALayer, placed, read_layer
+from ..models.quantisation import Scales
+from ..models.tensors import Stored
 from .groups import place_in, require_tensor
 
 _HEAD_AXES = {"q_proj.weight": 0, "q_b_proj.weight": 0, "kv_b_proj.weight": 0, "o_proj.weight": 1}
@@ -31,20 +32,18 @@ class ShardedLayer(MLALayer):
     @classmethod
     def from_pretrained(
         cls, path_or_hub_id: str | os.PathLike[str], layer: int = 0, *, group: Any = None, dtype: Any = None,
-        device: Any = None, int8: str | None = None, revision: str | None = None,
+        device: Any = None, int8: str | None = None, weights: str | None = None, revision: str | None = None,
     ) -> ShardedLayer:  # fmt: skip
         """As `MLALayer.from_pretrained`, for the ranks of `group`; by default all. "cuda" is the current GPU."""
         rank, ranks = place_in(group)
-        number, config, whole, k_scale = read_layer(path_or_hub_id, layer, dtype, device, int8, revision)
-        total = geometry_of(config, {name: each.shape for name, each in whole.items()}).num_attention_heads
+        number, config, whole = read_layer(path_or_hub_id, layer, dtype, device, int8, weights, revision)
+        total = geometry_of(config, {name: each.shape for name, each in whole.tensors.items()}).num_attention_heads
         if ranks > total:
             raise ValueError(f"group: expected at most {total} ranks, one for each head, got {ranks}")
         heads = range(*(each * (total // ranks) + min(each, total % ranks) for each in (rank, rank + 1)))
         config = copy.copy(config)
         config.values = config.values | {"num_attention_heads": len(heads)}
-        with ExecContext.on(number) as ctx:
-            tensors = {name: ctx.adopt(each) for name, each in _share(whole, heads, total).items()}
-            made = cls(config, tensors, int8, k_scale)
+        made = cls(config, *placed(_share(whole, heads, total), number), int8, whole.k_scale)
         made.heads, made.group = heads, group
         return made
 
@@ -56,11 +55,23 @@ class ShardedLayer(MLALayer):
         return results
 
 
-def _share(tensors: Mapping[str, np.ndarray], heads: range, total: int) -> dict[str, np.ndarray]:
+def _share(whole: Stored, heads: range, total: int) -> Stored:
     """Copies, which do not keep the other heads' memory alive. The output's bias goes with head 0 alone."""
-    share = {name: each for name, each in tensors.items() if name != "o_proj.bias" or 0 in heads}
+    share = {name: each for name, each in whole.tensors.items() if name != "o_proj.bias" or 0 in heads}
+    scales = dict(whole.scales)
     for name, axis in _HEAD_AXES.items():
         if name in share:
             width = share[name].shape[axis] // total
-            share[name] = share[name].take(np.arange(heads.start * width, heads.stop * width), axis)
-    return share
+            span = range(heads.start * width, heads.stop * width)
+            share[name] = share[name].take(span, axis)
+            if (projection := name.removesuffix(".weight")) in scales:
+                scales[projection] = _scales_of(scales[projection], span, axis)
+    return Stored(share, scales, whole.k_scale)
+
+
+def _scales_of(whole: Scales, span: range, axis: int) -> Scales:
+    """A span that starts within one block and ends in another gets smaller blocks."""
+    values, *sizes = whole
+    size = sizes[axis]
+    sizes[axis] = len(span) if span[0] // size == span[-1] // size else math.gcd(size, span.start)
+    return Scales(values.take(np.array(span[:: sizes[axis]]) // size, axis), *sizes)

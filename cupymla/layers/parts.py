@@ -7,15 +7,22 @@ from typing import Any, NamedTuple
 from ..ops import internal
 from ..ops.prolog import quantise_channels
 from ..runtime import Array, ExecContext, view
+from ..specs.projections import Blocks, LowRank, Projection
 
 
 class Linear(NamedTuple):
     """x . weight^T + bias. A layer need not know how the weight is stored."""
 
     weight: Array
-    """[out, in]: floating, or int8 with a `scale` for each output."""
+    """[out, in]: floating; or int8, with a `scale` for each output; or e4m3, with `blocks`."""
     bias: Array | None = None
     scale: Array | None = None
+    blocks: Blocks | None = None
+    low_rank: LowRank | None = None
+
+    @property
+    def projection(self) -> Projection:
+        return Projection(self.weight, self.scale, self.bias, self.blocks, self.low_rank)
 
     def as_int8(self) -> Linear:
         values, scale = quantise_channels(self.weight.transposed())
@@ -25,11 +32,13 @@ class Linear(NamedTuple):
         """From [T, in] to [T, out], in the dtype of `x` or in float32."""
         assert self.scale is None, "only the prolog's fused kernels multiply by int8 weights"
         out = ctx.empty((x.shape[0], self.weight.shape[0]), dtype or x.dtype)
-        internal.gemm(ctx, x.split(1, 1), self.weight.split(0, 1).transposed(), out.split(1, 1), self.bias)
+        internal.linear(ctx, x, self.projection, out)
         return out
 
     def for_prolog(self, name: str) -> dict[str, Any]:
         """As the arguments of `PrologWeights` for its matrix of that name."""
+        if self.blocks or self.low_rank:
+            return {f"w_{name}": self.projection}
         given = {f"w_{name}": self.weight.transposed(), f"{name}_bias": self.bias, f"{name}_scale": self.scale}
         return {key: array for key, array in given.items() if array}
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 from ..layers.attention import LatentAttention, Parts
 from ..layers.indexer import Indexer
 from ..layers.parts import Linear, Norm
 from ..runtime import Array, ExecContext
 from ..specs.formats import format_named
-from ..specs.projections import Rotary
+from ..specs.projections import Blocks, LowRank, Rotary
 from .config import NORM_EPS, Config
 from .geometry import INDEXER_TENSORS, Geometry, geometry_of
 from .rope import rope_of
@@ -20,21 +22,35 @@ INT8 = {None: (), "w_uq": ("q_b_proj", "q_proj"), "all": ("q_a_proj", "q_b_proj"
 """The projections that each choice quantises."""
 
 
+class Extras(NamedTuple):
+    """What projections have beyond a weight and a bias, by their names."""
+
+    blocks: Mapping[str, Blocks] = MappingProxyType({})
+    low_ranks: Mapping[str, LowRank] = MappingProxyType({})
+
+
+PLAIN = Extras()
+
+
 def geometry_of_arrays(config: Config, tensors: Mapping[str, Array]) -> Geometry:
     return geometry_of(config, {name: each.shape for name, each in tensors.items()})
 
 
-def assemble(config: Config, tensors: Mapping[str, Array], int8: str | None = None) -> LatentAttention:
+def assemble(
+    config: Config, tensors: Mapping[str, Array], int8: str | None = None, extras: Extras = PLAIN
+) -> LatentAttention:
     """The tensors, by their names within the attention module, are used in place."""
 
     def linear(name: str) -> Linear:
-        plain = Linear(tensors[f"{name}.weight"], tensors.get(f"{name}.bias"))
-        return plain.as_int8() if name in INT8[int8] else plain
+        weight, bias = tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
+        stored = Linear(weight, bias, blocks=extras.blocks.get(name), low_rank=extras.low_ranks.get(name))
+        return stored.as_int8() if name in INT8[int8] else stored
 
     hidden, heads, q_rank, latent, nope, rope, value = geometry_of_arrays(config, tensors)
     keys_and_values, embedding = tensors["kv_b_proj.weight"].split(0, heads), rope_of(config, nope, rope)
     with ExecContext({"weights": keys_and_values}) as ctx:
         rotary = Rotary(ctx.adopt(embedding.frequencies), embedding.amplitude, embedding.original, embedding.growth)
+    has_indexer = INDEXER_TENSORS[0] in tensors
     parts = Parts(
         q_down=linear("q_a_proj") if q_rank else None,
         q_norm=Norm(tensors["q_a_layernorm.weight"], NORM_EPS) if q_rank else None,
@@ -50,13 +66,15 @@ def assemble(config: Config, tensors: Mapping[str, Array], int8: str | None = No
         query_factor=math.sqrt(hidden / (q_rank or hidden)) if config.rescales_query else 1.0,
         latent_factor=math.sqrt(hidden / latent) if config.rescales_latent else 1.0,
         is_sparse=config.is_sparse,
-        indexer=_indexer(config, tensors, hidden, q_rank or hidden, rope) if INDEXER_TENSORS[0] in tensors else None,
+        indexer=_indexer(config, tensors, linear, hidden, q_rank or hidden, rope) if has_indexer else None,
     )
     return LatentAttention(parts)
 
 
-def _indexer(config: Config, tensors: Mapping[str, Array], hidden: int, q_rank: int, rope: int) -> Indexer:
-    w_q, w_k, w_heads, gamma, beta = given = [tensors[name] for name in INDEXER_TENSORS]
+def _indexer(
+    config: Config, tensors: Mapping[str, Array], linear: Callable[[str], Linear], hidden: int, q_rank: int, rope: int
+) -> Indexer:
+    _, w_k, w_heads, gamma, beta = given = [tensors[name] for name in INDEXER_TENSORS]
     heads, width = config.integer("index_n_heads", w_heads.shape[0]), config.integer("index_head_dim", w_k.shape[0])
     shapes = (heads * width, q_rank), (width, hidden), (heads, hidden), (width,), (width,)
     for name, array, shape in zip(INDEXER_TENSORS, given, shapes, strict=True):
@@ -65,7 +83,8 @@ def _indexer(config: Config, tensors: Mapping[str, Array], hidden: int, q_rank: 
     if width < rope:
         raise ValueError(f"index_head_dim: expected at least the {rope} columns that are rotated, got {width}")
     interleaved, top_k = config.get("indexer_rope_interleave", bool, False), config.integer("index_topk")
-    return Indexer(Linear(w_q), Linear(w_k), Linear(w_heads), Norm(gamma, NORM_EPS, beta), interleaved, top_k)
+    q_proj, k_proj, weights_proj = (linear(name.removesuffix(".weight")) for name in INDEXER_TENSORS[:3])
+    return Indexer(q_proj, k_proj, weights_proj, Norm(gamma, NORM_EPS, beta), interleaved, top_k)
 
 
 def calibrated(format: str | None, k_scale: float) -> float:

@@ -7,29 +7,39 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from .. import runtime
 from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
 from ..runtime import Array, ExecContext
 from ..specs import checks
+from ..specs.projections import Blocks
 from . import tensors as layer_tensors
-from .assembly import INT8, assemble, calibrated, geometry_of_arrays
+from .assembly import INT8, PLAIN, Extras, assemble, calibrated, geometry_of_arrays
 from .checkpoint import Checkpoint
 from .config import Config
 
 
 def read_layer(
-    path_or_hub_id: str | os.PathLike[str], layer: int, dtype: Any, device: Any, int8: str | None, revision: str | None
-) -> tuple[int, Config, dict[str, np.ndarray], float]:
-    """Checks the arguments of `from_pretrained`. Gives the device's number, the config, the tensors and k_scale."""
+    path_or_hub_id: str | os.PathLike[str], layer: int, dtype: Any, device: Any, int8: str | None, weights: str | None,
+    revision: str | None,
+) -> tuple[int, Config, layer_tensors.Stored]:  # fmt: skip
+    """Checks the arguments of `from_pretrained`. Gives the device's number, and what it reads."""
     number, dtype = runtime.parse_device(device), None if dtype is None else checks.float_dtype(dtype, "dtype")
     if int8 not in tuple(INT8):
         raise ValueError(f'int8: expected "w_uq", "all" or None, got {int8!r}')
+    if weights not in ("fp8", None):
+        raise ValueError(f'weights: expected "fp8" or None, got {weights!r}')
+    if weights and int8:
+        raise ValueError(f'int8: expected None beside weights="fp8", got {int8!r}')
     checkpoint = Checkpoint(path_or_hub_id, revision)
     config = Config(checkpoint.config())
-    return number, config, *layer_tensors.read(checkpoint, config, checks.count(layer, "layer"), dtype)
+    return number, config, layer_tensors.read(checkpoint, config, checks.count(layer, "layer"), dtype, bool(weights))
+
+
+def placed(stored: layer_tensors.Stored, device: int) -> tuple[dict[str, Array], Extras]:
+    with ExecContext.on(device) as ctx:
+        blocks = {name: Blocks(ctx.adopt(scales), *sizes) for name, (scales, *sizes) in stored.scales.items()}
+        return {name: ctx.adopt(values) for name, values in stored.tensors.items()}, Extras(blocks)
 
 
 class MLALayer:
@@ -49,6 +59,7 @@ class MLALayer:
         dtype: Any = None,
         device: Any = None,
         int8: str | None = None,
+        weights: str | None = None,
         revision: str | None = None,
     ) -> MLALayer:
         """Load one attention module of a Hugging Face checkpoint, and nothing else of it.
@@ -59,17 +70,18 @@ class MLALayer:
             dtype: to compute in; by default the checkpoint's, or bfloat16 for fp8.
             device: "cpu", "cuda" or "cuda:N"; None takes the GPU if there is one.
             int8: "w_uq" quantises the largest matrix of the prolog, and "all" also `w_dq` and `w_dkv`.
+            weights: "fp8" keeps fp8 matrices as they are, or quantises them if the checkpoint has none.
             revision: a branch, tag or commit on the hub.
         """
-        number, config, tensors, k_scale = read_layer(path_or_hub_id, layer, dtype, device, int8, revision)
-        with ExecContext.on(number) as ctx:
-            return cls(config, {name: ctx.adopt(values) for name, values in tensors.items()}, int8, k_scale)
+        number, config, stored = read_layer(path_or_hub_id, layer, dtype, device, int8, weights, revision)
+        return cls(config, *placed(stored, number), int8, stored.k_scale)
 
     def __init__(
-        self, config: Config, tensors: Mapping[str, Array], int8: str | None = None, k_scale: float = 1.0
-    ) -> None:
+        self, config: Config, tensors: Mapping[str, Array], extras: Extras = PLAIN, int8: str | None = None,
+        k_scale: float = 1.0,
+    ) -> None:  # fmt: skip
         """Not public. The tensors, by their names within the module, are used in place."""
-        self._attention, self._k_scale = assemble(config, tensors, int8), k_scale
+        self._attention, self._k_scale = assemble(config, tensors, int8, extras), k_scale
         self._geometry = geometry_of_arrays(config, tensors)
         self.hidden_size, self.dtype = self._attention.hidden_size, self._attention.dtype
         self.needs_selection = self._attention.needs_selection

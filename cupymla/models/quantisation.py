@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import ml_dtypes
 import numpy as np
 
 from ..runtime import DTYPES
+from ..specs.formats import E4M3, LARGEST
 from .settings import Settings
 
 SCALE_NAMES = "weight_scale_inv", "weight_scale", "scale"
 """Beside a `weight`. Each of them multiplies it."""
+BLOCK = 128
+"""Rows and columns, where a checkpoint does not say."""
+
+
+class Scales(NamedTuple):
+    """As `Blocks`, in NumPy."""
+
+    values: np.ndarray
+    rows: int
+    columns: int
 
 
 def _declared_blocks(quantisation: Settings) -> set[tuple[int, int]]:
@@ -26,31 +39,46 @@ def _declared_blocks(quantisation: Settings) -> set[tuple[int, int]]:
     return {(sizes[0], sizes[1]) for _, sizes in stated if sizes}
 
 
-def _block(shape: tuple[int, ...], scales: np.ndarray, quantisation: Settings, name: str) -> tuple[int, int]:
-    """The block that one of these scales covers, in a matrix of this shape."""
+def block_of(shape: tuple[int, ...], scales: tuple[int, ...], quantisation: Settings, name: str) -> tuple[int, int]:
+    """The block that one scale covers, from the shapes of the matrix and of its scales."""
     (rows, columns), declared = shape, _declared_blocks(quantisation)
-    if scales.size == 1 and (scales.ndim < 2 or not declared):
+    if set(scales) <= {1} and (len(scales) < 2 or not declared):
         return rows, columns
-    if scales.shape in ((rows,), (rows, 1)):
+    if scales in ((rows,), (rows, 1)):
         return 1, columns
-    grids = {block: (-(-rows // block[0]), -(-columns // block[1])) for block in sorted(declared) or [(128, 128)]}
-    fitting = {(min(block[0], rows), min(block[1], columns)) for block, grid in grids.items() if grid == scales.shape}
+    grids = {block: (-(-rows // block[0]), -(-columns // block[1])) for block in sorted(declared) or [(BLOCK, BLOCK)]}
+    fitting = {(min(block[0], rows), min(block[1], columns)) for block, grid in grids.items() if grid == scales}
     if len(fitting) != 1:
         expected = " or ".join(f"{grid} for blocks of {block[0]} x {block[1]}" for block, grid in grids.items())
-        raise ValueError(
-            f"{name}: expected shape {expected}, got {scales.shape}{', which fits several' * bool(fitting)}"
-        )
+        raise ValueError(f"{name}: expected shape {expected}, got {scales}{', which fits several' * bool(fitting)}")
     return fitting.pop()
 
 
-def dequantised(values: np.ndarray, scales: np.ndarray, quantisation: Settings, name: str, dtype: str) -> np.ndarray:
-    """`name` is that of the scales. Bytes are E8M0: powers of two."""
-    rows, columns = _block(values.shape, scales, quantisation, name)
-    scales = (scales.view(ml_dtypes.float8_e8m0fnu) if scales.dtype == np.uint8 else scales).astype(np.float32)
+def checked_scales(shape: tuple[int, ...], stored: np.ndarray, quantisation: Settings, name: str) -> Scales:
+    """Of a matrix of this shape. `name` is that of the scales. Bytes are E8M0: powers of two."""
+    rows, columns = block_of(shape, stored.shape, quantisation, name)
+    scales = (stored.view(ml_dtypes.float8_e8m0fnu) if stored.dtype == np.uint8 else stored).astype(np.float32)
     if not np.isfinite(scales).all():
         raise ValueError(f"{name}: expected finite scales, got {scales[~np.isfinite(scales)][0]}")
+    return Scales(scales.reshape(-(-shape[0] // rows), -1), rows, columns)
+
+
+def dequantised(values: np.ndarray, scales: Scales, dtype: str) -> np.ndarray:
     result = np.empty(values.shape, DTYPES[dtype])
-    for band, of_band in enumerate(scales.reshape(-(-len(values) // rows), -1)):
-        span = slice(band * rows, (band + 1) * rows)
-        result[span] = values[span].astype(np.float32) * np.repeat(of_band, columns)[: values.shape[1]]
+    for band, of_band in enumerate(scales.values):
+        span = slice(band * scales.rows, (band + 1) * scales.rows)
+        result[span] = values[span].astype(np.float32) * of_band.repeat(scales.columns)[: values.shape[1]]
     return result
+
+
+def quantised(matrix: np.ndarray, name: str) -> tuple[np.ndarray, Scales]:
+    """In e4m3, under a scale for each block that brings its largest magnitude to 448."""
+    values, scales = np.empty(matrix.shape, DTYPES[E4M3]), []
+    for first in range(0, len(matrix), BLOCK):
+        band = matrix[first : first + BLOCK].astype(np.float32)
+        if not np.isfinite(band).all():
+            raise ValueError(f"{name}: expected finite weights to quantise, got {band[~np.isfinite(band)][0]}")
+        largest = np.maximum.reduceat(np.abs(band).max(0), np.arange(0, band.shape[1], BLOCK))
+        scales.append(np.maximum(largest / np.float32(LARGEST[E4M3]), np.finfo(np.float32).tiny))
+        values[first : first + BLOCK] = band / scales[-1].repeat(BLOCK)[: band.shape[1]]
+    return values, Scales(np.stack(scales), BLOCK, BLOCK)

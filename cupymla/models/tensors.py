@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..specs.formats import E4M3, FLOATS
 from . import inventory
 from .checkpoint import Checkpoint
 from .config import Config
-from .quantisation import SCALE_NAMES, dequantised
+from .quantisation import SCALE_NAMES, Scales, checked_scales, dequantised, quantised
 
 _STACKS = (
     "model.layers.",
@@ -23,6 +24,17 @@ _STACKS = (
 )
 _DRAFTS = "model.mtp.layers."
 """LongCat's, which we count on from its last block. The other families' are further blocks of the same stack."""
+FP8 = "q_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa", "o_proj", "indexer.wq_b", "indexer.wk"
+"""The projections that a layer can hold in fp8. Attention multiplies by each head of kv_b_proj in 16 bits."""
+
+
+class Stored(NamedTuple):
+    tensors: dict[str, np.ndarray]
+    """By their names within the module."""
+    scales: dict[str, Scales]
+    """By the names of the projections that are in fp8."""
+    k_scale: float
+    """The calibrated scale of an fp8 cache."""
 
 
 def _blocks(checkpoint: Checkpoint, *stacks: str) -> int:
@@ -51,10 +63,10 @@ def _check_beside(checkpoint: Checkpoint, config: Config, layer: int, prefix: st
         inventory.check(config, layer, parent, strays, ())
 
 
-def read(checkpoint: Checkpoint, config: Config, layer: int, dtype: str | None) -> tuple[dict[str, np.ndarray], float]:
-    """The tensors by their names within the module, and the calibrated scale of an fp8 cache.
+def read(checkpoint: Checkpoint, config: Config, layer: int, dtype: str | None, in_fp8: bool = False) -> Stored:
+    """Matrices come in `dtype`, by default their own, or bfloat16 for fp8.
 
-    Matrices come in `dtype`, by default their own, or bfloat16 for fp8.
+    With `in_fp8`, those that the checkpoint has in fp8 stay so; if it has none, they are quantised here.
     """
     config.check_layer(layer)
     prefix = _prefix(checkpoint, config, layer)
@@ -77,10 +89,17 @@ def read(checkpoint: Checkpoint, config: Config, layer: int, dtype: str | None) 
 
     stored = tensors["kv_b_proj.weight"].dtype.name
     dtype = dtype or (stored if stored in FLOATS else "bfloat16")
+    kept = {}
     for name, values in tensors.items():
+        projection = name.removesuffix(".weight")
         if scale := scales.get(name):
-            quantisation = config.section("quantization_config")
-            tensors[name] = dequantised(values, tensor(scale), quantisation, prefix + scale, dtype)
+            found = checked_scales(values.shape, tensor(scale), config.section("quantization_config"), prefix + scale)
+            if in_fp8 and projection in FP8:
+                kept[projection] = found
+            else:
+                tensors[name] = dequantised(values, found, dtype)
+        elif in_fp8 and projection in FP8 and values.ndim == 2 and not scales:
+            tensors[name], kept[projection] = quantised(values, prefix + name)
         elif "norm" not in name:
             tensors[name] = values.astype(DTYPES[dtype], copy=False)
-    return tensors, inventory.calibrated_scale(prefix, present, tensor)
+    return Stored(tensors, kept, inventory.calibrated_scale(prefix, present, tensor))

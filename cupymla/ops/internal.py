@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from ..cuda import cublas
+from ..cuda import cublas, linear_fp8
 from ..cuda import decode as cuda_decode
 from ..cuda import indexer as cuda_indexer
+from ..cuda import linear as cuda_linear
 from ..cuda import rope as cuda_rope
 from ..cuda import sparse as cuda_sparse
 from ..reference import gemm as reference_gemm
 from ..reference import indexer as reference_indexer
+from ..reference import linear as reference_linear
 from ..reference import rope as reference_rope
 from ..runtime import Array, ExecContext, Integers
 from ..specs.pool import Pool
-from ..specs.projections import KeyNorm, Rotary, Tokens
+from ..specs.projections import KeyNorm, Projection, Rotary, Tokens
 
 
 def check_widths(ctx: ExecContext, pool: Pool) -> None:
@@ -49,9 +51,25 @@ def prepare_indexer(
         cuda_indexer.prepare(ctx, q, keys, tokens, norm, pool, slots)
 
 
-def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array, bias: Array | None = None) -> None:
-    """out [tokens, heads, m] = rows [tokens, heads, n] by matrices [heads, n, m], plus a bias [m]."""
+def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array) -> None:
+    """out [tokens, heads, m] = rows [tokens, heads, n] by matrices [heads, n, m]."""
     if ctx.on_host:
-        reference_gemm.gemm(rows.numpy(), matrices.numpy(), out.numpy(), bias.numpy() if bias else None)
+        reference_gemm.gemm(rows.numpy(), matrices.numpy(), out.numpy())
     elif out.shape[0]:
-        cublas.gemm(ctx, cublas.operand(ctx, rows), cublas.weights(ctx, matrices), out, bias)
+        cublas.gemm(ctx, cublas.operand(ctx, rows), cublas.weights(ctx, matrices), out)
+
+
+def linear(ctx: ExecContext, x: Array, projection: Projection, out: Array) -> None:
+    """out [tokens, outer], in the dtype of x [tokens, inner] or in float32. The projection is not int8."""
+    if ctx.on_host:
+        reference_linear.linear(x.numpy(), projection, out.numpy())
+    elif out.shape[0]:
+        cuda_linear.linear(ctx, x, [projection], [out])
+
+
+def dequantise(ctx: ExecContext, projection: Projection, out: Array) -> None:
+    """An fp8 matrix times its scales, into a dense `out`."""
+    if ctx.on_host:
+        out.numpy()[...] = reference_linear.dequantised(projection, 0, out.shape[0])
+    else:
+        linear_fp8.dequantise(ctx, projection, out)

@@ -122,6 +122,9 @@ class _Reader:
         return checks.floats(array, name, (size,), dtype)
 
     def projection(self, name: str, source: object, axes: tuple[int | str, ...], scale: Any, bias: Any) -> Projection:
+        if isinstance(source, Projection):  # a layer's, which has checked it
+            self.seen[f"w_{name}"] = source.matrix
+            return source
         self.seen[f"w_{name}"] = matrix = runtime.view(source, f"w_{name}")
         if matrix.dtype not in ("int8", self.w_uk.dtype):
             raise TypeError(f"w_{name}: expected int8 or {self.w_uk.dtype}, as w_uk is, got {matrix.dtype}")
@@ -222,7 +225,7 @@ def project(
     results = Results(
         ctx.empty((count, heads, weights.latent if absorb else weights.nope), weights.dtype),
         ctx.empty((count, heads, weights.rope), weights.dtype),
-        ctx.empty((count, weights.q_rank), weights.uq.matrix.dtype),
+        ctx.empty((count, weights.q_rank), "int8" if int8 else weights.dtype),
         ctx.empty((count, 1), "float32") if int8 else None,
         ctx.empty((count, weights.q_rank), weights.dtype) if int8 and keep_c else None,
         absorb,

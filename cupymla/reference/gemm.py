@@ -19,8 +19,7 @@ def by_head(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def gemm(rows: np.ndarray, matrices: np.ndarray, out: np.ndarray, bias: np.ndarray | None = None) -> None:
+def gemm(rows: np.ndarray, matrices: np.ndarray, out: np.ndarray) -> None:
     step = max(16 * ELEMENTS // (len(matrices) * max(matrices.shape[1:])), 1)
     for start in range(0, len(rows), step):
-        sums = by_head(rows[start : start + step], matrices)
-        out[start : start + step] = sums if bias is None else sums + bias.astype(np.float32)
+        out[start : start + step] = by_head(rows[start : start + step], matrices)

@@ -10,7 +10,8 @@ from ..runtime import DTYPES, Array
 from ..specs.pool import Pool
 from ..specs.projections import Projection, Results, Tokens, Weights
 from . import cache
-from .gemm import by_head, gemm
+from .gemm import gemm
+from .linear import product
 
 TOKENS = 256
 """Taken at once, which bounds the working memory."""
@@ -25,16 +26,17 @@ def quantise_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return cache.quantise_groups(rows.astype(np.float32, copy=False), rows.shape[1], "int8")
 
 
-def _project(rows: np.ndarray, scales: np.ndarray | None, projection: Projection) -> np.ndarray:
-    sums = by_head(rows[:, None], projection.matrix.numpy().T[None])[:, 0]
+def _project(rows: np.ndarray, scales: np.ndarray | None, projection: Projection, call: Array) -> np.ndarray:
+    """`call` is the whole call's x."""
+    sums = product(rows, projection, call.dtype, call.shape[0])
     if projection.scale is not None and scales is not None:
         sums = sums * scales * _wide(projection.scale)
     return sums if projection.bias is None else sums + _wide(projection.bias)
 
 
-def _down(x: np.ndarray, projections: list[Projection]) -> list[np.ndarray]:
-    quantised = quantise_rows(x) if any(each.int8 for each in projections) else None
-    return [_project(*quantised, each) if quantised and each.int8 else _project(x, None, each) for each in projections]
+def _down(x: np.ndarray, projections: list[Projection], call: Array) -> list[np.ndarray]:
+    rows, scales = quantise_rows(x) if any(each.int8 for each in projections) else (x, None)
+    return [_project(rows, scales, each, call) if each.int8 else _project(x, None, each, call) for each in projections]
 
 
 def rmsnorm(values: np.ndarray, eps: float) -> np.ndarray:
@@ -55,7 +57,7 @@ def prolog(tokens: Tokens, weights: Weights, pool: Pool, slots: Any, results: Re
         span = slice(start, start + TOKENS)
         x, cos, sin = (_wide(each[span]) for each in (tokens.x, tokens.cos, tokens.sin))
 
-        kv, *compressed = map(rounded, _down(x, [each for each in (weights.dkv, weights.dq) if each]))
+        kv, *compressed = map(rounded, _down(x, [each for each in (weights.dkv, weights.dq) if each], tokens.x))
         c, c_scale = x, None
         if weights.gamma_q:
             c = rounded(rmsnorm(compressed[0], weights.eps[0]) * _wide(weights.gamma_q))
@@ -66,7 +68,8 @@ def prolog(tokens: Tokens, weights: Weights, pool: Pool, slots: Any, results: Re
             results.c_scale.numpy()[span] = c_scale
         results.c.numpy()[span] = c
 
-        q = _project(c, c_scale, weights.uq) * (_wide(tokens.factors[span])[:, None] if tokens.factors else 1)
+        q = _project(c, c_scale, weights.uq, tokens.x)
+        q *= _wide(tokens.factors[span])[:, None] if tokens.factors else 1
         q_nope, q_rope = np.split(rounded(q).reshape(len(x), weights.heads, -1), [weights.nope], axis=2)
         results.q_rope.numpy()[span] = rotate(q_rope, cos[:, None], sin[:, None], weights.interleaved)
         if results.absorbed:

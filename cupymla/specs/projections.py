@@ -1,4 +1,4 @@
-"""The prolog's weights and results."""
+"""Projections, and the prolog's weights and results."""
 
 from __future__ import annotations
 
@@ -6,6 +6,29 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from ..runtime import Array, Integers, leased
+
+GROUP = 128
+"""Columns of a token that share a scale, where tokens are rounded to fp8."""
+EXACT_TOKENS = 32
+"""Up to so many tokens, a GEMM on fp8 weights only waits for the weights, so rounding the tokens would gain nothing."""
+WHOLE_AXIS = 31
+"""As a shift."""
+
+
+class Blocks(NamedTuple):
+    """The scales of an fp8 matrix. A channel's block is one row, and a tensor's is the whole matrix."""
+
+    scales: Array
+    """float32, dense: one for each block, of which the last along each axis may be smaller."""
+    rows: int
+    columns: int
+
+
+class LowRank(NamedTuple):
+    """A LoRA adapter, which adds x . down^T . up^T. Both are in the dtype of x."""
+
+    down: Array
+    up: Array
 
 
 @dataclass(eq=False)
@@ -15,10 +38,33 @@ class Projection:
     scale: Array | None = None
     """float32 [out], if the matrix is int8."""
     bias: Array | None = None
+    blocks: Blocks | None = None
+    """If the matrix is e4m3."""
+    low_rank: LowRank | None = None
 
     @property
     def int8(self) -> bool:
         return self.scale is not None
+
+    @property
+    def arrays(self) -> list[Array | None]:
+        return [self.matrix, self.scale, self.bias, self.blocks and self.blocks.scales, *(self.low_rank or ())]
+
+    @property
+    def shifts(self) -> list[int] | None:
+        """For each axis of an fp8 matrix, the shift from an index to its block; None if there is no such shift."""
+        assert self.blocks
+        sizes = list(zip(self.blocks[1:], self.matrix.shape, strict=True))
+        if any(block < size and block.bit_count() > 1 for block, size in sizes):
+            return None
+        return [block.bit_length() - 1 if block < size else WHOLE_AXIS for block, size in sizes]
+
+    def rounds_tokens(self, tokens: int, dtype: str) -> bool:
+        """Whether, with fp8 arithmetic at hand, a call on this fp8 matrix rounds its tokens to fp8."""
+        (outer, inner), shifts = self.matrix.shape, self.shifts
+        if tokens <= EXACT_TOKENS or dtype == "float32" or inner % GROUP or outer % 8 or not shifts:
+            return False
+        return shifts[1] == WHOLE_AXIS or (1 << shifts[0] >= 64 and 1 << shifts[1] >= GROUP)
 
 
 @dataclass(eq=False)
@@ -43,7 +89,8 @@ class Weights:
         self.identity = object()
         """Stands for these weights in the key of a cached launch, which must not keep them alive."""
         projections = [each for each in (self.dq, self.uq, self.dkv) if each]
-        others = [array for each in projections for array in (each.matrix, each.scale, each.bias)]
+        self.are_plain = not any(each.blocks or each.low_rank for each in projections)
+        others = [array for each in projections for array in each.arrays]
         self.w_uk = leased(self.w_uk, self.gamma_q, self.gamma_kv, self.smooth, *others)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,5 +1,5 @@
-// The GEMM main loop of the prolog's two Hopper kernels. Persistent blocks multiply tiles of TOKENS rows of activations
-// by COLUMNS rows of weights, in k-steps of 128 bytes.
+// The main loop of the Hopper GEMMs. Persistent blocks multiply tiles of TOKENS rows of activations by COLUMNS rows of
+// weights, in k-steps of 128 bytes.
 //
 // The last warpgroup is the producer. One of its warps loads weights and another activations, so that weights can
 // stream in while the kernel that writes the activations still runs. Each other warpgroup is a consumer for 64 tokens.
@@ -9,7 +9,7 @@
 // TMA zero-fills out-of-bounds rows far more slowly than it copies real ones. So the last tile of tokens overlaps the
 // one before it, and if there is only one tile, it loads only the real rows and leaves the rest of the stage as it was.
 //
-// Parameters: IN_T (16 bits, or int8), TOKENS (64 or 128), COLUMNS, CLUSTER, SHARE_WEIGHTS, STAGES, STAGE_BYTES.
+// Parameters: IN_T (of 8 or 16 bits), TOKENS (64 or 128), COLUMNS, CLUSTER, SHARE_WEIGHTS, STAGES, STAGE_BYTES.
 #pragma once
 #include "ptx/sm90.cuh"
 #include "common/softmax.cuh"
@@ -52,8 +52,8 @@ struct Pipeline {
   alignas(ATOM_BYTES) u8 stages[STAGES][STAGE_BYTES];  // weights, then activations
   Mbarrier full[STAGES], empty[STAGES];
 
-  DEVICE void start() {
-    if (threadIdx.x < STAGES) full[threadIdx.x].init(2), empty[threadIdx.x].init(CONSUMER_WARPS * CLUSTER);
+  DEVICE void start(int producers = 2) {
+    if (threadIdx.x < STAGES) full[threadIdx.x].init(producers), empty[threadIdx.x].init(CONSUMER_WARPS * CLUSTER);
     sync_barrier_init<CLUSTER>();
   }
 };
@@ -106,6 +106,7 @@ struct PipelineCursor {
     stage.advance();
   }
 
+  // For 16 bits and int8.
   DEVICE void multiply(Accumulator& sums, const Work& work, int warp) {
 #pragma unroll
     for (auto& sum : sums) sum = 0;

@@ -2,7 +2,7 @@
 //
 //   prolog_rows   two blocks per token sum the down-projection's splits, scale and round them, and apply RMSNorm.
 //                 One writes c, in int8 if w_uq is; the other applies RoPE to the key and writes the KV cache.
-//   prolog_heads  where cuBLAS did the up-projection, a warp scales and rounds one head of one token and applies RoPE
+//   prolog_heads  after an unfused up-projection, a warp scales and rounds one head of one token and applies RoPE
 //
 // Shared memory: the RoPE columns of one key, and a reduction's. Limits: ROPE up to 2 * THREADS.
 // Parameters: those of pool.cuh and rope.cuh; T (the activations' type); HIDDEN, Q_RANK (if 0, c is x) and NOPE; DQ_T,

@@ -7,6 +7,7 @@ After a change to a launcher or to a kernel's parameters, pass the GPU tests, re
 import itertools
 import tempfile
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -14,11 +15,14 @@ import numpy as np
 
 import cupymla
 from cupymla import runtime
+from cupymla.cuda import linear_fp8
 from cupymla.kvcache.cache import pool_of
-from cupymla.ops import norm_rope
+from cupymla.ops import internal, norm_rope
 from cupymla.ops.sparse import run_sparse_decode
+from cupymla.specs.formats import E4M3
 from cupymla.specs.metadata import DecodeArrays, Selection
 from cupymla.specs.options import SparseOptions
+from cupymla.specs.projections import Blocks, LowRank, Projection
 from tests.cuda.recording_gpu import RecordingGpu
 from tests.support import every_prefix_shared, random_layer
 
@@ -206,6 +210,28 @@ def layer(gpu):
         layer = random_layer(folder, gpu.device, rope_parameters=rope, attention_bias=True)
     cache = layer.new_cache(50)
     layer(gpu.array("x", 7, 320), cache, cupymla.BlockManager(cache).advance({0: 4, 1: 3}))
+
+
+@on(90, 80)
+def fp8_layer(gpu):
+    """Few tokens, then many."""
+    with tempfile.TemporaryDirectory() as folder:
+        layer = random_layer(folder, gpu.device, weights="fp8", hidden=384, q_rank=256, attention_bias=True)
+    manager = cupymla.BlockManager(cache := layer.new_cache(50))
+    for counts in ({0: 4, 1: 3}, {0: 60, 1: 50, 2: 41}):
+        layer(gpu.array("x", sum(counts.values()), 384), cache, manager.advance(counts))
+
+
+@on(90)
+def widened_weights_and_lora(gpu):
+    def array(name, *shape, dtype="bfloat16"):
+        return runtime.view(gpu.array(name, *shape, dtype=dtype), name)
+
+    pair = LowRank(array("down", 8, 50), array("up", 300, 8))
+    blocks = Blocks(array("scales", 7, 3, dtype="float32"), 48, 24)
+    projection = Projection(replace(array("weights", 300, 50, dtype="uint8"), dtype=E4M3), None, None, blocks, pair)
+    with runtime.ExecContext({"x": (x := array("x", 5, 50))}) as ctx, mock.patch.object(linear_fp8, "WIDENED_BYTES", 1):
+        internal.linear(ctx, x, projection, array("out", 5, 300))
 
 
 @on(90, 80)

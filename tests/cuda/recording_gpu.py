@@ -17,7 +17,7 @@ from unittest import mock
 
 import numpy as np
 
-from cupymla.cuda import cublas, prefill, tensor_maps
+from cupymla.cuda import cublas, linear_fp8, prefill, tensor_maps
 from cupymla.cuda.jit import compiler, loader, structs
 from cupymla.cuda.jit.kernel import Kernel
 from cupymla.runtime import context, libcuda, streams, toolkit
@@ -177,7 +177,8 @@ class RecordingGpu:
             stack.enter_context(mock.patch.dict(vars(context.this_thread), clear=True))
             stack.enter_context(cupy.cuda.using_allocator(self.allocate))
             stack.callback(tensor_maps._encode.cache_clear)
-            stack.callback(prefill._build_kernels.cache_clear)  # nothing was built, which a real GPU must not inherit
+            for builder in (prefill._build_kernels, linear_fp8.build_kernels):
+                stack.callback(builder.cache_clear)  # nothing was built, which a real GPU must not inherit
             yield self
 
 

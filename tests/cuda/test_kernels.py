@@ -13,6 +13,7 @@ from cupymla.cuda import (
     head_gemm,
     indexer,
     inputs,
+    linear_fp8,
     merge,
     norm_rope,
     plans,
@@ -74,6 +75,8 @@ def norm_rope_modules(target):
 
 def modules_for(target):
     yield from norm_rope_modules(target)
+    yield from (*linear_fp8.modules(target), *linear_fp8.modules(target, "float16")[::4])
+    yield from linear_fp8.modules(target, "float32")
     yield from prolog_modules(target)
     yield from (sparse.top_k_module(target), sparse.top_k_module(target, "bfloat16"))
     for format, dtype in (("bfloat16", "bfloat16"), ("fp8_grouped", "float16"), ("float32", "float32")):
