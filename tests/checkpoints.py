@@ -97,13 +97,14 @@ def sharpen(attention):
             weight.uniform_(0.5, 1.5) if "norm" in key else weight.normal_(std=0.3)
 
 
-def in_fp8(weight, block):
+def in_fp8(weight, block, powers_of_two=False):
     """The values and scales of a torch matrix, which is set to their product. None is a block's whole axis."""
     import torch
 
     sizes = [each or size for each, size in zip(block, weight.shape, strict=True)]
     largest = torch.nn.functional.max_pool2d(weight.detach().float().abs()[None], sizes, ceil_mode=True)[0]
     scales = largest / 448 * 2 ** torch.rand(largest.shape, device=weight.device).mul(3)
+    scales = 2 ** scales.log2().ceil() if powers_of_two else scales
     spread = torch.kron(scales, scales.new_ones(sizes))[: len(weight), : weight.shape[1]]
     values = (weight.detach() / spread).to(torch.float8_e4m3fn)
     weight.data.copy_(values.float() * spread)

@@ -49,9 +49,11 @@ def main(source: str, prompt: str, device_name: str | None, format: str | None, 
     model = _load(source, settings.get("architectures") or (), format)
     hf.patch(model.to(runtime.place_name(device)), format=format)
     inputs, streamer = torch.tensor([tokens], device=model.device), _Streamer(tokenizer)
-    model.generate(
-        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=max_new_tokens, num_beams=1, streamer=streamer
-    )
+    settings = {"max_new_tokens": max_new_tokens, "num_beams": 1, "streamer": streamer}
+    if device != runtime.HOST:
+        print("Compiling the decoding step, so the second token takes a while", file=sys.stderr)
+        settings["cache_implementation"] = "static"
+    model.generate(inputs, attention_mask=torch.ones_like(inputs), **settings)
     print(_summary(len(tokens), streamer.times), file=sys.stderr)
     return 0
 
@@ -87,9 +89,9 @@ def _load(source: str, architectures: Sequence[str], format: str | None) -> Any:
 
 
 def _summary(prompt_tokens: int, times: Sequence[float]) -> str:
-    """The first two tokens wait for the prompt's kernels and for decode's to compile, so the rate leaves them out."""
+    """The first three tokens wait for the compilers and for a CUDA graph's capture, so the rate leaves them out."""
     start, *arrivals = times
-    timed = arrivals[1:] if len(arrivals) > 2 else times
+    timed = arrivals[2:] if len(arrivals) > 3 else times
     return (
         f"Prompt of {prompt_tokens:,} tokens in {arrivals[0] - start:.2f} s; "
         f"answer of {len(arrivals):,} at {(len(timed) - 1) / (timed[-1] - timed[0]):,.1f} tokens/s"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch.distributed as dist
@@ -46,6 +46,10 @@ class ShardedLayer(MLALayer):
         made = cls(config, *placed(_share(whole, heads, total), number), int8, whole.k_scale)
         made.heads, made.group = heads, group
         return made
+
+    @classmethod
+    def from_module(cls, attention: Any) -> NoReturn:
+        raise TypeError("a module holds all the heads: use ShardedLayer.from_pretrained, or MLALayer.from_module")
 
     def __call__(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
         """As `MLALayer`'s, on a torch tensor. Every rank gets the whole output."""

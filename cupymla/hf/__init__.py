@@ -1,5 +1,5 @@
 """Runs the attention of a transformers model through cupymla. Importing this imports torch and transformers."""
 
-from .patching import patch, unpatch
+from .patching import new_caches, patch, unpatch
 
-__all__ = ["patch", "unpatch"]
+__all__ = ["new_caches", "patch", "unpatch"]

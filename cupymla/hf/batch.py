@@ -1,17 +1,16 @@
-"""One call of a model: its padded rows as packed tokens, and their places in the cache."""
+"""One call of a model: its tokens, packed, and their places in the cache."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
-from .cache import Store
 
 
 def read_mask(mask: object, rows: int, columns: int) -> np.ndarray:
@@ -33,16 +32,72 @@ def packed_lengths(positions: torch.Tensor, rows: int) -> list[int]:
     return np.diff(starts, append=values.size).tolist()  # type: ignore[no-any-return]
 
 
-class Batch:
-    """It travels to the attention modules among the call's keywords."""
+def cos_and_sin(embeddings: Any, pack: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
+    """From the model's own RoPE, if it has one."""
+    if isinstance(embeddings, torch.Tensor):  # one complex number for each pair
+        embeddings = [torch.cat([part, part], -1) for part in (embeddings.real, embeddings.imag)]
+    return [pack(each) for each in embeddings] if embeddings else [None, None]
 
-    def __init__(self, store: Store, mask: np.ndarray, lengths: list[int] | None = None) -> None:
-        """`lengths` are those of the sequences, if these are not the rows."""
-        store.show(mask[:, : store.columns])
-        self._store, self._mask, new = store, mask, mask[:, store.columns :]
-        self._shape, self._shown = new.shape, None if new.all() else torch.from_numpy(np.flatnonzero(new))
-        self._steps = store.advance(lengths or new.sum(1).tolist())
+
+class Batch:
+    """Sequences that lie end to end in one row. It travels to the attention modules among the call's keywords."""
+
+    def __init__(self, caches: Mapping[int, PagedCache], steps: Mapping[str, Step], absorbs: bool = False) -> None:
+        """By layer, and by device."""
+        self._caches, self._steps, self.absorbs = caches, steps, absorbs
         self._by_place: dict[tuple[str, torch.dtype], tuple[Step, Sequence[Any]]] = {}
+
+    def finish(self) -> None:
+        """After the last layer."""
+
+    def pack(self, values: torch.Tensor) -> torch.Tensor:
+        return values.flatten(0, 1)
+
+    def unpack(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens[None]
+
+    def for_layer(
+        self, index: int, dtype: torch.dtype, embeddings: Any, positions: torch.Tensor | None
+    ) -> tuple[PagedCache, Step, Sequence[Any]]:
+        device = self._caches[index].device
+        if (device, dtype) not in self._by_place:
+            step = self._steps[device]
+            if positions is not None:
+                step = replace(step, positions=self.pack(positions.to(device, torch.int64)))
+            self._by_place[device, dtype] = (
+                step,
+                cos_and_sin(embeddings, lambda each: self.pack(each.to(device, dtype))),
+            )
+        return self._caches[index], *self._by_place[device, dtype]
+
+
+class Rows(Protocol):
+    """A cache as transformers sees it: a row for each sequence, and a column for each token, padding included."""
+
+    @property
+    def columns(self) -> int: ...
+
+    @property
+    def caches(self) -> Mapping[int, PagedCache]: ...
+
+    def show(self, mask: np.ndarray) -> None: ...
+
+    def advance(self, counts: Sequence[int]) -> dict[str, Step]: ...
+
+    def commit(self, mask: np.ndarray) -> None: ...
+
+
+class PaddedBatch(Batch):
+    """Rows of one length, in which a mask hides the padding."""
+
+    def __init__(self, store: Rows, mask: np.ndarray, lengths: list[int] | None = None) -> None:
+        """`lengths` are those of the sequences, if these are not the rows."""
+        cached, new = np.split(mask, [store.columns], 1)
+        store.show(cached)
+        self._store, self._mask = store, mask
+        self._shape, self._shown = new.shape, None if new.all() else torch.from_numpy(np.flatnonzero(new))
+        steps = store.advance(lengths or new.sum(1).tolist())
+        super().__init__(store.caches, steps)
 
     def finish(self) -> None:
         self._store.commit(self._mask)
@@ -64,24 +119,3 @@ class Batch:
         if (shown := self._shown_on(tokens.device)) is not None:
             tokens = tokens.new_zeros((self._shape[0] * self._shape[1], tokens.shape[1])).index_copy_(0, shown, tokens)
         return tokens.view(*self._shape, tokens.shape[1])
-
-    def for_layer(
-        self, index: int, dtype: torch.dtype, position_embeddings: Any, positions: torch.Tensor | None
-    ) -> tuple[PagedCache, Step, Sequence[Any]]:
-        """A layer's cache, the step, and cos and sin from the model's own RoPE, if it has one."""
-        device = self._store.kinds[index].device
-        if (device, dtype) not in self._by_place:
-            step = self._steps[device]
-            if positions is not None:
-                step = replace(step, positions=self.pack(positions.to(device, torch.int64)))
-            if isinstance(position_embeddings, torch.Tensor):  # one complex number for each pair
-                position_embeddings = [
-                    torch.cat([part, part], -1) for part in (position_embeddings.real, position_embeddings.imag)
-                ]
-            angles = (
-                [self.pack(each.to(device, dtype)) for each in position_embeddings]
-                if position_embeddings
-                else (None, None)
-            )
-            self._by_place[device, dtype] = step, angles
-        return self._store.pages[device].caches[index], *self._by_place[device, dtype]

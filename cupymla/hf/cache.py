@@ -1,4 +1,4 @@
-"""Paged latents behind transformers' `DynamicCache`.
+"""Paged latents behind transformers' `DynamicCache`, and the layers that stand for pages in any cache.
 
 transformers sees a rectangle: a row for each sequence and a column for each token, padding included. Only the tokens
 that the attention mask shows are cached.
@@ -12,12 +12,17 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from transformers import cache_utils
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, StaticLayer
 
+from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
 from .pages import Pages, RowKind
+from .static import StaticStore
 
-_SPARSE_LAYER = vars(cache_utils).get("DynamicIndexedLayer") or vars(cache_utils)["DynamicCompressedLayer"]
+_SPARSE_LAYER, _STATIC_SPARSE_LAYER = (
+    vars(cache_utils).get(f"{kind}IndexedLayer") or vars(cache_utils)[f"{kind}CompressedLayer"]
+    for kind in ("Dynamic", "Static")
+)
 """Up to transformers 5.25, and from 5.26 on."""
 
 
@@ -41,6 +46,10 @@ class Store:
     @property
     def columns(self) -> int:
         return int(self.cached.shape[1])
+
+    @property
+    def caches(self) -> dict[int, PagedCache]:
+        return {index: cache for pages in self.pages.values() for index, cache in pages.caches.items()}
 
     def _new_id(self) -> int:
         self._next_id += 1
@@ -112,7 +121,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc, no-untyped-call]
 
     is_sliding, is_croppable = False, True
 
-    def __init__(self, store: Store, leads: bool) -> None:
+    def __init__(self, store: Store | StaticStore, leads: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.store, self._leads, self.is_initialized = store, leads, True
 
@@ -169,30 +178,61 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc, no-untyped-call]
         self.batch_select_indices(torch.arange(len(self.store.cached)).repeat_interleave(repeats))
 
 
-def store_of(cache: object, kinds: Mapping[int, RowKind]) -> Store:
+class StaticPagedLayer(PagedLayer):  # type: ignore[no-untyped-call]
+    is_compileable = True
+    store: StaticStore
+
+    @property
+    def max_cache_len(self) -> int:
+        return self.store.capacity
+
+    def get_seq_length(self) -> Any:
+        """A tensor, as for transformers' own, so that the compiler does not freeze it."""
+        return self.store.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.store.capacity, 0
+
+    def get_max_length(self) -> int:
+        return self.store.capacity
+
+
+def static_store(cache: object, index: int) -> StaticStore | None:
+    """If a patched model has already used this static cache, whose layer of that index is an MLA layer."""
+    layer = cache.layers[index] if isinstance(cache, Cache) and index < len(cache.layers) else None
+    return layer.store if isinstance(layer, StaticPagedLayer) else None
+
+
+def store_of(cache: object, kinds: Mapping[int, RowKind], rows: int) -> Store | StaticStore:
     """The store behind a cache. An empty one is given a new store, in place of its attention layers."""
     if not isinstance(cache, Cache) or cache.offloading:
         got = "one that offloads" if isinstance(cache, Cache) else type(cache).__name__
-        raise ValueError(f"past_key_values: expected a DynamicCache that stays on its device, got {got}")
+        raise ValueError(f"past_key_values: expected a DynamicCache or StaticCache that stays on its device, got {got}")
     first = min(kinds)
-    if first < len(cache.layers) and isinstance(layer := cache.layers[first], PagedLayer) and layer.store.columns:
-        if layer.store.kinds != kinds:
-            raise ValueError("past_key_values: expected a cache of this model's layers, device, dtype and format")
-        return layer.store
+    if first < len(cache.layers) and isinstance(layer := cache.layers[first], PagedLayer):
+        if layer.store.kinds == kinds and len(layer.store.cached) == rows:
+            return layer.store
+        if layer.store.columns:
+            if layer.store.kinds != kinds:
+                raise ValueError("past_key_values: expected a cache of this model's layers, device, dtype and format")
+            return layer.store
     layers: list[Any] = list(cache.layers)
     if cache.layer_class_to_replicate:
         layers += [cache.layer_class_to_replicate() for _ in range(len(layers), max(kinds) + 1)]
     if len(layers) <= max(kinds):
         raise ValueError(f"past_key_values: expected a cache of {max(kinds) + 1} layers, got {len(layers)}")
-    store = Store(kinds)
+    static, dynamic = (StaticLayer, _STATIC_SPARSE_LAYER, StaticPagedLayer), (DynamicLayer, _SPARSE_LAYER, PagedLayer)
+    is_static = type(layers[first]) in static
     for index in kinds:
-        if type(layers[index]) not in (DynamicLayer, _SPARSE_LAYER, PagedLayer):
+        if type(layers[index]) not in (static if is_static else dynamic):
             raise ValueError(
-                f"past_key_values: expected a DynamicCache, got one of {type(layers[index]).__name__}s. Pages need no "
-                "static cache, and patch(model, format=...) quantises them"
+                f"past_key_values: expected a DynamicCache or StaticCache, got one of {type(layers[index]).__name__}s. "
+                "patch(model, format=...) quantises the pages"
             )
         if layers[index].get_seq_length():
             raise ValueError("past_key_values: expected an empty cache or a patched model's, got an unpatched model's")
-        layers[index] = PagedLayer(store, index == first)
+    store = StaticStore(kinds, rows, layers[first].max_cache_len) if is_static else Store(kinds)
+    for index in kinds:
+        layers[index] = (StaticPagedLayer if is_static else PagedLayer)(store, index == first)
     cache.layers = layers
     return store

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,16 +32,22 @@ class RowKind(NamedTuple):
                 raise ValueError(f"format: expected one that stores a row in one piece, got {each.format!r}")
         return cls(sample.device, [fused_row(each) for each in group_of(sample)])
 
+    def memory(self, pages: int, page_size: int = PAGE_SIZE) -> list[torch.Tensor]:
+        return [torch.empty((pages, page_size, size), dtype=torch.uint8, device=self.device) for size, _ in self.parts]
+
+    def cache(self, memory: Sequence[torch.Tensor]) -> PagedCache:
+        parts = zip(memory, self.parts, strict=True)
+        cache, *keys = (PagedCache.from_rows(rows, **settings) for rows, (_, settings) in parts)
+        cache.index_keys = keys[0] if keys else None
+        return cache
+
 
 class Pages:
     """Caches and a manager hold addresses. They are made anew whenever the memory moves, by growing or in a copy."""
 
     def __init__(self, kinds: Mapping[int, RowKind]) -> None:
         self._kinds = kinds
-        self._memory = {
-            index: [torch.empty((0, PAGE_SIZE, size), dtype=torch.uint8, device=kind.device) for size, _ in kind.parts]
-            for index, kind in kinds.items()
-        }
+        self._memory = {index: kind.memory(0) for index, kind in kinds.items()}
         self.caches: dict[int, PagedCache] = {}
         self._manager: BlockManager | None = None
         self._ledger = Ledger()
@@ -60,10 +66,7 @@ class Pages:
             for place in range(len(parts)):
                 if len(parts[place]) != count:
                     parts[place] = _resized(parts[place], count, self._ledger.allocator.num_pages)
-        for index, parts in self._memory.items():
-            kinds = zip(parts, self._kinds[index].parts, strict=True)
-            cache, *keys = (PagedCache.from_rows(rows, **settings) for rows, (_, settings) in kinds)
-            cache.index_keys, self.caches[index] = keys[0] if keys else None, cache
+        self.caches = {index: self._kinds[index].cache(parts) for index, parts in self._memory.items()}
         self._manager = self._ledger.manager(*self.caches.values())
         return self._manager
 

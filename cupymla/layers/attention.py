@@ -21,7 +21,7 @@ from ..specs.options import DecodeOptions, SparseOptions
 from ..specs.pool import Pool
 from ..specs.projections import Rotary, Tokens
 from .indexer import Indexer
-from .inputs import Inputs, Lengths, plainly_few, prompt_lengths
+from .inputs import USUAL, Inputs, LayerOptions, Lengths, plainly_few, prompt_lengths
 from .parts import Linear, Norm
 
 
@@ -92,8 +92,9 @@ class LatentAttention:
         self._lease_weights()
 
     def __call__(
-        self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool, angles: Sequence[Any] = (None, None)
-    ) -> tuple[Any, Any]:
+        self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool,
+        angles: Sequence[Any] = (None, None), options: LayerOptions = USUAL,
+    ) -> tuple[Any, Any]:  # fmt: skip
         """The output, and if it `selects` the selection. `angles`, cos and sin [T, rope], replace the layer's own."""
         pool = pool_of(cache)
         sources = Inputs.sources(x, check_step(step, pool), selection, angles)
@@ -101,22 +102,25 @@ class LatentAttention:
         kept = {"the layer": self._w_uv, "its prolog": self._prolog.w_uk, "cache": pool.latent}
         if keys:
             kept["cache.index_keys"] = keys.latent
-        forward = functools.partial(self._forward, cache, keys, kept, step, selects)
-        if getattr(x, "shape", None) and plainly_few(x.shape[0], step):  # a prompt's launches follow its lengths
-            key = self._prolog.identity, keys, self.scale, selects
+        forward = functools.partial(self._forward, cache, keys, kept, step, selects, options)
+        # A prompt's launches follow its lengths.
+        if getattr(x, "shape", None) and (options.absorbs or plainly_few(x.shape[0], step)):
+            key = self._prolog.identity, keys, self.scale, selects, options
             out, chosen = pool.launches.call(forward, sources, key, tuple(kept.values()))
         else:
             out, chosen = forward(*sources)
         return out, chosen if selection is None else selection
 
     def _forward(
-        self, cache: PagedCache, keys: Pool | None, kept: dict[str, Array], step: Step, selects: bool, *sources: Any
-    ) -> tuple[Any, Any]:
+        self, cache: PagedCache, keys: Pool | None, kept: dict[str, Array], step: Step, selects: bool,
+        options: LayerOptions, *sources: Any,
+    ) -> tuple[Any, Any]:  # fmt: skip
         given = Inputs.checked(sources, self.hidden_size, self._prolog.rope, self.dtype)
         self._check_sparse(keys, given)
         with ExecContext({"x": given.x, **kept, **given._asdict()}) as ctx:
             self._check_limits(ctx, pool_of(cache), keys, given)
-            out, own = self._run(ctx, given, cache, keys, prompt_lengths(ctx, given.x.shape[0], step), selects)
+            lengths = None if options.absorbs else prompt_lengths(ctx, given.x.shape[0], step)
+            out, own = self._run(ctx, given, cache, keys, lengths, selects, options)
             return ctx.result(out), ctx.result(own) if own and selects else None
 
     def _check_sparse(self, keys: Pool | None, given: Inputs) -> None:
@@ -145,6 +149,7 @@ class LatentAttention:
         keys: Pool | None,
         lengths: Lengths | None,
         selects: bool,
+        options: LayerOptions,
     ) -> tuple[Array, Array | None]:
         """The output, and the indexer's selection if one was made. Only a step with a prompt has `lengths`."""
         count, (heads, _, value), pool, indexer = given.x.shape[0], self._w_uv.shape, pool_of(cache), self.indexer
@@ -165,9 +170,12 @@ class LatentAttention:
             in_place = DecodeArrays(made.q, made.q_rope, made.q, ctx.empty((count, heads), "float32"))
             if sparse:
                 slots = runtime.integers(own or given.selection, "selection", 2)
-                run_sparse_decode(ctx, in_place, [Selection(pool, slots)], SparseOptions(scale))
+                run_sparse_decode(
+                    ctx, in_place, [Selection(pool, slots)], SparseOptions(scale, options.batch_invariant)
+                )
             else:
-                decode.run(ctx, in_place, pool, given.metadata, DecodeOptions(scale))
+                chosen = DecodeOptions(scale, batch_invariant=options.batch_invariant, fp8_queries=options.fp8_queries)
+                decode.run(ctx, in_place, pool, given.metadata, chosen)
             internal.gemm(ctx, made.q, self._w_uv, values)
         return self._out_proj(ctx, merged), own
 

@@ -15,6 +15,16 @@ from ..specs.metadata import AttentionMetadata
 from ..specs.trees import LARGEST_TREE
 
 
+class LayerOptions(NamedTuple):
+    fp8_queries: bool = False
+    batch_invariant: bool = False
+    absorbs: bool = False
+    """Whether even a prompt goes through `decode`, so that the host need not know the step's lengths."""
+
+
+USUAL = LayerOptions()
+
+
 class Inputs(NamedTuple):
     x: Array
     slots: Integers

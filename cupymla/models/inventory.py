@@ -9,6 +9,7 @@ import numpy as np
 
 from .config import Config
 from .geometry import INDEXER_TENSORS, Geometry
+from .quantisation import SCALE_NAMES
 from .unsupported import TENSOR_NEEDS
 
 _K_SCALE = re.compile(r"(\w+\.)*(k_scale|kv_scale)|k_cache\.scale|k_proj\.output_scale")
@@ -27,6 +28,12 @@ def weight_names(config: Config, layer: int, present: Collection[str]) -> list[s
     compressed = "q_lora_rank" in config or "q_proj.weight" not in present
     names = Geometry(1, 1, 1 if compressed else None, 1, 1, 1, 1).shapes(config.get("attention_bias", bool, False))
     return [*names, *(INDEXER_TENSORS if config.has_indexer(layer) else ())]
+
+
+def scale_name(weight: str, present: Collection[str]) -> str:
+    """Of an fp8 matrix's scales. If there are none it is the usual name, which `check` then misses."""
+    spellings = [weight.removesuffix("weight") + each for each in SCALE_NAMES]
+    return next((each for each in spellings if each in present), spellings[0])
 
 
 def check(config: Config, layer: int, prefix: str, present: Collection[str], read: Collection[str]) -> None:

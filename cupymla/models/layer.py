@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import runtime
 from ..kvcache.cache import PagedCache
@@ -17,6 +17,9 @@ from . import tensors as layer_tensors
 from .assembly import INT8, PLAIN, Extras, assemble, calibrated, geometry_of_arrays
 from .checkpoint import Checkpoint
 from .config import Config
+
+if TYPE_CHECKING:
+    from .module_weights import ModuleWeights
 
 
 def read_layer(
@@ -43,12 +46,13 @@ def placed(stored: layer_tensors.Stored, device: int) -> tuple[dict[str, Array],
 
 
 class MLALayer:
-    """From normalised hidden states to the output projection. Make one with `from_pretrained`."""
+    """From normalised hidden states to the output projection. Make one with `from_pretrained` or `from_module`."""
 
     hidden_size: int
     dtype: str
     needs_selection: bool
     """Whether this is a sparse layer without an indexer, which must be handed an earlier layer's selection."""
+    _module: ModuleWeights | None = None
 
     @classmethod
     def from_pretrained(
@@ -76,6 +80,25 @@ class MLALayer:
         number, config, stored = read_layer(path_or_hub_id, layer, dtype, device, int8, weights, revision)
         return cls(config, *placed(stored, number), int8, stored.k_scale)
 
+    @classmethod
+    def from_module(cls, attention: Any) -> MLALayer:
+        """A layer on the weights of a transformers attention module, in place: plain or fp8, with any LoRA adapters.
+
+        Its calls see changes to the weights' values. After any other change, such as a new parameter or another
+        adapter, they raise `RuntimeError`: make a new layer then.
+        """
+        from .module_weights import ModuleWeights  # these import torch
+        from .modules import Contents, config_of
+
+        if "kv_a_proj_with_mqa" not in getattr(attention, "_modules", ()) or not hasattr(attention, "config"):
+            raise TypeError(f"attention: expected an MLA module of transformers, got {type(attention).__name__}")
+        config = config_of(attention.config)
+        weights = ModuleWeights(Contents.of(attention), "attention.", config, attention.layer_idx)
+        weights.refill()
+        layer = cls(config, weights.tensors, weights.extras, None, weights.k_scale)
+        layer._module = weights
+        return layer
+
     def __init__(
         self, config: Config, tensors: Mapping[str, Array], extras: Extras = PLAIN, int8: str | None = None,
         k_scale: float = 1.0,
@@ -89,6 +112,16 @@ class MLALayer:
     def __copy__(self) -> MLALayer:
         """As for an array, a copy has memory of its own."""
         return copy.deepcopy(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_module()
+        return vars(self) | {"_module": None}
+
+    def _follow_module(self) -> None:
+        if self._module:
+            if self._module.stale:
+                raise RuntimeError("the module's parameters or adapters are others now: call from_module again")
+            self._module.refill()
 
     @property
     def device(self) -> str:
@@ -134,5 +167,6 @@ class MLALayer:
         With `return_selection` the result is (output, selection): the slots [T, k] that a sparse layer attended
         to, or None for a dense one. A later layer on the same manager that `needs_selection` takes them.
         """
+        self._follow_module()
         out, chosen = self._attention(x, cache, step, selection, bool(return_selection))
         return (out, chosen) if return_selection else out

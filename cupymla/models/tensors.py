@@ -12,7 +12,7 @@ from ..specs.formats import E4M3, FLOATS
 from . import inventory
 from .checkpoint import Checkpoint
 from .config import Config
-from .quantisation import SCALE_NAMES, Scales, checked_scales, dequantised, quantised
+from .quantisation import Scales, checked_scales, dequantised, quantised
 
 _STACKS = (
     "model.layers.",
@@ -81,8 +81,7 @@ def read(checkpoint: Checkpoint, config: Config, layer: int, dtype: str | None, 
     scales = {}
     for name, values in tensors.items():
         if values.dtype.name == E4M3 and values.ndim == 2:
-            spellings = [name.removesuffix("weight") + each for each in SCALE_NAMES]
-            scales[name] = next((each for each in spellings if each in present), spellings[0])
+            scales[name] = inventory.scale_name(name, present)
         elif values.dtype.name not in FLOATS:
             raise ValueError(f"{prefix}{name}: expected float32, float16, bfloat16 or fp8, got {values.dtype}")
     inventory.check(config, layer, prefix, present, [*names, *scales.values()])

@@ -11,10 +11,9 @@ from torch import Tensor
 from .. import runtime
 from ..kvcache import borrowed
 from ..kvcache import cache as plain
-from ..runtime import Array
+from ..runtime import Array, tickets
 from ..specs import checks
 from ..specs.formats import format_named
-from . import tickets
 from .operators import metadata, operator, require_tensors
 
 

@@ -15,8 +15,8 @@ from .. import runtime
 from ..kvcache.cache import pool_of
 from ..kvcache.steps import check_step
 from ..ops.prolog import weights_of
+from ..runtime import tickets
 from ..specs.trees import LARGEST_TREE
-from . import tickets
 from .cache import PagedCache, joined, shown
 from .operators import metadata, operator, require_tensors
 

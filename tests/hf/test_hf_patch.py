@@ -228,6 +228,7 @@ def test_training_says_that_it_cannot_work():
 def test_calls_that_cannot_work_say_so():
     (ours, theirs), given = pair("DeepSeek-V3", "cpu"), prompts("cpu", 6, 4)
     ids, cache = given["input_ids"], ours(**given).past_key_values
+    sliding = transformers.cache_utils.DynamicSlidingWindowLayer(sliding_window=4)
     for message, keywords in {
         "output_attentions: expected False": {"output_attentions": True},
         "is_causal: expected True": {"is_causal": False},
@@ -237,7 +238,7 @@ def test_calls_that_cannot_work_say_so():
         r"attention_mask: expected 0 at \[1, 0\]": {"past_key_values": cache},
         "expected a cache of 1 sequences, got 2": {"input_ids": ids[:1], "past_key_values": cache},
         "got an unpatched model's": {"past_key_values": theirs(ids).past_key_values},
-        "got one of StaticLayers": {"past_key_values": transformers.StaticCache(ours.config, 16)},
+        "got one of DynamicSlidingWindowLayers": {"past_key_values": transformers.Cache(layers=[sliding] * 2)},
         "expected a DynamicCache .* got tuple": {"past_key_values": ()},
         "exactly one of input_ids or inputs_embeds": {"input_ids": None},
     }.items():
@@ -260,7 +261,8 @@ def test_models_that_cannot_be_patched_are_left_alone():
 
     for message, change in {
         "q_a_proj: expected a plain Linear": lambda module: setattr(module.q_a_proj, "__class__", Adapted),
-        "kv_b_proj.weight: expected float32, .* got float8": lambda module: module.kv_b_proj.to(torch.float8_e4m3fn),
+        "no tensor .*kv_b_proj.weight_scale_inv": lambda module: module.kv_b_proj.to(torch.float8_e4m3fn),
+        "kv_b_proj.weight: expected float32, .* got float8": lambda module: module.kv_b_proj.to(torch.float8_e5m2),
         "kv_b_proj.weight: expected torch.float32 on cpu": lambda module: module.kv_b_proj.half(),
         "got them on meta": lambda module: module.to("meta"),
         "without trust_remote_code": lambda module: setattr(module, "__class__", Remote),

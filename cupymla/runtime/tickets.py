@@ -1,7 +1,7 @@
 """How an operator gets at a Python object: by a ticket, an empty tensor whose length is the object's number.
 
 An integer would do, but the compiler takes those that it finds on modules for constants, and would compile a block
-again for each layer.
+again for each layer. Importing this imports torch.
 """
 
 from __future__ import annotations
