@@ -1,4 +1,5 @@
-"""A model's perplexity with every token decoded one at a time: unpatched, and patched in each cache format.
+"""A model's perplexity with every token decoded one at a time: unpatched, patched in each cache format, and with its
+attention's weights in fp8.
 
 On a GPU it also names the kernels of cupymla that one more step launches. It fails if the cache of the model's own
 dtype is more than 0.5% from the unpatched model.
@@ -20,12 +21,14 @@ import torch
 import transformers
 
 import cupymla.hf
+from cupymla.models.quantisation import BLOCK, quantised
 from cupymla.runtime.toolkit import default_device
 from cupymla.specs.formats import WITH_ROPE
 
 TEXT = topics["compound"]
 """The chapter "Compound statements" of Python's manual. The conversion calibrates on another."""
 TOLERANCE = 0.005
+FP8_WEIGHTS = "fp8 weights"
 KERNELS = {path.stem for path in (Path(__file__).parents[1] / "kernels_cu").glob("*/*.cu")}
 
 
@@ -51,8 +54,21 @@ def decode(model: transformers.PreTrainedModel, tokens: torch.Tensor) -> tuple[f
     return math.exp(torch.stack(losses).double().mean()), sorted(launched & KERNELS)
 
 
+def to_fp8(model: transformers.PreTrainedModel) -> None:
+    """Quantises every matrix of attention in blocks, as DeepSeek's checkpoints have them."""
+    from transformers.integrations.finegrained_fp8 import FP8Linear
+
+    for name, plain in list(model.named_modules()):
+        if ".self_attn." in name and type(plain) is torch.nn.Linear:
+            values, scales = quantised(plain.weight.detach().float().cpu().numpy(), name)
+            module = FP8Linear(plain.in_features, plain.out_features, (BLOCK, BLOCK))
+            module.weight.data = torch.from_numpy(values.view("uint8")).view(torch.float8_e4m3fn)
+            module.weight_scale_inv.data, module.bias = torch.from_numpy(scales.values), plain.bias
+            model.set_submodule(name, module.to(model.device))
+
+
 def measure(arguments: argparse.Namespace, source: str, format: str | None) -> Result:
-    """A `format` of None leaves the model unpatched."""
+    """A `format` of None leaves the model unpatched. It may also be FP8_WEIGHTS."""
     transformers.logging.disable_progress_bar()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a new plan for every length
     tokens = transformers.AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt", verbose=False).input_ids[0]
@@ -60,8 +76,10 @@ def measure(arguments: argparse.Namespace, source: str, format: str | None) -> R
         raise ValueError(f"expected fewer than the text's {len(tokens):,} tokens, got {count:,}")
     tokens = tokens[: count + 1].unfold(0, arguments.length + 1, arguments.length)
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto").to(arguments.device)
+    if format == FP8_WEIGHTS:
+        to_fp8(model)
     if format:
-        cupymla.hf.patch(model, format=format)
+        cupymla.hf.patch(model, format=None if format == FP8_WEIGHTS else format)
     perplexity, kernels = decode(model, tokens.to(model.device))
     return Result(perplexity, str(model.dtype).removeprefix("torch."), kernels)
 
@@ -71,6 +89,7 @@ def main() -> int:
     parser.add_argument("--model", metavar="PATH_OR_ID", required=True)
     parser.add_argument("--original", metavar="PATH_OR_ID", help="the model that it was converted from, to compare")
     parser.add_argument("--formats", nargs="+", choices=WITH_ROPE, default=list(WITH_ROPE))
+    parser.add_argument("--fp8-weights", action="store_true", help="also try those, on a cache of the model's dtype")
     parser.add_argument("--sequences", type=int, default=8, help="decoded as one batch (default: %(default)s)")
     parser.add_argument("--length", type=int, default=512, help="of each (default: %(default)s)")
     parser.add_argument("--device", default=default_device())
@@ -78,6 +97,8 @@ def main() -> int:
     arguments = parser.parse_args()
 
     runs = {"unpatched": (arguments.model, None)} | {each: (arguments.model, each) for each in arguments.formats}
+    if arguments.fp8_weights:
+        runs[FP8_WEIGHTS] = arguments.model, FP8_WEIGHTS
     if arguments.original:
         runs["original"] = arguments.original, None
     print(f"{arguments.sequences} sequences of {arguments.length:,} tokens on {arguments.device}")

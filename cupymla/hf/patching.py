@@ -44,8 +44,10 @@ def patch(
 
     if format is not None:
         format_named(format)
-    if fp8_queries and format != "fp8":
-        raise ValueError(f'fp8_queries: expected format="fp8" beside it, got {format!r}')
+    if (fp8_queries or scale is not None) and format != "fp8":
+        raise ValueError(
+            f'{"fp8_queries" if fp8_queries else "scale"}: expected format="fp8" beside it, got {format!r}'
+        )
     options = PatchOptions(format, scale, LayerOptions(bool(fp8_queries), bool(batch_invariant)))
     decoders = [each for each in _modules(model) if isinstance(each, PreTrainedModel) and attention_modules(each)]
     if not decoders:

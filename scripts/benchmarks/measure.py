@@ -21,6 +21,8 @@ from .tables import COMPARISONS, RACES, Contender
 from .worker import Reporter
 
 OURS = "cupymla"
+STATIC_CASES = tuple(f"V2-Lite,{batch},{context}" for context in (1024, 32768) for batch in (1, 16))
+"""Of `models.static_step`."""
 _Made = TypeVar("_Made")
 
 
@@ -120,11 +122,16 @@ def _case(reporter: Reporter, peers: Peers, op: str, case: str, cases: Sequence[
         return {op: _host()}, "done"
     from . import models  # late, since transformers is slow to import
 
+    if op == "hf_static":
+        us, times, size = models.static_step(case)
+        row = {"op": op, "case": case, "us": us, "limit_us": timing.limit_us(size, 0), "peers": times}
+        return {"rows": [row]}, _listed({OURS: us, **times})
     return {op: models.table()}, "done"
 
 
 def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Path | None, reporter: Reporter) -> None:
     usual = {op: each[0] for op, each in RACES.items()} | {op: each[0] for op, each in COMPARISONS.items()}
+    usual["hf_static"] = STATIC_CASES
     if "vllm" in (ops or ()) or importlib.util.find_spec("vllm"):  # these cases need the whole of it installed
         usual["vllm"] = engines.CASES
     if unknown := [op for op in ops or () if op not in (*usual, *ALONE)]:

@@ -8,6 +8,7 @@ Their caches are filled with random rows, the same on both sides, and not by a p
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Iterator
@@ -63,8 +64,14 @@ def _rows(batch: int, context: int) -> Iterator[tuple[int, torch.Tensor, torch.T
         yield layer, latent, rope
 
 
-def _plain_cache(model: Any, batch: int, context: int) -> Any:
-    cache = transformers.DynamicCache(config=model.config)
+def _empty_cache(model: Any, context: int, static: bool) -> Any:
+    if static:
+        return transformers.StaticCache(model.config, context + (ROUNDS + 1) * MOST_TOKENS)
+    return transformers.DynamicCache(config=model.config)
+
+
+def _plain_cache(model: Any, batch: int, context: int, static: bool = False) -> Any:
+    cache = _empty_cache(model, context, static)
     for layer, latent, rope in _rows(batch, context):
         if model.config.model_type == "deepseek_v2":  # which keeps the two entries of a pair side by side
             rope = torch.stack(rope.chunk(2, -1), -1).flatten(-2)
@@ -72,13 +79,14 @@ def _plain_cache(model: Any, batch: int, context: int) -> Any:
     return cache
 
 
-def _paged_cache(model: Any, batch: int, context: int) -> Any:
-    cache = model(torch.zeros((batch, 1), dtype=torch.long, device="cuda")).past_key_values
+def _paged_cache(model: Any, batch: int, context: int, static: bool = False) -> Any:
+    cache = _empty_cache(model, context, static)
+    model(torch.zeros((batch, 1), dtype=torch.long, device="cuda"), past_key_values=cache)
     cache.reset()
     store = cache.layers[0].store
-    ((device, step),) = store.advance([context] * batch).items()
+    (step,) = store.advance([context] * batch).values()
     for layer, latent, rope in _rows(batch, context):
-        store.pages[device].caches[layer].write(latent.flatten(0, 2), rope.flatten(0, 2), step.slots)
+        store.caches[layer].write(latent.flatten(0, 2), rope.flatten(0, 2), step.slots)
     store.commit(np.ones((batch, context), bool))
     return cache
 
@@ -101,6 +109,7 @@ def _decode(model: Any, fill: Any, batch: int, context: int) -> Figures:
     outputs = []
     with model.model.layers[0].self_attn.register_forward_hook(lambda _, __, result: outputs.append(result[0])):
         seconds_a_token(1)
+    seconds_a_token(4)  # on a static cache this compiles, and captures the graph
     count = min(max(int(ROUND_SECONDS / seconds_a_token(2)), 2), MOST_TOKENS)
     seconds = statistics.median(seconds_a_token(count) for _ in range(ROUNDS))
     return Figures(batch / seconds, torch.cuda.max_memory_allocated() - others, outputs[0].float())
@@ -114,15 +123,19 @@ def _unpatched(model: Any, batch: int, context: int) -> Figures | None:
     return None
 
 
+def _check(ours: Figures, theirs: Figures) -> None:
+    error = float((ours.first_output - theirs.first_output).norm() / theirs.first_output.norm())
+    if not error < 0.05:
+        raise RuntimeError(f"the patched model's attention is off by {error:.3f} of the unpatched one's")
+
+
 def _case(model: Any, batch: int, context: int) -> tuple[int, dict[str, float]]:
     """At the largest batch, up to that one, which the unpatched model fits."""
     while not (theirs := _unpatched(model, batch, context)):
         if not (batch := batch - 1):
             raise RuntimeError(f"the unpatched model does not fit {context} tokens on this GPU")
     ours = _decode(hf.patch(model), _paged_cache, batch, context)
-    error = float((ours.first_output - theirs.first_output).norm() / theirs.first_output.norm())
-    if not error < 0.05:
-        raise RuntimeError(f"the patched model's attention is off by {error:.3f} of the unpatched one's")
+    _check(ours, theirs)
     return batch, {
         "tokens/s": round(ours.tokens_a_second, 1),
         "unpatched tokens/s": round(theirs.tokens_a_second, 1),
@@ -130,6 +143,22 @@ def _case(model: Any, batch: int, context: int) -> tuple[int, dict[str, float]]:
         "peak GiB": round(ours.peak_bytes / 2**30, 2),
         "unpatched peak GiB": round(theirs.peak_bytes / 2**30, 2),
     }
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def static_step(case: str) -> tuple[float, dict[str, float], int]:
+    """For "geometry,batch,context": the µs of a compiled step, the unpatched model's, and the bytes that it reads."""
+    name, *sizes = case.split(",")
+    model, (batch, context) = _build(*GEOMETRIES[name]), map(int, sizes)
+    torch._dynamo.reset()  # or another case's sizes would make these dynamic
+    with sdpa_kernel(_WITHOUT_CUDNN):
+        found = {"eager": _decode(model, _plain_cache, batch, context)}
+    found["compiled"] = _decode(model, functools.partial(_plain_cache, static=True), batch, context)
+    ours = _decode(hf.patch(model), functools.partial(_paged_cache, static=True), batch, context)
+    _check(ours, found["eager"])
+    times = {f"unpatched, {form}": round(1e6 * batch / each.tokens_a_second, 1) for form, each in found.items()}
+    size = sum(each.nbytes for each in model.parameters()) + 2 * LAYERS * batch * context * (LATENT + ROPE)
+    return round(1e6 * batch / ours.tokens_a_second, 1), times, size
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]

@@ -30,11 +30,13 @@ CASE_COLUMNS: dict[str, tuple[str, ...]] = {
     "merge": ("tokens", "heads", "width"),
     "gather": ("tokens", "format"),
     "layer": ("batch", "length"),
+    "gemm_fp8": ("outputs", "inputs", "tokens"),
+    "layer_fp8": ("batch", "new tokens", "length"),
     "softmax": ("rows",),
     "sample": ("rows", "top-k", "top-p", "vocabulary"),
     "accept": ("requests",),
     "vllm": ("model", "step", "batch", "length"),
-    "models": ("attention of", "batch", "context"),
+    **dict.fromkeys(("models", "hf_static"), ("attention of", "batch", "context")),
 }
 """What the comma-separated fields of each table's cases mean. A case may leave out the last ones."""
 _USUAL = {"sparse": {"format": "fp8_grouped", "picks": "2048"}, "sample": {"vocabulary": "129280"}}

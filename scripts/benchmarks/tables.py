@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cupymla
 
-from . import decode, formats, prefill, prolog, sampling, selection, sparse
+from . import decode, formats, fp8_weights, prefill, prolog, sampling, selection, sparse
 
 
 class Contender(NamedTuple):
@@ -96,6 +96,8 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "prefill": (prefill.PREFILL_CASES, prefill.Prefill, prefill.Prefill.ours),
     "prolog": (prolog.CASES, prolog.Prolog, prolog.Prolog.ours),
     "layer": (prolog.LAYER_CASES, prolog.Layer, prolog.Layer.ours),
+    "gemm_fp8": (fp8_weights.GEMM_CASES, fp8_weights.Gemm, fp8_weights.Gemm.ours),
+    "layer_fp8": (fp8_weights.LAYER_CASES, fp8_weights.Fp8Layer, fp8_weights.Fp8Layer.ours),
     "softmax": (sampling.SOFTMAX_CASES, sampling.Softmax, sampling.Softmax.ours),
     "sample": (sampling.SAMPLE_CASES, sampling.Sample, sampling.Sample.ours),
     "accept": (sampling.ACCEPT_CASES, sampling.Accept, sampling.Accept.ours),

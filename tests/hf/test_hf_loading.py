@@ -93,6 +93,9 @@ def test_lora_is_switched(device, mode):
     )
     models, given, seen = [adapted(patch(ours), PROJECTIONS), adapted(theirs, PROJECTIONS)], prompts(device, 9, 5), []
 
+    of_adapters = {key: each for key, each in models[1].state_dict().items() if "lora_" in key}
+    models[0].load_state_dict(of_adapters, strict=False)  # PEFT rounds new ones to the base's fp8
+
     def change_in_place(model):
         model.base_model.model.model.layers[1].self_attn.kv_b_proj.lora_B["first"].weight.data *= -3
 
@@ -142,13 +145,13 @@ def test_lora_that_cannot_work():
     with pytest.raises(ValueError, match="expected no lora_bias"):
         patch(adapted(whole("V3, biases, half-split"), ["o_proj"], lora_bias=True))
     model = patch(adapted(whole("DeepSeek-V3"), ["o_proj"], lora_dropout=0.5))
-    with pytest.raises(ValueError, match="expected no forward hook"):
-        model(ids, adapter_names=["second"])
     with torch.no_grad(), pytest.raises(RuntimeError, match=r"would drop out inputs: call model.eval"):
         model.train()(ids)
     model.eval().set_adapter("second")
     with pytest.raises(RuntimeError, match="attention has no gradient"):
         model(ids, labels=ids).loss.backward()
+    with pytest.raises(ValueError, match="expected no forward hook"):
+        model(ids, adapter_names=["second"])
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-V3", "GLM-5"])
@@ -158,7 +161,9 @@ def test_a_device_map_that_offloads(device, tmp_path, name):
         "lm_head": device
     }
     places |= {"model.layers.1": "disk"} | {f"model.layers.{at}": "cpu" for at in range(2, len(theirs.model.layers))}
-    ours = type(theirs).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+    ours = type(theirs).from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "offload", use_kernels=False
+    )
     ours.generation_config.eos_token_id, given = None, prompts(device, 40, 7)
     assert_same(generate(patch(ours), **given), want := generate(theirs, **given))
     assert all(each.is_meta for each in ours.model.layers[1].self_attn.parameters())

@@ -13,7 +13,7 @@ import torch
 
 from ..decode import SharedPrefix, Sweep, Workload
 from ..formats import ExactFp8, Fp8
-from . import fa3, flashinfer, flashmla, plain_torch, vllm
+from . import deep_gemm, fa3, flashinfer, flashmla, plain_torch, vllm
 from .base import Calls, NotServed
 
 __all__ = ["NotServed", "Peers"]
@@ -56,7 +56,7 @@ class Peers:
             else:
                 self._calls.append(calls)
         if vllm.CALLS in self._calls and (file := package / "third_party" / "deep_gemm" / "__init__.py").is_file():
-            self._calls.append(vllm.indexer_calls(file))
+            self._calls += vllm.indexer_calls(file), deep_gemm.calls(file)
             self.versions["deep_gemm"] = _version(file)
 
     def of(self, workload: type) -> dict[str, Callable[..., Any]]:

@@ -13,7 +13,7 @@ from ..sparse import Picked, Prompt, Sparse
 from .base import Calls, serves
 
 
-def _forward(q: Any, k: Any, v: Any, cu_q: Any, most: tuple[int, int], causal: bool = True, **optional: Any) -> Any:
+def forward(q: Any, k: Any, v: Any, cu_q: Any, most: tuple[int, int], causal: bool = True, **optional: Any) -> Any:
     """Its forward operator, which gives (out, lse [heads, tokens], ...). `most` bounds queries and keys."""
     qv, cu_k, lengths, table = map(optional.get, ("qv", "cu_k", "lengths", "table"))
     layout = cu_q, cu_k, None, None, lengths, *most, table, *[None] * 8
@@ -25,7 +25,7 @@ def _forward(q: Any, k: Any, v: Any, cu_q: Any, most: tuple[int, int], causal: b
 def _paged(q: Any, pool: Any, cu_q: Any, most: tuple[int, int], **paging: Any) -> Call:
     """The rope parts go in as its queries and keys, and the latent queries as its `qv`."""
     (q_latent, q_rope), (latent, rope) = (each.split([LATENT, ROPE], -1) for each in (q, pool[:, :, None]))
-    return lambda: _forward(q_rope, rope, latent, cu_q, most, True, qv=q_latent, **paging)[0]
+    return lambda: forward(q_rope, rope, latent, cu_q, most, True, qv=q_latent, **paging)[0]
 
 
 def _decode(work: Workload, pool: torch.Tensor) -> Call:
@@ -44,7 +44,7 @@ def _sparse(work: Picked, slots: torch.Tensor) -> Call:
 def _attention(work: Attention) -> Call:
     key, value = work.k.shape[-1], work.v.shape[-1]
     serves(key == value or (128 < key <= 192 and 96 < value <= 128) or key <= 64)
-    return lambda: _forward(work.q, work.k, work.v, work.totals, (max(work.lengths),) * 2, cu_k=work.totals)[0]
+    return lambda: forward(work.q, work.k, work.v, work.totals, (max(work.lengths),) * 2, cu_k=work.totals)[0]
 
 
 def _prefill(work: Prefill) -> Call:
@@ -57,7 +57,7 @@ def _prefill(work: Prefill) -> Call:
         latent, rope = work.pool[work.table[0, start // 64 : end // 64]].flatten(0, 1).split([LATENT, ROPE], -1)
         k, v = (latent @ work.kv_b_proj.flatten(0, 1).T).unflatten(1, (work.heads, -1)).split([NOPE, VALUE], -1)
         k = torch.cat([k, rope[:, None].expand(-1, work.heads, -1)], -1)
-        out, lse, *_ = _forward(work.q, k, v, cu_q, (work.new, end - start), end == work.length, cu_k=cu_k)
+        out, lse, *_ = forward(work.q, k, v, cu_q, (work.new, end - start), end == work.length, cu_k=cu_k)
         return out, lse.T
 
     def call() -> torch.Tensor:

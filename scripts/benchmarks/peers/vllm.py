@@ -47,7 +47,7 @@ def _top_k(kernel: str, work: TopK, scores: torch.Tensor) -> Call:
 
 
 @functools.cache
-def _deep_gemm(file: Path) -> Any:
+def import_deep_gemm(file: Path) -> Any:
     """Imported by its file, since the folder around it holds other packages, which would hide installed ones."""
     spec = importlib.util.spec_from_file_location("deep_gemm", file)
     assert spec and spec.loader
@@ -69,7 +69,7 @@ def _scorer(deep_gemm: Any, work: Indexer, pool: torch.Tensor) -> Call:
 
 
 def _indexer(file: Path, kernel: str, work: Indexer, pool: torch.Tensor) -> Callable[[], Positions]:
-    select, scores = _selector(kernel, work.lens, work.length), _scorer(_deep_gemm(file), work, pool)
+    select, scores = _selector(kernel, work.lens, work.length), _scorer(import_deep_gemm(file), work, pool)
     return lambda: Positions(select(scores()))
 
 
