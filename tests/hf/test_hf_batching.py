@@ -79,7 +79,8 @@ def test_padded_steps_and_block_tables(device):
     manager.continuous_batching_config.max_blocks_per_request = 16
     manager.warmup()
     manager.batch_processor.model_runner.pad_inputs = True
-    takes_tables = bool(getattr(manager.batch_processor.cache, "max_block_table_length", True))  # none from 5.25 on
+    allocators = getattr(manager.batch_processor.cache, "cache_allocators", {}).values()
+    takes_tables = all(each.supports_block_table for each in allocators)  # that of latents does not, from 5.25 on
     manager.start()
     try:
         names = manager.add_requests(requests(), max_new_tokens=NEW_TOKENS)
