@@ -15,6 +15,7 @@ from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
 from ..specs import pool as pools
 from ..specs.formats import format_named
+from .recent import Ring
 
 
 class _Default(int):
@@ -35,6 +36,7 @@ class PagedCache:
 
     index_keys: PagedCache | None = None
     """In a cache from a sparse `MLALayer`, the indexer's keys. A BlockManager moves them with the rows."""
+    _rings: tuple[Ring, ...] = ()
 
     def __init__(
         self,
@@ -93,7 +95,7 @@ class PagedCache:
 
     @property
     def page_size(self) -> int:
-        return self._pool.page_size
+        return self._pool.page_tokens
 
     @property
     def latent_dim(self) -> int:
@@ -118,6 +120,15 @@ class PagedCache:
     @property
     def device(self) -> str:
         return runtime.place_name(self._pool.latent.device)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it spans, with its index keys and its states."""
+        extents = [
+            [part.extent() for part in pool.parts if 0 not in part.shape]
+            for pool in (*map(memory_of, group_of(self)), *(ring.pool for ring in self._rings))
+        ]
+        return sum(map(_covered, extents))
 
     @property
     def latent(self) -> Any:
@@ -173,7 +184,7 @@ class PagedCache:
         `out` is a pair of arrays; their rows past the last total become zeros. Without it, device
         `cu_lens` must be fetched to size the result, which synchronises.
         """
-        pool = self._pool
+        pool = pool_of(self)
         table = runtime.integers(block_table, "block_table", 2, lenient=True)
         cu_lens, offsets = runtime.integers(cu_lens, "cu_lens"), runtime.integers(offsets, "offsets")
         checks.shape(cu_lens, "cu_lens", (table.shape[0] + 1,))
@@ -230,14 +241,38 @@ class PagedCache:
             checks.pages(entries, starts, starts + counts, self.page_size, self.num_pages)
 
 
+def _covered(extents: list[tuple[int, int]]) -> int:
+    total = end = 0
+    for low, size in sorted(extents):
+        total, end = total + max(low + size - max(low, end), 0), max(end, low + size)
+    return total
+
+
+def cache_of(pool: pools.Pool, scale: float) -> PagedCache:
+    cache = PagedCache.__new__(PagedCache)
+    cache._pool, cache._scale = pool, scale
+    return cache
+
+
 def pool_of(cache: object, name: str = "cache") -> pools.Pool:
+    """Of a cache with a row for each token."""
+    if (pool := memory_of(cache, name)).tokens_per_row != 1:
+        raise ValueError(f"{name}: expected a row for each token, got a compressed cache, which only its layer reads")
+    return pool
+
+
+def rings_of(cache: PagedCache) -> tuple[Ring, ...]:
+    return cache._rings
+
+
+def memory_of(cache: object, name: str = "cache") -> pools.Pool:
     if not isinstance(cache, PagedCache):
         raise TypeError(f"{name}: expected a PagedCache (see PagedCache.from_rows), got {type(cache).__name__}")
     return cache._pool
 
 
 def group_of(cache: PagedCache) -> list[PagedCache]:
-    """All the caches of one layer, whose rows share slots."""
+    """All the paged caches of one layer, which share a block table."""
     return [cache, cache.index_keys] if cache.index_keys else [cache]
 
 

@@ -2,49 +2,100 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..runtime import parse_device
+from ..specs import checks
+from ..specs import pool as pools
 from ..specs.formats import FLOATS
-from .cache import PagedCache
+from ..specs.trees import LARGEST_TREE
+from .cache import PagedCache, cache_of, memory_of
+from .recent import Ring
+
+ROLLBACK = LARGEST_TREE
+"""By default. It covers the drafts of any speculative step."""
+_LEAST_STATES, _TOKENS_FOR_A_STATE = 64, 16384
 
 
 class CacheSpec(NamedTuple):
-    """One cache of a layer."""
+    """One paged cache of a layer."""
 
     latent_dim: int
     rope_dim: int
     dtype: str
     """What the layer computes in."""
     tokens_per_row: int = 1
-    window: int | None = None
-    """The latest tokens whose rows are read; None for all."""
+    """0 if the layer keeps no rows beyond its rings."""
 
     def allocate(self, num_pages: int, page_size: int, format: str | None, scale: float, device: str) -> PagedCache:
-        if self.tokens_per_row != 1 or self.window is not None:
-            raise NotImplementedError("a BlockManager gives every token a row, and keeps them all")
-        return PagedCache(
-            num_pages,
-            page_size,
-            latent_dim=self.latent_dim,
-            rope_dim=self.rope_dim,
-            format=self.dtype if format is None else format,
-            dtype=None if format in FLOATS else self.dtype,
-            scale=scale,
-            device=device,
+        own = self.dtype if format is None else format
+        settings: dict[str, Any] = {"latent_dim": self.latent_dim, "rope_dim": self.rope_dim, "format": own}
+        settings |= {"dtype": None if format in FLOATS else self.dtype, "scale": scale}
+        if self.tokens_per_row == 1:
+            return PagedCache(num_pages, page_size, **settings, device=device)
+        num_pages = checks.count(num_pages, "num_pages", 1, checks.LONGEST)
+        page_size = checks.count(page_size, "page_size", 1, checks.LONGEST)
+        sample = memory_of(PagedCache(1, 1, **settings, device="cpu"))
+        return cache_of(
+            pools.compressed(sample, num_pages, page_size, self.tokens_per_row, parse_device(device)), scale
         )
 
 
+class RingSpec(NamedTuple):
+    """A cache of each sequence's latest tokens."""
+
+    reach: int
+    """How many tokens before a new one the layer may read."""
+    width: int | None = None
+    """Of rows in float32. None for a window, whose rows are like the paged ones."""
+
+    def length(self, rollback: int) -> int:
+        """Attention reads a short step's own rows from the window's ring too."""
+        return self.reach + max(rollback, 1 if self.width else LARGEST_TREE)
+
+
 class CacheGroup(NamedTuple):
-    """They share one block table."""
+    """The paged ones share one block table, and the rings share a sequence's state."""
 
     rows: CacheSpec
     index_keys: CacheSpec | None = None
+    rings: tuple[RingSpec, ...] = ()
 
     def allocate(
-        self, num_pages: int, page_size: int, format: str | None, scale: float, index_format: str | None, device: str
-    ) -> PagedCache:
+        self, num_pages: int, page_size: int, format: str | None, scale: float, index_format: str | None, device: str,
+        num_states: int | None = None, rollback: int = ROLLBACK,
+    ) -> PagedCache:  # fmt: skip
         """The rows' cache, which holds the others."""
+        rollback = checks.count(rollback, "rollback", 0, checks.LONGEST // 2)
+        num_states = None if num_states is None else checks.count(num_states, "num_states", 1, checks.LONGEST)
+        if self.index_keys and checks.count(page_size, "page_size", 1) % self.index_keys.tokens_per_row:
+            ratio = self.index_keys.tokens_per_row
+            raise ValueError(f"page_size: expected a multiple of the {ratio} tokens of an index key, got {page_size}")
         cache = self.rows.allocate(num_pages, page_size, format, scale, device)
         if self.index_keys:
             cache.index_keys = self.index_keys.allocate(num_pages, page_size, index_format, 1.0, device)
+        usual = min(2 * cache.num_pages, max(_LEAST_STATES, cache.num_pages * cache.page_size // _TOKENS_FOR_A_STATE))
+
+        def ring(spec: RingSpec) -> Ring:
+            rows = CacheSpec(spec.width, 0, "float32") if spec.width else self.rows._replace(tokens_per_row=1)
+            made = rows.allocate(
+                num_states or usual, spec.length(rollback), None if spec.width else format, scale, device
+            )
+            return Ring(memory_of(made), spec.reach, rollback)
+
+        cache._rings = tuple(map(ring, self.rings))
         return cache
+
+    def check(self, cache: PagedCache) -> None:
+        """Refuses a cache that was made for a layer of another kind."""
+        rows, keys = memory_of(cache), memory_of(cache.index_keys) if cache.index_keys else None
+        found = CacheGroup(
+            CacheSpec(rows.latent_dim, rows.rope_dim, self.rows.dtype, rows.tokens_per_row),
+            keys and CacheSpec(keys.latent_dim, keys.rope_dim, self.rows.dtype, keys.tokens_per_row),
+            tuple(
+                RingSpec(ring.reach, spec.width and ring.pool.latent_dim)
+                for ring, spec in zip(cache._rings, self.rings, strict=False)
+            ),
+        )
+        if found != self or len(cache._rings) != len(self.rings):
+            raise ValueError(f"cache: expected one from this layer's new_cache, got one for another layer: {cache!r}")

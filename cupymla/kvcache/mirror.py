@@ -28,9 +28,9 @@ _table_numbers = itertools.count()
 
 def copy_pages(ctx: ExecContext, pools: Sequence[Pool], pairs: Sequence[tuple[int, int]]) -> None:
     """Copy pages (from, to) in every cache. No target is also a source."""
-    size = pools[0].page_size
-    sources, targets = (np.array(pairs, np.int64).T[:, :, None] * size + np.arange(size)).reshape(2, -1)
-    _move(ctx, pools, sources, targets, 1)
+    for size in sorted({pool.page_size for pool in pools} - {0}):
+        sources, targets = (np.array(pairs, np.int64).T[:, :, None] * size + np.arange(size)).reshape(2, -1)
+        _move(ctx, [pool for pool in pools if pool.page_size == size], sources, targets, 1)
 
 
 def move_rows(ctx: ExecContext, pools: Sequence[Pool], pairs: Sequence[Sequence[int]]) -> None:

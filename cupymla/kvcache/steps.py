@@ -23,6 +23,7 @@ class ManagerIdentity:
     num_pages: int
     addresses: frozenset[int]
     """Of its caches."""
+    has_states: bool = False
     moved_rows: bool = False
     """Whether it has ever copied rows, which it does in its own caches only."""
 
@@ -45,8 +46,8 @@ class Stamp:
             raise ValueError(
                 "step: expected the manager's latest, got one from before an advance, fork, truncate, free or keep"
             )
-        if pool.page_size != self.page_size:
-            raise ValueError(f"step: expected one for pages of {pool.page_size} rows, got one for {self.page_size}")
+        if pool.page_tokens != self.page_size:
+            raise ValueError(f"step: expected one for pages of {pool.page_tokens} rows, got one for {self.page_size}")
         if pool.manager is self.manager:
             return
         # A cache that no manager was given can follow this one's steps, until it misses a copy of rows.
@@ -78,6 +79,9 @@ class Step:
     the same pages. It is 0 for fewer than two sequences, and in a fixed step, since a graph would freeze it."""
     _stamp: Stamp | None = field(default=None, repr=False)
     """None in a step that was made by hand."""
+    states: Any = None
+    """int32 [2 B], for layers that keep a state; otherwise None. For each sequence, the state in which they find its
+    earlier tokens, and the one in which they leave the new ones."""
 
     @property
     def host(self) -> Step:
@@ -113,9 +117,14 @@ class Growth:
     counts: list[int]
     trees: list[Tree] | None
     page_size: int
+    states: list[int] | None = None
 
     def vectors(self, table: Table) -> list[np.ndarray]:
-        """The fields of a Step from `seq_lens` on, without `tree_mask` if there are no trees."""
+        """The fields of a Step from `seq_lens` to `positions`; then `tree_mask` and `states`, if it has them."""
+        vectors = self._of_tokens(table)
+        return vectors if self.states is None else [*vectors, np.array(self.states, np.int32)]
+
+    def _of_tokens(self, table: Table) -> list[np.ndarray]:
         seq_lens, counts = np.array(self.lengths, np.int32), np.array(self.counts, np.int32)
         cu_q_lens = np.zeros(len(counts) + 1, np.int32)
         counts.cumsum(out=cu_q_lens[1:])
@@ -141,9 +150,10 @@ class Growth:
         return pages * self.page_size
 
 
-def _step(kind: type[Step], table: Any, vectors: Sequence[Any], *rest: Any) -> Step:
-    seq_lens, cu_q_lens, slots, positions, *masks = vectors
-    return kind(table, seq_lens, cu_q_lens, slots, positions, masks[0] if masks else None, *rest)
+def _step(kind: type[Step], table: Any, vectors: Sequence[Any], host: Step | None, prefix: int, stamp: Stamp) -> Step:
+    seq_lens, cu_q_lens, slots, positions, *rest = vectors
+    states = rest.pop() if stamp.manager.has_states else None
+    return kind(table, seq_lens, cu_q_lens, slots, positions, rest[0] if rest else None, host, prefix, stamp, states)
 
 
 def _new_step(
@@ -163,6 +173,14 @@ def check_step(step: object, pool: Pool) -> Step:
     if step._stamp is not None:
         step._stamp.check(pool)
     return step
+
+
+def check_stateful_step(step: object, pool: Pool) -> Step:
+    """Likewise for a cache with rings, whose states only its own manager hands out."""
+    checked = check_step(step, pool)
+    if checked.states is None or (checked._stamp and pool.latent.ptr not in checked._stamp.manager.addresses):
+        raise ValueError("step: expected one from a BlockManager that was given this cache, got another")
+    return checked
 
 
 class NewSteps:
@@ -191,8 +209,10 @@ class FixedStep:
         self._limits, self.has_trees = (batch, tokens, LARGEST_TREE, max_length), trees
         shape = batch, -(-max_length // page_size)
         layout = [(batch, "int32"), (batch + 1, "int32"), (tokens, "int64"), (tokens, "int64"), (tokens, "uint64")]
-        self._table, self._vectors = Table(*shape), Vectors(ctx, layout if trees else layout[:-1])
-        self._fill(ctx, Growth([], [], [], [] if trees else None, page_size))
+        has_states = stamp.manager.has_states
+        layout = [*(layout if trees else layout[:-1]), *[(2 * batch, "int32")] * has_states]
+        self._table, self._vectors = Table(*shape), Vectors(ctx, layout)
+        self._fill(ctx, Growth([], [], [], [] if trees else None, page_size, [] if has_states else None))
 
     def new_step(self, ctx: ExecContext) -> Step:
         """A Step over these arrays."""
@@ -217,4 +237,4 @@ class FixedStep:
     def _fill(self, ctx: ExecContext, growth: Growth) -> None:
         self._table.lay_out(growth.lists)
         vectors = growth.vectors(self._table)
-        self._vectors.fill(ctx, vectors, (0, vectors[1][-1], -1, 0, 0))
+        self._vectors.fill(ctx, vectors, (0, vectors[1][-1], -1, 0, 0, 0))

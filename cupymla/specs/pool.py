@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from .. import runtime
 from ..runtime import ITEM_BYTES, Array, ExecContext, LaunchCache, leases
 from . import checks
@@ -28,6 +30,10 @@ class Pool:
     """What rows read as."""
     scale: float
     """What stored values are multiplied by: 1 unless the format is scaled."""
+    tokens_per_row: int = 1
+    """A row that pools several tokens lies on the page of the last of them. 0: the pages have no rows."""
+    page_tokens: int = 0
+    """The tokens that a page stands for, which are by default its rows: `page_size`."""
     launches: LaunchCache = field(default_factory=LaunchCache)
     manager: object = None
     """The identity of the BlockManager that last took these pages over, if any has."""
@@ -35,6 +41,7 @@ class Pool:
     def __post_init__(self) -> None:
         self.num_pages, self.page_size, width = self.latent.shape
         self.latent_dim, self.rope_dim = width + self.format.tail, self.rope.shape[2] - self.format.tail
+        self.page_tokens = self.page_tokens or self.page_size
         self.latent = runtime.leased(self.latent, self.rope, self.scales)
         self.parts = (self.latent, self.rope, self.scales)
         self.named = dict(zip(("cache", "the cache's rope", "the cache's scales"), self.parts, strict=True))
@@ -48,7 +55,16 @@ class Pool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the rows, and no cached launch."""
-        return Pool, (self.format, *self.parts, self.dtype, self.scale)
+        return Pool, (self.format, *self.parts, self.dtype, self.scale, self.tokens_per_row, self.page_tokens)
+
+    def rows_of(self, length: int) -> int:
+        """That a sequence of so many tokens has."""
+        return self.tokens_per_row and length // self.tokens_per_row
+
+    def slots_of(self, pages: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Where these rows of the sequence with those pages lie."""
+        columns, tokens = np.divmod((rows + 1) * self.tokens_per_row - 1, self.page_tokens)
+        return np.asarray(pages[columns].astype(np.int64) * self.page_size + tokens // max(self.tokens_per_row, 1))
 
 
 def _read_dtype(format: Format, dtype: object) -> str:
@@ -104,6 +120,32 @@ def allocate(
         ctx.synchronize()  # the first write may come on any stream
     rows = replace(pages, shape=(*shape, row_bytes), strides=(page_bytes, row_bytes, 1))
     return _split(rows, format, latent_dim, read_dtype, scale)
+
+
+def compressed(like: Pool, num_pages: int, page_tokens: int, tokens_per_row: int, device: int) -> Pool:
+    """For rows of another pool's kind that each pool several tokens. Pages are small, so they are hardly padded."""
+    format = replace(like.format, page_multiple=min(like.format.page_multiple, 64))
+    shape = (num_pages, -(-page_tokens // tokens_per_row)) if tokens_per_row else (1, 1)
+    parts = allocate(shape, like.latent_dim, like.rope_dim, format, like.dtype, like.scale, device).parts
+    latent, rope, scales = (
+        parts if tokens_per_row else (replace(each, shape=(num_pages, 0, each.shape[2])) for each in parts)
+    )
+    return Pool(like.format, latent, rope, scales, like.dtype, like.scale, tokens_per_row, page_tokens)
+
+
+def scratch(ctx: ExecContext, like: Pool, rows: int) -> Pool:
+    """Room for at least so many rows of another pool's kind, for the length of a call."""
+    row_bytes = like.format.row_bytes(like.latent_dim, like.rope_dim, like.dtype)
+    pages = ctx.empty((max(-(-rows // 64), 1), like.format.page_bytes(64, row_bytes)), "uint8")
+    memory = replace(pages, shape=(pages.shape[0], 64, row_bytes), strides=(pages.strides[0], row_bytes, 1))
+    # On a device the context keeps the memory alive, so it needs no lease.
+    return _split(
+        replace(memory, owner=memory.owner if ctx.on_host else None),
+        like.format,
+        like.latent_dim,
+        like.dtype,
+        like.scale,
+    )
 
 
 def _paged(source: object, name: str) -> Array:

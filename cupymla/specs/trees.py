@@ -20,6 +20,10 @@ class Tree(NamedTuple):
     """uint64: for each token, itself and its ancestors."""
     depths: np.ndarray
 
+    @property
+    def is_chain(self) -> bool:
+        return not self.parents or self.depths[-1] == len(self.parents) - 1
+
 
 @functools.lru_cache(maxsize=256)  # a server drafts the same few shapes at every step
 def _tree(parents: tuple[int, ...]) -> Tree | int:
