@@ -32,9 +32,11 @@ def _query_bytes(width: int, dtype: str, heads: int) -> int:
 
 
 def scores_module(
-    target: Target, row: RowType, dtype: str = "bfloat16", heads: int = 64, fp8_queries: bool = False
-) -> Module:
+    target: Target, row: RowType, dtype: str = "bfloat16", heads: int = 64, fp8_queries: bool = False,
+    tokens_per_key: int = 1,
+) -> Module:  # fmt: skip
     shared, key_bytes = {**row.parameters(), "T": dtype, "HEADS": heads}, ITEM_BYTES[row.latent]
+    shared |= {"TOKENS_PER_KEY": tokens_per_key} if tokens_per_key > 1 else {}
     types_fit = dtype != "float32" and (key_bytes == 1 or row.latent == dtype) and row.group in (0, 128)
     if target.hopper and types_fit and row.latent_dim == 128 and heads <= 128 and row.alignment >= 4:
         rounds = fp8_queries and ITEM_BYTES[dtype] == 2
@@ -120,8 +122,10 @@ def select_slots(
     check_keys(pool, q.dtype, heads)
     if not inputs.count_rows(tokens, 1, "q") * out.shape[1]:
         return
-    batch, longest = metadata.block_table.shape[0], checks.table_capacity(metadata.block_table, pool.page_size)
-    kernels = scores_module(loader.target_of(ctx.device), RowType.of(pool), q.dtype, heads, fp8_queries)
+    batch = metadata.block_table.shape[0]
+    longest = pool.rows_of(checks.table_capacity(metadata.block_table, pool.page_tokens))
+    target = loader.target_of(ctx.device)
+    kernels = scores_module(target, RowType.of(pool), q.dtype, heads, fp8_queries, pool.tokens_per_row)
     kernel, pitch = kernels.kernel(kernels.name, ctx.device), max(-(-longest // 32) * 32, 32)
     step = min(max(SCORE_BYTES // (4 * pitch), 1), _PIECE_TOKENS, tokens)
     scores, lens, sequences = ctx.empty((step, pitch), "float32"), *(ctx.empty((step,), "int32") for _ in range(2))

@@ -114,7 +114,7 @@ def run_select_slots(
     fp8_queries: bool = False,
     out: Array | None = None,
 ) -> Array:
-    """On arguments that have been checked."""
+    """On arguments that have been checked. Keys that pool several tokens fill their pages, and take no `tree_mask`."""
     out = out or ctx.empty((q.shape[0], k), "int32")
     if ctx.on_host:
         reference.select_slots(q.numpy(), weights.numpy(), keys, *metadata, out.numpy())

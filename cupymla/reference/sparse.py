@@ -54,13 +54,14 @@ def select_slots(
     out[...] = -1
     if cu_q_lens is None:
         cu_q_lens = np.arange(len(seq_lens) + 1) * (len(q) // max(len(seq_lens), 1))
-    for sequence in np.flatnonzero(seq_lens):
-        (first, end), keys = cu_q_lens[sequence : sequence + 2], np.arange(seq_lens[sequence])
-        slots, step = cache.slots_of(pool, table, sequence, keys), max(min(ELEMENTS // len(keys), 256), 1)
+    for sequence in np.flatnonzero(seq_lens >= pool.tokens_per_row):
+        (first, end), keys = cu_q_lens[sequence : sequence + 2], np.arange(pool.rows_of(seq_lens[sequence]))
+        slots, step = pool.slots_of(table[sequence], keys), max(min(ELEMENTS // len(keys), 256), 1)
+        last_tokens = (keys + 1) * pool.tokens_per_row - 1
         for start in range(first, end, step):
             piece = slice(start, min(start + step, end))
-            queries, older = np.arange(piece.start, piece.stop) - first, len(keys) - (end - first)
-            seen = visible(keys, queries, older, masks is None, None if masks is None else masks[first:end])
+            queries, older = np.arange(piece.start, piece.stop) - first, seq_lens[sequence] - (end - first)
+            seen = visible(last_tokens, queries, older, masks is None, None if masks is None else masks[first:end])
             chosen = np.empty_like(out[piece])
             select_top_k(np.where(seen, index_scores(q[piece], weights[piece], pool, slots), np.nan), None, chosen)
             kept = (chosen >= 0) & np.take_along_axis(seen, chosen, 1)

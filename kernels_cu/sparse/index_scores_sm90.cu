@@ -374,7 +374,7 @@ DEVICE void warm_up(const IndexArgs& args, const Pool& pool) {
   const float step = __fdividef(args.batch, gridDim.x), position = blockIdx.x * step;
   const int sequence = int(position);
   if (sequence >= args.batch) return;
-  const int length = clamp(args.seq_lens.at<VOLATILE>(sequence), 0, args.longest);
+  const int length = clamp(args.seq_lens.at<VOLATILE>(sequence) / TOKENS_PER_KEY, 0, args.longest);
   const int first = int((position - sequence) * length) / KEYS * KEYS;
   const int end = min(first + min(int(step * length), 2 * THREADS), length);
   for (int key = first + threadIdx.x; key < end; key += THREADS) {

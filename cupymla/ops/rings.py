@@ -1,0 +1,79 @@
+"""The steps of a layer that keeps a state. They have no public names, and their arguments have been checked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..cuda import linear as cuda_linear
+from ..cuda import rings as cuda
+from ..reference import linear as reference_linear
+from ..reference import rings as reference
+from ..runtime import Array, ExecContext, Integers
+from ..specs import checks
+from ..specs import pool as pools
+from ..specs.metadata import Selection
+from ..specs.pool import Pool
+from ..specs.projections import Projection, Rotary
+from ..specs.rings import AllPooled, Pooling, Sequences, Window, WindowInputs
+
+
+def check_limits(ctx: ExecContext, written: list[Pool], rotated: int = 0, rank: int = 0) -> None:
+    if not ctx.on_host:
+        cuda.check_limits(written, rotated, rank)
+
+
+def rotate_heads(
+    ctx: ExecContext, heads: Array, rotary: Rotary, positions: Integers, sign: int = 1, eps: float | None = None
+) -> None:
+    """Rotates the last columns of dense `heads [T, H, width]` in place; with `eps`, after a plain RMSNorm."""
+    if ctx.on_host:
+        reference.rotate_heads(heads.numpy(), rotary, positions, sign, eps)
+    elif heads.shape[0]:
+        cuda.rotate_heads(ctx, heads, rotary, positions, sign, eps)
+
+
+def compress(
+    ctx: ExecContext, values: Array, logits: Array, pooling: Pooling, dtype: str, ring: Pool, pool: Pool,
+    sequences: Sequences,
+) -> None:  # fmt: skip
+    """Keeps the tokens' values and logits in the ring. Each group that ends gives a row, rounded to `dtype`."""
+    if ctx.on_host:
+        reference.compress(values.numpy(), logits.numpy(), pooling, dtype, ring, pool, sequences)
+    elif values.shape[0]:
+        cuda.compress(ctx, values, logits, pooling, dtype, ring, pool, sequences)
+
+
+def window_rows(
+    ctx: ExecContext, given: WindowInputs, ring: Pool, reach: int, fits: bool, paged: Pool, lists_paged: bool,
+    sequences: Sequences,
+) -> list[Selection]:  # fmt: skip
+    """Caches the new rows. Gives each token's window, and if it `lists_paged` all the compressed rows that it sees.
+
+    `fits` says that no sequence has more new tokens than the ring has room for beyond its `reach`.
+    """
+    tokens, pooled = given.c.shape[0], None
+    scratch = None if fits else pools.scratch(ctx, ring, tokens + reach * sequences.seq_lens.shape[0])
+    window = Window(ring, reach, scratch, ctx.empty((tokens, reach + 1), "int32"))
+    if lists_paged:
+        most = max(paged.rows_of(checks.table_capacity(sequences.block_table, paged.page_tokens)), 1)
+        pooled = AllPooled(paged, ctx.empty((tokens, most), "int32"), ctx.empty((tokens,), "int32"))
+    if ctx.on_host:
+        reference.window_rows(given, window, pooled, sequences)
+    elif tokens:
+        cuda.window_rows(ctx, given, window, pooled, sequences, paged.page_tokens)
+    found = [selection(ctx, scratch or ring, window.slots)]
+    return [*found, selection(ctx, *pooled)] if pooled else found
+
+
+def selection(ctx: ExecContext, pool: Pool, slots: Array, lens: Array | None = None) -> Selection:
+    """Of arrays that this call made."""
+    return Selection(pool, slots.numpy(), lens and lens.numpy()) if ctx.on_host else Selection(pool, slots, lens)
+
+
+def linears(ctx: ExecContext, x: Array, projections: Sequence[Projection], outs: Sequence[Array]) -> None:
+    """`linear` by one projection or two."""
+    if ctx.on_host:
+        for projection, out in zip(projections, outs, strict=True):
+            reference_linear.linear(x.numpy(), projection, out.numpy())
+    elif x.shape[0]:
+        cuda_linear.linear(ctx, x, projections, outs)
