@@ -44,7 +44,9 @@ def test_every_keyword_that_is_no_array_is_an_option(function, options):
 
 @pytest.mark.parametrize("name", LEFT_OUT)
 @pytest.mark.parametrize(
-    "option", [{"causal": False}, {"shared_prefix": 2}, {"batch_invariant": True}, {"fp8_queries": True}], ids=str
+    "option",
+    [{"causal": False}, {"shared_prefix": 2}, {"batch_invariant": True}, {"fp8_queries": True}, {"window": 2}],
+    ids=str,
 )
 def test_decodes_options_reach_the_launcher(name, option):
     adapter = pytest.importorskip(f"cupymla.{name}")

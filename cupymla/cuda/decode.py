@@ -7,7 +7,7 @@ from ..specs import checks
 from ..specs.metadata import AttentionMetadata, DecodeArrays
 from ..specs.options import DecodeOptions
 from ..specs.pool import Pool
-from . import decode_launch, inputs, merge, views
+from . import decode_launch, inputs, merge, views, window
 from .decode_kernels import FLOAT32, HOPPER, PORTABLE, check_widths, choose, takes
 from .jit import loader
 
@@ -64,6 +64,9 @@ def decode(
     ctx: ExecContext, call: DecodeArrays, pool: Pool, metadata: AttentionMetadata, options: DecodeOptions
 ) -> None:
     """All queries attend to a shared prefix as if of one sequence, and each sequence to the rest alone."""
+    if options.window:
+        window.decode(ctx, call, pool, metadata, options)
+        return
     out, lse = call.out, call.lse
     batch, pages = metadata.block_table.shape[0], options.shared_prefix // pool.page_size
     if options.shared_prefix:  # now, so that no later batch has to wait for the compiler

@@ -13,6 +13,8 @@ from .row_type import RowType
 
 HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"
 GATHER = "decode_gather_sm90"
+WIDEST_ON_TENSOR_CORES, WIDEST = 512, 1024
+"""Of a latent. A wider one than the first takes the float32 kernel, whatever the queries' dtype."""
 MOST_PIECES = 32
 """Of a sequence, in a batch-invariant call."""
 
@@ -107,7 +109,8 @@ class Kind(NamedTuple):
         """From the one for the fewest query rows up. Each takes at least twice as many as the last."""
         if self.name == FLOAT32:
             width = self.row.latent_dim + self.row.rope_dim
-            return [self._variant(FLOAT32, 16, THREADS=512, CLUSTER=1, SHARED_BYTES=16 * 4 * width)]
+            rows = 16 if self.row.latent_dim <= WIDEST_ON_TENSOR_CORES else 8  # which leaves a thread more registers
+            return [self._variant(FLOAT32, rows, THREADS=32 * rows, CLUSTER=1, SHARED_BYTES=16 * 4 * width)]
         if self.name == PORTABLE:
             return [self._portable(rows) for rows in (16, 32, 64)]
         if self.row.latent != self.dtype:
@@ -135,13 +138,13 @@ DEFAULT = [
 
 
 def takes(pool: Pool) -> bool:
-    return pool.latent_dim % 16 == pool.rope_dim % 16 == 0 and pool.latent_dim <= 512 and pool.rope_dim <= 128
+    return pool.latent_dim % 16 == pool.rope_dim % 16 == 0 and pool.latent_dim <= WIDEST and pool.rope_dim <= 128
 
 
 def check_widths(pool: Pool) -> None:
     if not takes(pool):
         raise ValueError(
-            "cache: expected widths that are multiples of 16, up to 512 + 128, for decode on a GPU, "
+            f"cache: expected widths that are multiples of 16, up to {WIDEST} + 128, for decode on a GPU, "
             f"got {pool.latent_dim} + {pool.rope_dim}"
         )
 
@@ -160,9 +163,8 @@ def choose(
     row = RowType.of(pool)
     if extra:
         row = row._replace(alignment=min(row.alignment, RowType.of(extra).alignment))
-    kind = Kind(
-        FLOAT32 if dtype == "float32" else PORTABLE, target, row, dtype, alignment, sparse, extra_cache=bool(extra)
-    )
+    name = FLOAT32 if dtype == "float32" or pool.latent_dim > WIDEST_ON_TENSOR_CORES else PORTABLE
+    kind = Kind(name, target, row, dtype, alignment, sparse, extra_cache=bool(extra))
     latent_fits = (ITEM_BYTES[row.latent] == 1 or row.latent == dtype) and row.latent_dim in (256, 512)
     fits = latent_fits and _rope_fits(row, dtype) and row.alignment == alignment == 16
     if kind.name == PORTABLE and target.hopper and fits:

@@ -15,11 +15,13 @@ _ARGS = struct_named("IndexerArgs")
 
 
 def module(
-    target: Target, row: RowType, dtype: str = "bfloat16", heads: int = 64, rope: int = 64, interleaved: bool = False
-) -> Module:
+    target: Target, row: RowType, dtype: str = "bfloat16", heads: int = 64, rope: int = 64, interleaved: bool = False,
+    first_rotated: int = 0,
+) -> Module:  # fmt: skip
+    start = {"FIRST_ROTATED": first_rotated} if first_rotated else {}
     return loader.module(
         "sparse/indexer.cu", target, **row.parameters(), T=dtype, ANGLE_T=dtype, HEADS=heads, ROTATED=rope,
-        INTERLEAVED=int(interleaved), THREADS=544,
+        INTERLEAVED=int(interleaved), THREADS=544, **start,
     )  # fmt: skip
 
 
@@ -32,7 +34,7 @@ def prepare(
     """All arrays but the norm's are dense."""
     if count := q.shape[0]:
         target, row = loader.target_of(ctx.device), RowType.of(pool)
-        kernels = module(target, row, q.dtype, q.shape[1], tokens.cos.shape[1], norm.interleaved)
+        kernels = module(target, row, q.dtype, q.shape[1], tokens.cos.shape[1], norm.interleaved, norm.first_rotated)
         args = _ARGS(
             q=views.tensor(q),
             keys=views.matrix(keys),

@@ -49,7 +49,7 @@ class _Call:
     w_uv: Array
     pool: Pool
     table: Array
-    scale: float
+    options: PrefillOptions
     out: Array
     lse: Array
 
@@ -65,7 +65,7 @@ class _Call:
             cublas.gemm(ctx, q_nope[run.tokens], self.w_uk, mixed)
             metadata = AttentionMetadata(self.table[run.sequences], run.cached + run.new, totals_of(run.new), None)
             call = DecodeArrays(mixed, self.q_rope[run.tokens], mixed, self.lse[run.tokens])
-            decode.decode(ctx, call, self.pool, metadata, DecodeOptions(self.scale))
+            decode.decode(ctx, call, self.pool, metadata, DecodeOptions(self.options.scale, window=self.options.window))
             if out.alignment == 16 and all(0 < stride < 2**31 for stride in out.strides):
                 cublas.gemm(ctx, mixed, self.w_uv, out)
             else:
@@ -95,7 +95,7 @@ class _Call:
 
                 # `out` is free until the end, so it holds each round's own result meanwhile.
                 last, its_lse = each is rounds[-1], lse if len(rounds) == 1 else part_lse[span]
-                options = AttentionOptions(self.scale, causal=last)
+                options = AttentionOptions(self.options.scale, causal=last)
                 attention.attention(ctx, (q_nope, q_rope), (k, rope), v, cu_q, cu_kv, options, out, its_lse)
                 if len(rounds) > 1:
                     merge.merge_states(
@@ -139,12 +139,13 @@ def prefill(
     widths = attention.Widths(q_nope.shape[2], pool.rope_dim, out.shape[2])
     target, positive_scale = loader.target_of(ctx.device), options.scale > attention.LEAST_SCALE
     kind = decode.choose(target, pool, out.dtype) if decode.takes(pool) else None
-    _build_kernels(target, RowType.of(pool), kind, widths, out.dtype, out.alignment, positive_scale)
+    if not options.window:  # whose kernels are the same at all lengths
+        _build_kernels(target, RowType.of(pool), kind, widths, out.dtype, out.alignment, positive_scale)
     if runs:
         queries = [inputs.rows(ctx, each, forward=True) for each in (q_nope, q_rope)]
         table = inputs.readable(ctx, ctx.upload([table])[0] if isinstance(table, np.ndarray) else table)
         weights = cublas.weights(ctx, w_uk), cublas.weights(ctx, w_uv)
-        call = _Call(ctx, queries[0], queries[1], *weights, pool, table, options.scale, out, lse)
+        call = _Call(ctx, queries[0], queries[1], *weights, pool, table, options, out, lse)
         if absorbed := [run for run in runs if run.absorbed]:
             call.absorbed(absorbed)
         if expanded := [(run, run.rounds(options.budget)) for run in runs if not run.absorbed]:

@@ -50,18 +50,18 @@ def _words(tree_mask: Any) -> Any:
 def decode(
     q_latent: Any, q_rope: Any, cache: PagedCache, block_table: Any, seq_lens: Any, *, scale: float,
     cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None, shared_prefix: int = 0,
-    batch_invariant: bool = False, fp8_queries: bool = False,
+    batch_invariant: bool = False, fp8_queries: bool = False, sinks: Any = None, window: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:  # fmt: skip
     """`cupymla.decode`. `tree_mask` may also be uint32 [T, 2], with the low word first."""
-    q_latent, q_rope, table, lens, totals, words = callbacks.operands(
+    q_latent, q_rope, table, lens, totals, words, sinks = callbacks.operands(
         q_latent=q_latent, q_rope=q_rope, block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens,
-        tree_mask=_words(tree_mask),
+        tree_mask=_words(tree_mask), sinks=sinks,
     )  # fmt: skip
-    options = DecodeOptions.checked(scale, causal, shared_prefix, batch_invariant, fp8_queries)
+    options = DecodeOptions.checked(scale, causal, shared_prefix, batch_invariant, fp8_queries, window)
     masks = None if words is None else np.zeros(len(words), np.uint64)
-    stand_ins = map(callbacks.stand_in, (q_latent, q_rope, table, lens, totals))
-    shape = decode_op.check_shapes(pool_of(model_of(cache)), options, *stand_ins, masks).out_shape  # type: ignore[call-arg]
-    return _decode(q_latent, q_rope, cache, table, lens, totals, words, options=options, shape=shape)  # type: ignore[no-any-return]
+    stand_ins = [*map(callbacks.stand_in, (q_latent, q_rope, table, lens, totals)), masks, callbacks.stand_in(sinks)]
+    shape = decode_op.check_shapes(pool_of(model_of(cache)), options, *stand_ins).out_shape
+    return _decode(q_latent, q_rope, cache, table, lens, totals, words, sinks, options=options, shape=shape)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnames=("options", "shape"))
@@ -69,11 +69,11 @@ def _decode(
     q_latent: Any, q_rope: Any, cache: PagedCache, *step: Any, options: DecodeOptions, shape: tuple[int, ...]
 ) -> Any:
     def run(results: Sequence[Array], memory: Sequence[Array], *given: Any) -> None:
-        q_latent, q_rope, table, lens, totals, words = given
+        q_latent, q_rope, table, lens, totals, words, sinks = given
         masks = words and replace(words, shape=words.shape[:1], strides=(8,), dtype="uint64")
         _, lse = cupymla.decode(
             q_latent, q_rope, joined(memory, layout), table, lens, cu_q_lens=totals, tree_mask=masks, out=results[0],
-            **options._asdict(),
+            sinks=sinks, **options._asdict(),
         )  # fmt: skip
         callbacks.copy(lse, results[1])
 

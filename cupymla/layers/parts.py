@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from ..ops import internal
 from ..ops.prolog import quantise_channels
 from ..runtime import Array, ExecContext, view
-from ..specs.projections import Blocks, LowRank, Projection
+from ..specs.projections import Blocks, LowRank, Norm, Projection
+
+__all__ = ["Linear", "Norm"]
 
 
 class Linear(NamedTuple):
@@ -41,11 +43,3 @@ class Linear(NamedTuple):
             return {f"w_{name}": self.projection}
         given = {f"w_{name}": self.weight.transposed(), f"{name}_bias": self.bias, f"{name}_scale": self.scale}
         return {key: array for key, array in given.items() if array}
-
-
-class Norm(NamedTuple):
-    """An RMSNorm, or with a bias a LayerNorm. The kernel that writes its input applies it."""
-
-    weight: Array
-    eps: float
-    bias: Array | None = None

@@ -15,6 +15,7 @@ from ..specs import checks
 from ..specs.metadata import AttentionMetadata, DecodeArrays
 from ..specs.options import DecodeOptions
 from ..specs.pool import Pool
+from . import row_ops
 
 
 def decode(
@@ -32,6 +33,8 @@ def decode(
     shared_prefix: int = 0,
     batch_invariant: bool = False,
     fp8_queries: bool = False,
+    sinks: Any = None,
+    window: int | None = None,
 ) -> tuple[Any, Any]:
     """softmax(scale * (q_latent . latent + q_rope . rope)) . latent over each sequence's cached rows.
 
@@ -52,15 +55,18 @@ def decode(
             are then read once for all. `step.shared_prefix` has it.
         batch_invariant: makes a sequence's results the same to the bit, whatever else is in the batch.
         fp8_queries: on an `fp8` cache, lets the queries be rounded to fp8 where that is quicker.
+        sinks: float32 [H], an unscaled logit for each head that joins the softmax's denominator, and so `lse`.
+        window: a query sees only so many of its keys, the latest ones. Its own counts.
 
     Returns:
         `out` in the queries' dtype, and float32 `lse [T, H]`, the natural log of the sum of
         exp(scale * score). A query that sees no key gives 0 and -inf.
     """
-    pool, options = pool_of(cache), DecodeOptions.checked(scale, causal, shared_prefix, batch_invariant, fp8_queries)
-    sources = q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, out
+    pool = pool_of(cache)
+    options = DecodeOptions.checked(scale, causal, shared_prefix, batch_invariant, fp8_queries, window)
+    sources = q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, sinks, out
     return pool.launches.call(
-        functools.partial(_decode, pool, options), sources, ("decode", options), pool.parts, out=6
+        functools.partial(_decode, pool, options), sources, ("decode", options), pool.parts, out=7
     )
 
 
@@ -68,11 +74,17 @@ class Arguments(NamedTuple):
     q_latent: Array
     q_rope: Array
     metadata: AttentionMetadata
+    sinks: Array | None
     out: Array | None
 
     @property
     def out_shape(self) -> tuple[int, ...]:
         return self.q_latent.shape
+
+
+def check_format(pool: Pool, fp8_queries: bool) -> None:
+    if fp8_queries and pool.format.name != "fp8":
+        raise ValueError(f"fp8_queries: expected False, since the cache's format is {pool.format.name}, got True")
 
 
 def check_shapes(
@@ -84,29 +96,30 @@ def check_shapes(
     seq_lens: Any,
     cu_q_lens: Any,
     tree_mask: Any,
+    sinks: Any,
     out: Any = None,
 ) -> Arguments:
     """All checks that read no array, and so can be made while a function is traced."""
-    if options.fp8_queries and pool.format.name != "fp8":
-        raise ValueError(f"fp8_queries: expected False, since the cache's format is {pool.format.name}, got True")
+    check_format(pool, options.fp8_queries)
     q = checks.floats(q_latent, "q_latent", ("tokens", "heads", pool.latent_dim))
     rope = checks.rope_part(q_rope, "q_rope", q, pool.rope_dim)
     given = checks.output(out, "out", q.dtype, q.shape)
     metadata = AttentionMetadata.read(block_table, seq_lens, cu_q_lens, tree_mask)
     metadata.check_shapes(q.shape[0], "q_latent")
-    return Arguments(q, rope, metadata, given)
+    of_heads = None if sinks is None else checks.floats(sinks, "sinks", q.shape[1:2], "float32")
+    return Arguments(q, rope, metadata, of_heads, given)
 
 
 def _decode(pool: Pool, options: DecodeOptions, *sources: Any) -> tuple[Any, Any]:
-    q, rope, metadata, given = checked = check_shapes(pool, options, *sources)
-    inputs = {"q_latent": q, "q_rope": rope, **metadata._asdict()}
+    q, rope, metadata, sinks, given = checked = check_shapes(pool, options, *sources)
+    inputs = {"q_latent": q, "q_rope": rope, "sinks": sinks, **metadata._asdict()}
     checks.apart("out", given, inputs | pool.named, ["q_latent"])
     with ExecContext({**inputs, "cache": pool.latent, "out": given}) as ctx:
         metadata.check_values(ctx, pool, q.shape[0])
         if options.shared_prefix:
             metadata.check_prefix(ctx, pool, q.shape[0], options.shared_prefix)
         out, lse = given or ctx.empty(checked.out_shape, q.dtype), ctx.empty(q.shape[:2], "float32")
-        run(ctx, DecodeArrays(q, rope, out, lse), pool, metadata, options)
+        run(ctx, DecodeArrays(q, rope, out, lse, sinks), pool, metadata, options)
         return sources[-1] if given else ctx.result(out), ctx.result(lse)
 
 
@@ -116,8 +129,9 @@ def run(ctx: ExecContext, call: DecodeArrays, pool: Pool, metadata: AttentionMet
         options = options._replace(causal=False)
     if ctx.on_host:
         q_latent, q_rope, out, lse = (each.numpy() for each in call[:4])
-        reference.decode(q_latent, q_rope, pool, *metadata, options.scale, options.causal, out, lse)
+        reference.decode(q_latent, q_rope, pool, *metadata, options.scale, options.causal, out, lse, options.window)
         if call.as_flash_mla:
             lse[lse == -np.inf] = np.inf
     else:
-        cuda.decode(ctx, call, pool, metadata, options)
+        cuda.decode(ctx, call._replace(sinks=None), pool, metadata, options)
+    row_ops.gate(ctx, call.out, call.lse, call.sinks)

@@ -13,6 +13,7 @@ from ..reference import prefill as reference
 from ..runtime import ITEM_BYTES, ExecContext
 from ..specs import checks, chunks
 from ..specs.options import PrefillOptions
+from . import row_ops
 
 DEFAULT_BYTES = 2**30
 """Of gathered and expanded rows in a round, where no budget is given."""
@@ -32,6 +33,8 @@ def prefill(
     budget: int | None = None,
     out: Any = None,
     form: str | None = None,
+    sinks: Any = None,
+    window: int | None = None,
 ) -> tuple[Any, Any]:
     """Causal attention of the new tokens over their sequences, with k = [latent . w_uk^T, rope], v = latent . w_uv.
 
@@ -51,6 +54,7 @@ def prefill(
         budget: cached tokens a round; by default as many as expand to 1 GiB.
         out: [T, H, v], written in place. It must not overlap the inputs.
         form: "expanded", or "absorbed" to go through `decode`. By default each sequence takes the cheaper.
+        sinks, window: as in `decode`. With a window the form is absorbed.
 
     Returns:
         `out` in the queries' dtype, and float32 `lse [T, H]`.
@@ -68,9 +72,11 @@ def prefill(
     lens, totals = runtime.integers(seq_lens, "seq_lens"), runtime.integers(cu_q_lens, "cu_q_lens")
     checks.batch(table, lens, totals)
     token_bytes = (heads * (nope + geometry.value) + pool.latent_dim + pool.rope_dim) * ITEM_BYTES[q.dtype]
-    options = PrefillOptions.checked(scale, max(DEFAULT_BYTES // token_bytes, 1) if budget is None else budget, form)
+    budget = max(DEFAULT_BYTES // token_bytes, 1) if budget is None else budget
+    options = PrefillOptions.checked(scale, budget, form, window)
+    of_heads = None if sinks is None else checks.floats(sinks, "sinks", (heads,), "float32")
 
-    data = {"q_nope": q, "q_rope": rope, "w_uk": w_uk, "w_uv": w_uv}
+    data = {"q_nope": q, "q_rope": rope, "w_uk": w_uk, "w_uv": w_uv, "sinks": of_heads}
     inputs = {**data, "block_table": table, "seq_lens": lens, "cu_q_lens": totals}
     checks.apart("out", given, inputs | pool.named)
     with ExecContext({**inputs, "cache": pool.latent, "out": given}) as ctx:
@@ -86,7 +92,8 @@ def prefill(
         result, lse = given or ctx.empty(shape, q.dtype), ctx.empty(shape[:2], "float32")
         if ctx.on_host:
             values = q.numpy(), rope.numpy(), w_uk.numpy(), w_uv.numpy()
-            reference.prefill(*values, pool, table, runs, options.scale, options.budget, result.numpy(), lse.numpy())
+            reference.prefill(*values, pool, table, runs, options, result.numpy(), lse.numpy())
         else:
             cuda.prefill(ctx, q, rope, w_uk, w_uv, pool, table, runs, options, result, lse)
+        row_ops.gate(ctx, result, lse, of_heads)
         return out if given else ctx.result(result), ctx.result(lse)

@@ -22,6 +22,18 @@ def visible(keys: np.ndarray, queries: np.ndarray, older: int, causal: bool, mas
     return np.asarray((new_token <= queries[:, None]) | (not causal))
 
 
+def window_starts(
+    queries: np.ndarray, older: int, length: int, causal: bool, masks: np.ndarray | None, window: int
+) -> np.ndarray:
+    """The first key of each query's window, which may be negative."""
+    if masks is None:
+        return np.asarray((older + queries + 1 if causal else np.full(len(queries), length)) - window)
+    new_keys = np.arange(max(older, 0), length)
+    seen = visible(new_keys, queries, older, causal, masks)
+    from_here_on = seen[:, ::-1].cumsum(1)[:, ::-1]
+    return np.asarray(max(older, 0) + (from_here_on > window).sum(1) - np.maximum(window - seen.sum(1), 0))
+
+
 @np.errstate(all="ignore")
 def decode(
     q_latent: np.ndarray,
@@ -35,6 +47,7 @@ def decode(
     causal: bool,
     out: np.ndarray,
     lse: np.ndarray,
+    window: int | None = None,
 ) -> None:
     if not lse.size:
         return
@@ -55,10 +68,12 @@ def decode(
             state = RunningAttention((rows,), pool.latent_dim)
 
             last = older + queries[-1] + 1 if causal else length
-            for first_key in range(0, last, KEYS):
+            starts = window_starts(queries, older, length, causal, masks, window) if window else np.zeros(1, int)
+            for first_key in range(max(starts.min(), 0), last, KEYS):
                 keys = np.arange(first_key, min(first_key + KEYS, last))
                 latent, rope = cache.load(pool, cache.slots_of(pool, table, sequence, keys))
                 scores = (q[0] @ latent.T + q[1] @ rope.T) * np.float32(scale)
-                state.add(scores, visible(keys, queries, older, causal, masks).repeat(heads, axis=0), latent)
+                seen = visible(keys, queries, older, causal, masks) & (keys >= starts[:, None])
+                state.add(scores, seen.repeat(heads, axis=0), latent)
 
             out[block], lse[block] = state.out().reshape(-1, heads, pool.latent_dim), state.lse().reshape(-1, heads)

@@ -22,12 +22,12 @@ def layer_norm(keys: np.ndarray, norm: KeyNorm) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def prepare(q: Array, keys: Array, tokens: Tokens, norm: KeyNorm, pool: Pool, slots: Any) -> None:
-    """Rotates the first columns of `q` in place. The keys are normalised, rotated alike and cached."""
-    rope = tokens.cos.shape[1]
+    """Rotates some columns of `q` in place. The keys are normalised, rotated alike and cached."""
+    rope = slice(norm.first_rotated, norm.first_rotated + tokens.cos.shape[1])
     for start in range(0, len(slots), TOKENS):
         span = slice(start, start + TOKENS)
         cos, sin = (each.numpy()[span].astype(np.float32) for each in (tokens.cos, tokens.sin))
         rows = layer_norm(keys.numpy()[span], norm).astype(keys.numpy().dtype)
-        for part in (rows[:, None, :rope], q.numpy()[span, :, :rope]):
+        for part in (rows[:, None, rope], q.numpy()[span, :, rope]):
             part[...] = rotate(part.astype(np.float32), cos[:, None], sin[:, None], norm.interleaved)
         cache.write(pool, rows, rows[:, :0], slots[span])

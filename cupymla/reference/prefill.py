@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..specs.chunks import Rates, Run, totals_of
+from ..specs.options import PrefillOptions
 from ..specs.pool import Pool
 from . import cache
 from .attention import HEADS, attention
@@ -23,19 +24,22 @@ def _empty(*shape: int) -> np.ndarray:
     return np.empty(shape, np.float32)
 
 
-def _absorbed(inputs: Sequence[np.ndarray], pool: Pool, table: Any, run: Run, scale: float) -> Sequence[np.ndarray]:
+def _absorbed(
+    inputs: Sequence[np.ndarray], pool: Pool, table: Any, run: Run, options: PrefillOptions
+) -> Sequence[np.ndarray]:
     q_nope, q_rope, w_uk, w_uv = inputs
     mixed, lse = by_head(q_nope, w_uk), _empty(*q_nope.shape[:2])
-    decode(mixed, q_rope, pool, table, run.cached + run.new, totals_of(run.new), None, scale, True, mixed, lse)
+    metadata = table, run.cached + run.new, totals_of(run.new), None
+    decode(mixed, q_rope, pool, *metadata, options.scale, True, mixed, lse, options.window)
     return by_head(mixed, w_uv), lse
 
 
 def _expanded(
-    inputs: Sequence[np.ndarray], pool: Pool, table: Any, run: Run, scale: float, budget: int
+    inputs: Sequence[np.ndarray], pool: Pool, table: Any, run: Run, options: PrefillOptions
 ) -> Sequence[np.ndarray]:
     q_nope, q_rope, w_uk, w_uv = inputs
     out, lse = _empty(*q_nope.shape[:2], w_uv.shape[2]), _empty(*q_nope.shape[:2])
-    rounds, all_totals = run.rounds(budget), totals_of(run.new)
+    rounds, all_totals = run.rounds(options.budget), totals_of(run.new)
     for each in rounds:
         cu_q, cu_kv = totals_of(run.new[each.sequences]), totals_of(each.counts)
         latent, rope = _empty(cu_kv[-1], pool.latent_dim), _empty(cu_kv[-1], pool.rope_dim)
@@ -47,7 +51,7 @@ def _expanded(
             k = np.concatenate([k, np.broadcast_to(rope[:, None], (*k.shape[:2], pool.rope_dim))], axis=2)
             part = np.empty_like(out[block]), np.empty_like(lse[block])
             q = np.concatenate([q_nope[block], q_rope[block]], axis=2)
-            attention(q, k, v, cu_q, cu_kv, scale, each is rounds[-1], *part)
+            attention(q, k, v, cu_q, cu_kv, options.scale, each is rounds[-1], *part)
             merge_states(out[block], lse[block], *part, cu_q, each.ops, out[block], lse[block])
     return out, lse
 
@@ -61,13 +65,12 @@ def prefill(
     pool: Pool,
     table: Any,
     runs: Sequence[Run],
-    scale: float,
-    budget: int,
+    options: PrefillOptions,
     out: np.ndarray,
     lse: np.ndarray,
 ) -> None:
     for run in runs:
-        arguments = (q_nope[run.tokens], q_rope[run.tokens], w_uk, w_uv), pool, table[run.sequences], run, scale
-        out[run.tokens], lse[run.tokens] = _absorbed(*arguments) if run.absorbed else _expanded(*arguments, budget)
+        arguments = (q_nope[run.tokens], q_rope[run.tokens], w_uk, w_uv), pool, table[run.sequences], run, options
+        out[run.tokens], lse[run.tokens] = (_absorbed if run.absorbed else _expanded)(*arguments)
     padding = slice(runs[-1].tokens.stop if runs else 0, None)
     out[padding], lse[padding] = 0, -np.inf

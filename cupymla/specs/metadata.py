@@ -21,7 +21,7 @@ class DecodeArrays(NamedTuple):
     out: Array
     lse: Array
     sinks: Array | None = None
-    """Sparse only: a float32 logit for each head, which joins the softmax's denominator."""
+    """A float32 logit for each head, which joins the softmax's denominator."""
     max_logits: Array | None = None
     """Sparse only, on a cache of the queries' dtype: each row's largest scaled score, shaped like `lse`."""
     as_flash_mla: bool = False

@@ -98,6 +98,21 @@ class Weights:
         return Weights, tuple(getattr(self, each.name) for each in fields(self))
 
 
+class Norm(NamedTuple):
+    """An RMSNorm, or with a bias a LayerNorm."""
+
+    weight: Array
+    eps: float
+    bias: Array | None = None
+
+
+class PositionScale(NamedTuple):
+    """Each head's query is multiplied by slope * ln(position + 1) + offset."""
+
+    slopes: Array
+    offsets: Array
+
+
 class Rotary(NamedTuple):
     """From positions to `Tokens`."""
 
@@ -140,6 +155,8 @@ class KeyNorm(NamedTuple):
     beta: Array
     eps: float
     interleaved: bool
+    first_rotated: int = 0
+    """The column at which RoPE starts, in a key and in each head of a query."""
 
 
 class RopeTable(NamedTuple):

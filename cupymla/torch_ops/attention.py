@@ -26,27 +26,28 @@ def _output(out: Tensor | None, q: Tensor, values: Tensor) -> Tensor:
 @operator(_lse, mutates=("out",))
 def _decode(
     q_latent: Tensor, q_rope: Tensor | None, memory: list[Tensor], cache: Tensor, block_table: Tensor, seq_lens: Tensor,
-    cu_q_lens: Tensor | None, tree_mask: Tensor | None, scale: Number, causal: bool, shared_prefix: int,
-    batch_invariant: bool, fp8_queries: bool, out: Tensor,
+    cu_q_lens: Tensor | None, tree_mask: Tensor | None, sinks: Tensor | None, scale: Number, causal: bool,
+    shared_prefix: int, batch_invariant: bool, fp8_queries: bool, window: int | None, out: Tensor,
 ) -> Tensor:  # fmt: skip
     return cupymla.decode(
         q_latent, q_rope, joined(memory, cache), block_table, seq_lens, scale=scale, cu_q_lens=cu_q_lens,
         causal=causal, tree_mask=tree_mask, out=out, shared_prefix=shared_prefix, batch_invariant=batch_invariant,
-        fp8_queries=fp8_queries,
+        fp8_queries=fp8_queries, sinks=sinks, window=window,
     )[1]  # fmt: skip
 
 
 def decode(
     q_latent: Tensor, q_rope: Tensor | None, cache: PagedCache, block_table: Any, seq_lens: Any, *, scale: float,
     cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None, out: Tensor | None = None,
-    shared_prefix: int = 0, batch_invariant: bool = False, fp8_queries: bool = False,
+    shared_prefix: int = 0, batch_invariant: bool = False, fp8_queries: bool = False, sinks: Tensor | None = None,
+    window: int | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`cupymla.decode`."""
-    require_tensors(q_latent=q_latent, q_rope=q_rope, out=out)
+    require_tensors(q_latent=q_latent, q_rope=q_rope, out=out, sinks=sinks)
     step = metadata(block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens, tree_mask=tree_mask)
     out = _output(out, q_latent, q_latent)
-    options = DecodeOptions(scale, causal, shared_prefix, batch_invariant, fp8_queries)
-    return out, _decode(q_latent, q_rope, *shown(cache), *step, *options, out)
+    options = DecodeOptions(scale, causal, shared_prefix, batch_invariant, fp8_queries, window)
+    return out, _decode(q_latent, q_rope, *shown(cache), *step, sinks, *options, out)
 
 
 @operator(_lse, mutates=("out",))
@@ -95,24 +96,24 @@ def attention(
 @operator(_lse, mutates=("out",), reads_host=True)
 def _prefill(
     q_nope: Tensor, q_rope: Tensor | None, w_uk: Tensor, w_uv: Tensor, memory: list[Tensor], cache: Tensor,
-    block_table: Tensor, seq_lens: Tensor, cu_q_lens: Tensor, scale: Number, budget: int | None, form: str | None,
-    out: Tensor,
+    block_table: Tensor, seq_lens: Tensor, cu_q_lens: Tensor, sinks: Tensor | None, scale: Number, budget: int | None,
+    form: str | None, window: int | None, out: Tensor,
 ) -> Tensor:  # fmt: skip
     return cupymla.prefill(
         q_nope, q_rope, w_uk, w_uv, joined(memory, cache), block_table, seq_lens, cu_q_lens,
-        scale=scale, budget=budget, out=out, form=form,
+        scale=scale, budget=budget, out=out, form=form, sinks=sinks, window=window,
     )[1]  # fmt: skip
 
 
 def prefill(
     q_nope: Tensor, q_rope: Tensor | None, w_uk: Tensor, w_uv: Tensor, cache: PagedCache, block_table: Any,
     seq_lens: Any, cu_q_lens: Any, *, scale: float, budget: int | None = None, out: Tensor | None = None,
-    form: str | None = None,
+    form: str | None = None, sinks: Tensor | None = None, window: int | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`cupymla.prefill`."""
-    require_tensors(q_nope=q_nope, q_rope=q_rope, w_uk=w_uk, w_uv=w_uv, out=out)
+    require_tensors(q_nope=q_nope, q_rope=q_rope, w_uk=w_uk, w_uv=w_uv, out=out, sinks=sinks)
     step, out = metadata(block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens), _output(out, q_nope, w_uv)
-    return out, _prefill(q_nope, q_rope, w_uk, w_uv, *shown(cache), *step, scale, budget, form, out)
+    return out, _prefill(q_nope, q_rope, w_uk, w_uv, *shown(cache), *step, sinks, scale, budget, form, window, out)
 
 
 @operator(lambda *_: None, mutates=("out", "lse_out"))

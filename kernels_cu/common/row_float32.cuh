@@ -18,12 +18,13 @@ template <int KEY_WIDTH, int FIRST_VALUE, int VALUE_WIDTH> struct Float32Row {
   }
 
   // The query's first `split` columns lie at `front`, and the others at `back`.
-  DEVICE void load_query(const char* front, const char* back, int split) {
+  template <class Item = float> DEVICE void load_query(const char* front, const char* back, int split) {
+    constexpr int BYTES = sizeof(Item);
 #pragma unroll
     for (int step = 0; step < QK_STEPS; ++step) {
       const int column = column_of(step);
       if (column < KEY_WIDTH)
-        load_floats<float, 16>(q[step], column < split ? front + 4 * column : back + 4 * (column - split));
+        load_floats<Item, 16>(q[step], column < split ? front + BYTES * column : back + BYTES * (column - split));
     }
   }
 

@@ -1,9 +1,9 @@
-// Decode for float32 queries, without tensor cores, which would round them.
+// Decode without tensor cores: for float32 queries, which those would round, and for latents wider than 512.
 //
 // A persistent block takes its segments from decode_plan.cuh. All threads convert a tile of 16 cached rows to float32
 // in shared memory; then each warp runs one query row against it.
 //
-// Shared memory: 16 * 4 * (LATENT + ROPE) bytes, at most 40 KB.
+// Shared memory: 16 * 4 * (LATENT + ROPE) bytes, at most 72 KB.
 // Limits: widths are multiples of 16.
 // Parameters: those of decode_args.cuh; CLUSTER (1); THREADS; SHARED_BYTES.
 #include "decode/decode_plan.cuh"
@@ -12,7 +12,7 @@
 using Row = Float32Row<LATENT + ROPE, 0, LATENT>;
 using Tile = Row::Tile;
 constexpr int KEYS = Row::KEYS;
-static_assert(THREADS == 32 * ROWS && CLUSTER == 1 && is_same<T, float> && SHARED_BYTES == sizeof(Tile));
+static_assert(THREADS == 32 * ROWS && CLUSTER == 1 && SHARED_BYTES == sizeof(Tile));
 
 DEVICE void load_tile(Tile& tile, const DecodeArgs& args, const Pool& pool, const Segment& segment, int first_key) {
   for (int key = warp_id(); key < KEYS; key += ROWS) {
@@ -40,7 +40,8 @@ decode_float32(const __grid_constant__ DecodeArgs args, const __grid_constant__ 
     const bool exists = row < segment.rows;
     const int global_row = args.first_row(segment) + row;
     Row state;
-    if (exists) state.load_query(args.row_of(args.q_latent, global_row), args.row_of(args.q_rope, global_row), LATENT);
+    if (exists)
+      state.load_query<T>(args.row_of(args.q_latent, global_row), args.row_of(args.q_rope, global_row), LATENT);
 
     for (int index = segment.begin; index < segment.end; ++index) {
       __syncthreads();

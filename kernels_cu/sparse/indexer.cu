@@ -1,13 +1,18 @@
-// The indexer's step between its GEMMs and its scores: RoPE in place on the first ROTATED columns of each query head;
+// The indexer's step between its GEMMs and its scores: RoPE in place on ROTATED columns of each query head;
 // and LayerNorm, RoPE and the cache write for the key.
 //
 // A block takes one token. Warp 0 does the key, and the other warps share the query heads.
 //
 // Shared memory: one key.
 // Limits: the key width is a multiple of 8, up to 256; ROTATED is at most 128.
-// Parameters: those of pool.cuh, with the keys as its latent; those of rope.cuh; T; HEADS; THREADS.
+// Parameters: those of pool.cuh, with the keys as its latent; those of rope.cuh; T; HEADS; THREADS;
+// FIRST_ROTATED (the column at which RoPE starts, by default 0).
 #include "cache/pool.cuh"
 #include "common/rope.cuh"
+
+#ifndef FIRST_ROTATED
+#define FIRST_ROTATED 0
+#endif
 
 struct IndexerArgs {
   Tensor q;
@@ -55,7 +60,7 @@ DEVICE void write_key(const IndexerArgs& args, const Pool& pool, const Angles<1>
   for (int i = 0; i < 8; ++i) values[i] = column < LATENT ? values[i] / deviation * gamma[i] + beta[i] : 0.f;
   store_floats<T, 16>(reinterpret_cast<char*>(&key[lane_id()]), values);
   __syncwarp();
-  rotate_in_place(key[0].items, angles);
+  rotate_in_place(reinterpret_cast<T*>(key) + FIRST_ROTATED, angles);
   load_floats<T, 16>(values, reinterpret_cast<char*>(&key[lane_id()]));
   if (location.exists()) pool.store_latent(location, column, values);
 }
@@ -71,5 +76,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int warp = warp_id();
   if (warp == 0) return write_key(args, pool, angles);
   for (int head = warp - 1; head < HEADS; head += THREADS / 32 - 1)
-    rotate_in_place(reinterpret_cast<T*>(args.q.at(blockIdx.x, head)), angles);
+    rotate_in_place(reinterpret_cast<T*>(args.q.at(blockIdx.x, head)) + FIRST_ROTATED, angles);
 }
