@@ -6,8 +6,10 @@ from .kvcache.manager import BlockManager
 from .kvcache.steps import Step
 from .models.layer import MLALayer
 from .ops import norm_rope as _norm_rope  # noqa: F401  # so that its kernels are modules after the import too
+from .ops.adjust_logits import adjust_logits
 from .ops.attention import attention
 from .ops.decode import decode
+from .ops.logprobs import Logprobs, logprobs
 from .ops.merge import merge_states
 from .ops.plans import ChunkPlan, TilePlan, plan_chunks, plan_tiles
 from .ops.prefill import prefill
@@ -21,6 +23,7 @@ __all__ = [
     "Accepted",
     "BlockManager",
     "ChunkPlan",
+    "Logprobs",
     "MLALayer",
     "OutOfPages",
     "PagedCache",
@@ -29,8 +32,10 @@ __all__ = [
     "Step",
     "TilePlan",
     "accept",
+    "adjust_logits",
     "attention",
     "decode",
+    "logprobs",
     "merge_states",
     "options",
     "plan_chunks",

@@ -42,7 +42,7 @@ def walk(targets, candidates, parents, draft_probs, uniforms):
     path = [0]
     while True:
         p = targets(path[-1])
-        for child in np.flatnonzero(parents == path[-1]):
+        for child in np.flatnonzero((parents == path[-1]) & (candidates != -1)):
             token = candidates[child]
             q = np.arange(len(p)) == token if draft_probs is None else draft_probs[child - 1].astype(np.float64)
             if p[token] and abs(uniforms[child - 1] * q[token] / p[token] - 1) < 10 * ROUNDING:

@@ -138,7 +138,7 @@ def sampling(place, rng, dtype="float32"):
     for vocabulary in (301, 9001):
         logits = _normal(place, rng, 2, vocabulary, dtype=dtype)
         yield cupymla.softmax(logits, [0.5, 1], top_p=[0.9, 1])
-        yield cupymla.sample(logits, temperature=[0, 1], top_k=40, top_p=0.9, min_p=0.01, seeds=[1, 2])
+        yield cupymla.sample(logits, temperature=[0, 1], top_k=40, top_p=0.9, min_p=0.01, seeds=[None, 2])
 
 
 def accept(place, rng):
@@ -148,6 +148,22 @@ def accept(place, rng):
         keywords = {"temperature": [0, 1], "top_k": 50, "seeds": [1, 2], "parents": parents}
         candidates = np.pad(get(logits)[:, :2].argmax(2), ((0, 0), (1, 0)))
         yield from cupymla.accept(candidates, logits, draft_probs=probabilities, **keywords)[:4]
+
+
+def adjust_logits(place, rng):
+    """Whole and aligned tiles, and a last one that is neither."""
+    for vocabulary, dtype in ((301, "bfloat16"), (9000, "float32")):
+        logits, tokens = _normal(place, rng, 2, 2, vocabulary, dtype=dtype), rng.integers(-1, vocabulary, (3, 2, 300))
+        bitmask = rng.integers(2**32, size=(4, -(-vocabulary // 32)), dtype=np.uint32)
+        given = {"prompt_tokens": tokens[0], "output_tokens": place.put(tokens[1], np.int32), "bitmask": bitmask}
+        given |= {"bias": (tokens[2], rng.random((2, 300))), "repetition_penalty": [1, 2], "frequency_penalty": 0.5}
+        yield cupymla.adjust_logits(logits, **given)
+
+
+def logprobs(place, rng):
+    """With fewer groups than tokens to list, and with more."""
+    for vocabulary, dtype in ((301, "bfloat16"), (9000, "float32")):
+        yield from cupymla.logprobs(_normal(place, rng, 2, vocabulary, dtype=dtype), [-1, vocabulary - 1], top=5)
 
 
 def top_k(place, rng):
@@ -203,6 +219,8 @@ JOBS = [
     _job(fp8_layer, "linear_fp8 quantise_groups linear_fp8_sm90"),
     _job(sampling, "softmax sample"),
     _job(accept, "accept"),
+    _job(adjust_logits, "adjust_logits"),
+    _job(logprobs, "logprobs_groups logprobs"),
     _job(top_k, "top_k"),
     _job(decode, "decode decode_combine", portable=True, heads=(4, 16)),
     _job(decode, "decode", portable=True, format="fp8_grouped", heads=(4, 16)),

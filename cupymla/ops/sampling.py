@@ -55,6 +55,7 @@ def sample(
     uniforms: Any = None,
     seeds: Any = None,
     offsets: Any = None,
+    seeded: Any = None,
     return_logprobs: bool = False,
 ) -> Any:
     """An int64 token for each row of logits. Each setting is a scalar, or one value for each request.
@@ -68,11 +69,12 @@ def sample(
         uniforms: in [0, 1), one for each row. It takes the first token whose running total exceeds u * total.
         seeds: instead of `uniforms`. With neither, draws are fresh, on each replay of a graph too.
         offsets: beside `seeds`; advance them each step.
+        seeded: beside `seeds`; false for requests that draw afresh. A None in a list of seeds says the same.
         return_logprobs: also return the tokens' float32 log-probabilities, as (tokens, logprobs).
     """
     given = logits_of(logits)
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    batch = Batch(given, None, uniforms, seeds=seeds, offsets=offsets, **filters)
+    batch = Batch(given, None, uniforms, seeds=seeds, offsets=offsets, seeded=seeded, **filters)
     with batch.ctx() as ctx:
         requests, tokens = batch.requests(ctx), ctx.empty(given.shape[:-1], "int64")
         logprobs = ctx.empty(tokens.shape, "float32") if return_logprobs else None
@@ -96,6 +98,7 @@ def accept(
     uniforms: Any = None,
     seeds: Any = None,
     offsets: Any = None,
+    seeded: Any = None,
     verify_lens: Any = None,
     prefix_lens: Any = None,
     parents: Any = None,
@@ -106,7 +109,7 @@ def accept(
     The settings that are not listed here are those of `sample`.
 
     Args:
-        candidates: [B, G + 1], the last committed token and G drafts.
+        candidates: [B, G + 1], the last committed token and G drafts. Fewer drafts are padded with -1.
         logits: [B * (G + 1), V] or [B, G + 1, V], the target's; row i predicts what follows candidate i.
         draft_probs: [B, G, V], from which each draft was drawn; None for drafts chosen with certainty.
         greedy: [B], true for requests that take the largest logit whatever their temperature.
@@ -124,7 +127,7 @@ def accept(
     tree = None if parents is None else runtime.integers(parents, "parents", 2)
     batch = Batch(
         given, count, uniforms, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, greedy=greedy,
-        seeds=seeds, offsets=offsets, verify_lens=verify_lens, prefix_lens=prefix_lens,
+        seeds=seeds, offsets=offsets, seeded=seeded, verify_lens=verify_lens, prefix_lens=prefix_lens,
     )  # fmt: skip
     with batch.ctx(candidates=tokens, draft_probs=drafted, parents=tree) as ctx:
         requests = batch.requests(ctx)

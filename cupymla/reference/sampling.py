@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..specs.requests import ACCEPTANCE, BONUS, SAMPLE, Drafts, Requests, Verdict
+from ..specs.requests import ACCEPTANCE, BONUS, PADDING, SAMPLE, Drafts, Requests, Verdict
 from . import philox
 
 ELEMENTS = 2**20
@@ -24,11 +24,11 @@ class Target(NamedTuple):
     """[rows]"""
 
 
-def _of(setting: Any, owners: np.ndarray) -> np.ndarray:
+def setting_of(setting: Any, owners: np.ndarray) -> np.ndarray:
     return np.asarray(setting[owners] if setting.ndim else np.full(len(owners), setting))
 
 
-def _chunks(count: int, vocabulary: int) -> Iterator[np.ndarray]:
+def chunks(count: int, vocabulary: int) -> Iterator[np.ndarray]:
     step = max(ELEMENTS // vocabulary, 1)
     return (np.arange(start, min(start + step, count)) for start in range(0, count, step))
 
@@ -47,10 +47,10 @@ def target(requests: Requests, owners: np.ndarray, rows: np.ndarray) -> Target:
     """The distributions of row `rows[i]` of request `owners[i]`."""
     logits = np.fmax(requests.logits.numpy()[owners, rows].astype(np.float64), -np.inf)  # NaN counts as -inf
     reals = requests.temperature, requests.top_p, requests.min_p
-    temperature, top_p, min_p = (_of(each, owners).astype(np.float32).astype(np.float64) for each in reals)
-    top_k, row_max = _of(requests.top_k, owners), logits.max(axis=1, keepdims=True)
+    temperature, top_p, min_p = (setting_of(each, owners).astype(np.float32).astype(np.float64) for each in reals)
+    top_k, row_max = setting_of(requests.top_k, owners), logits.max(axis=1, keepdims=True)
     broken = ~np.isfinite(row_max)
-    greedy = broken | ((temperature == 0) | (_of(requests.greedy, owners) != 0))[:, None]
+    greedy = broken | ((temperature == 0) | (setting_of(requests.greedy, owners) != 0))[:, None]
 
     exponents = (logits - row_max) / np.where(greedy, 1, temperature[:, None])
     dropped = exponents < np.log(min_p)[:, None]
@@ -72,20 +72,21 @@ def draw(weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
 def _uniforms(requests: Requests, owners: np.ndarray, columns: Any, positions: Any, purpose: int) -> np.ndarray:
     if isinstance(requests.uniforms, np.ndarray):
         return np.asarray(requests.uniforms[owners, columns])
-    offsets = owners if requests.fresh else _of(requests.offsets, owners)
-    return philox.uniforms(_of(requests.seeds, owners), offsets, positions, purpose)
+    seeded = setting_of(requests.seeded, owners) != 0
+    seeds = np.where(seeded, setting_of(requests.seeds, owners), requests.fresh_seed)
+    return philox.uniforms(seeds, np.where(seeded, setting_of(requests.offsets, owners), owners), positions, purpose)
 
 
 @np.errstate(all="ignore")
 def softmax(requests: Requests, out: np.ndarray) -> None:
-    for rows in _chunks(*out.shape):
+    for rows in chunks(*out.shape):
         out[rows] = target(requests, *np.divmod(rows, requests.logits.shape[1])).probabilities
 
 
 @np.errstate(all="ignore")
 def sample(requests: Requests, tokens: np.ndarray, logprobs: np.ndarray | None) -> None:
     _, rows_each, vocabulary = requests.logits.shape
-    for rows in _chunks(len(tokens), vocabulary):
+    for rows in chunks(len(tokens), vocabulary):
         owners, positions = np.divmod(rows, rows_each)
         probabilities, logs, _ = target(requests, owners, positions)
         tokens[rows] = draw(probabilities, _uniforms(requests, owners, positions, positions, SAMPLE))
@@ -111,7 +112,8 @@ def _walk(requests: Requests, drafts: Drafts, owners: np.ndarray) -> tuple[np.nd
     left, logs, greedy = target(requests, owners, depth)
     logprobs = np.zeros(candidates.shape)
     for child in range(1, count):  # parents come first, so one pass in order meets all children on the path
-        at = np.flatnonzero(path[every, depth] == (child - 1 if parents is None else parents[:, child]))
+        reached = path[every, depth] == (child - 1 if parents is None else parents[:, child])
+        at = np.flatnonzero(reached & (candidates[:, child] != PADDING))
         token = candidates[at, child]
         known = (token >= 0) & (token < vocabulary)
         if drafts.probabilities:
@@ -135,16 +137,16 @@ def _walk(requests: Requests, drafts: Drafts, owners: np.ndarray) -> tuple[np.nd
 @np.errstate(all="ignore")
 def accept(requests: Requests, drafts: Drafts, verdict: Verdict) -> None:
     batch, count, vocabulary = requests.logits.shape
-    for owners in _chunks(batch, max(vocabulary, count)):
+    for owners in chunks(batch, max(vocabulary, count)):
         accepted, path, tokens, logprobs = _walk(requests, drafts, owners)
-        correct = np.minimum(accepted, _of(drafts.verify_lens, owners) - 1)
+        correct = np.minimum(accepted, setting_of(drafts.verify_lens, owners) - 1)
         kept = np.arange(count) <= correct[:, None]
         values = (
             correct,
             tokens[np.arange(len(owners)), correct],
             accepted - correct,
             correct + 1,
-            _of(drafts.prefix_lens, owners) + correct + 1,
+            setting_of(drafts.prefix_lens, owners) + correct + 1,
             np.where(kept, path, -1),
             np.where(kept, logprobs, 0),
         )

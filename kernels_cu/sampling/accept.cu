@@ -57,7 +57,7 @@ struct Residual {
     for (int rejection = 0; rejection < rejected; ++rejection) {
       const int draft = shared.drafts[rejection];
       if (args.draft_probs.data) {
-        const auto run = fetch_run<DRAFT_T>(draft_row(draft), first, row.logits.vocabulary, 0.f);
+        const auto run = fetch_run<DRAFT_T, RUN>(draft_row(draft), first, row.logits.vocabulary, 0.f);
 #pragma unroll
         for (int i = 0; i < RUN; ++i) values[i] = subtract(values[i], rejection, to_float(run.items[i]));
       } else {
@@ -86,6 +86,7 @@ DEVICE int try_children(const AcceptArgs& args, Residual& residual, int node, u6
   for (int child = node + 1; child < (args.parents.exists() ? count : min(node + 2, count)); ++child) {
     if (args.parents.exists() && args.parents.at(request, child) != node) continue;
     const i64 given = args.candidates.at(request, child);
+    if (given == -1) continue;  // padding, whose draft probabilities may be anything
     token = u64(given) < u64(row.logits.vocabulary) ? int(given) : -1;
     if (row.greedy_token >= 0) {
       if (token == row.greedy_token) return child;

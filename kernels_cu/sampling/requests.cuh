@@ -1,31 +1,7 @@
 // The settings of each request, and its random numbers.
 #pragma once
 #include "sampling/distribution.cuh"
-
-// A real-valued setting: an array [requests] or [requests, n], or if that is null, `otherwise` for all requests.
-struct Reals {
-  enum Type : i64 { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT64 };
-  Tensor array;
-  Type type;
-  double otherwise;
-
-  DEVICE double at(i64 request, i64 index = 0) const {
-    if (!array.data) return otherwise;
-    const char* item = array.at(request, index);
-    if (type == FLOAT64) return *reinterpret_cast<const double*>(item);
-    if (type == INT64) return *reinterpret_cast<const i64*>(item);
-    if (type == FLOAT32) return *reinterpret_cast<const float*>(item);
-    return type == FLOAT16 ? to_float(*reinterpret_cast<const float16*>(item))
-                           : to_float(*reinterpret_cast<const bfloat16*>(item));
-  }
-};
-
-// An integer setting: an array [requests], or if that is null, `otherwise` for all requests.
-struct Whole {
-  Integers array;
-  i64 otherwise;
-  DEVICE i64 at(i64 request) const { return array.data ? array.at(request) : otherwise; }
-};
+#include "sampling/settings.cuh"
 
 enum RandomStream : u32 { SAMPLE, ACCEPTANCE, BONUS };
 
@@ -46,8 +22,9 @@ __device__ u64 fresh_offsets;
 struct Requests {
   Tensor logits;  // [requests, rows_each, vocabulary]
   Reals temperature, top_p, min_p, uniforms;
-  Whole top_k, greedy, seeds, offsets;
-  int rows_each, vocabulary, fresh;
+  Whole top_k, greedy, seeds, offsets, seeded;
+  i64 fresh_seed;  // for the requests that are not seeded
+  int rows_each, vocabulary;
 
   DEVICE Filters filters(int request) const {
     const float own = temperature.at(request);
@@ -57,12 +34,13 @@ struct Requests {
 
   // The request's Philox offset. The whole cluster calls this.
   DEVICE u64 offset(Cluster& cluster, int request) const {
-    return fresh ? cluster.sum(cluster.is_leader() ? atomicAdd(&fresh_offsets, 1) : 0).all : offsets.at(request);
+    if (seeded.at(request)) return offsets.at(request);
+    return cluster.sum(cluster.is_leader() ? atomicAdd(&fresh_offsets, 1) : 0).all;
   }
 
   // A number in [0, 1): from `column` of the caller's `uniforms` if they were given, and otherwise from Philox.
   DEVICE double uniform(int request, u64 offset, int column, int position, RandomStream stream) const {
-    return uniforms.array.data ? uniforms.at(request, column)
-                               : philox_uniform(seeds.at(request), offset, position, stream);
+    if (uniforms.array.data) return uniforms.at(request, column);
+    return philox_uniform(seeded.at(request) ? seeds.at(request) : fresh_seed, offset, position, stream);
   }
 };

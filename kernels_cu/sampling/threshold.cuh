@@ -7,13 +7,6 @@
 #pragma once
 #include "sampling/logits.cuh"
 
-// Maps floats to integers of the same order. -0 and +0 get the same key.
-DEVICE int key_of(float value) {
-  const int bits = __float_as_int(value), size = bits & MAX_INT32;
-  return bits < 0 ? -size : size;
-}
-DEVICE float value_of(int key) { return key < 0 ? -__int_as_float(-key) : __int_as_float(key); }
-
 DEVICE bool any_within(const Run& values, float low, float high) {
   bool any = false;
 #pragma unroll

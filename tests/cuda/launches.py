@@ -252,6 +252,24 @@ def sampling(gpu):
     dtypes = {"temperature": "float16", "top_k": "int32", "top_p": "float64", "min_p": "int8", "seeds": "uint64"}
     settings = {name: gpu.array(name, 3, dtype=dtype) for name, dtype in dtypes.items()}
     cupymla.sample(logits, offsets=np.arange(3), return_logprobs=True, **settings)
+    cupymla.sample(logits, seeds=settings["seeds"], seeded=gpu.array("seeded", 3, dtype="int32"))
+
+
+@on(90, 80)
+def adjust_logits(gpu):
+    logits, bitmask = gpu.array("logits", 6, 9001), gpu.array("bitmask", 6, 290, dtype="int32")[:, :282]
+    given = {"prompt_tokens": gpu.array("prompt_tokens", 3, 70, dtype="int32"), "bitmask": bitmask}
+    given |= {"output_tokens": gpu.array("output_tokens", 3, 11, dtype="int64"), "presence_penalty": 0.5}
+    given |= {"bias": (gpu.array("bias_tokens", 3, 5, dtype="int32"), gpu.array("bias_values", 3, 5, dtype="float16"))}
+    given |= {"repetition_penalty": gpu.array("repetition_penalty", 3, dtype="float32"), "frequency_penalty": [1, 2, 3]}
+    cupymla.adjust_logits(logits, **given)
+    cupymla.adjust_logits(logits, bitmask=np.zeros((6, 282), np.int32), out=logits)
+
+
+@on(90, 80)
+def logprobs(gpu):
+    cupymla.logprobs(gpu.array("logits", 3, 2, 9001), gpu.array("tokens", 3, 2, dtype="int32"), top=20)
+    cupymla.logprobs(gpu.array("logits", 5, 300001, dtype="float32"), range(5))
 
 
 @on(90)

@@ -6,6 +6,7 @@ import pytest
 
 from cupymla import PagedCache
 from cupymla.cuda import (
+    adjust_logits,
     attention,
     blocks,
     cache,
@@ -14,6 +15,7 @@ from cupymla.cuda import (
     indexer,
     inputs,
     linear_fp8,
+    logprobs,
     merge,
     norm_rope,
     plans,
@@ -88,6 +90,8 @@ def modules_for(target):
     yield sparse_decode.lengths_module(target)
     yield from (sampling.module(target), sampling.module(target, "float16"), sampling.accept_module(target))
     yield sampling.accept_module(target, "bfloat16", "float32")
+    yield from (adjust_logits.module(target), adjust_logits.module(target, "bfloat16", "float16"))
+    yield from (logprobs.module(target), logprobs.module(target, "bfloat16"))
     yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
     yield from (plans.module(target), merge.module(target), merge.module(target, 7, FLOATS, 2, pairs=True))
     for widths in (

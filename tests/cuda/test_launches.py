@@ -64,6 +64,8 @@ def test_a_call_with_no_token_launches_nothing():
         cupymla.merge_states(q, lse, q, lse)
         cupymla.select_slots(gpu.array("q", 0, 5, 128), lse, keys, *step, 4)
         cupymla.accept(np.zeros((0, 2), int), gpu.array("logits", 0, 9))
+        cupymla.adjust_logits(gpu.array("logits", 0, 9))
+        cupymla.logprobs(gpu.array("logits", 0, 9), top=2)
     assert gpu.launches == []
 
 

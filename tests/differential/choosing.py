@@ -58,6 +58,7 @@ def accept(trial):
     near = np.take_along_axis(logits.astype(np.float32), parents[:, 1:, None], 1)
     near += trial.normal(*near.shape, dtype="float32")
     candidates = np.pad(near.argmax(2), ((0, 0), (1, 0)))
+    candidates[:, 1:][trial.rng.random((batch, count - 1)) < trial.pick(0, 0, 0.3)] = -1
     q = cupymla.softmax(near) if count > 1 and trial.chance(0.5) else None
     uniforms, caps = trial.rng.random((batch, count), np.float32), trial.rng.integers(1, count + 3, batch)
     keywords |= {"uniforms": trial.reals(uniforms), "verify_lens": trial.integers(caps)}
@@ -80,6 +81,46 @@ def accept(trial):
                 drafted = q[row] if q is not None and setting[0] else None
                 _, possible = draws.walk(targets, candidates[row], parents[row], drafted, uniforms[row])
                 assert differ == ["bonus"] and got.bonus[row] in possible, (row, differ)
+
+
+def adjust_logits(trial):
+    batch, rows_each = trial.size(12, 1), trial.pick(1, 1, trial.size(6, 1))
+    logits = _logits(trial, batch, rows_each)
+    vocabulary, common = logits.shape[2], trial.rng.integers(-1, logits.shape[2], trial.size(3000, 1))
+    logits = logits if trial.chance(0.5) else logits.reshape(-1, vocabulary)
+
+    def tokens(width):
+        return trial.integers(trial.rng.choice(common, (batch, width)))
+
+    choices = {"repetition": [1, 1.25, 0.5], "presence": [0, 0.5, -2], "frequency": [0, 0.125, -0.25]}
+    keywords = {f"{name}_penalty": trial.reals(trial.rng.choice(each, batch)) for name, each in choices.items()}
+    words = trial.rng.integers(-(2**31), 2**31, (*logits.shape[:-1], -(-vocabulary // 32)), np.int32)
+    biases = trial.rng.integers(-40, 40, (batch, trial.size(300))) / 4  # whose sums are exact in any order
+    optional = {
+        "prompt_tokens": tokens(trial.size(5000)),
+        "output_tokens": tokens(trial.size(3000) + rows_each - 1),
+        "bias": (tokens(biases.shape[1]), trial.reals(biases)),
+        "bitmask": words if trial.chance(0.3) else trial.data(words),
+    }
+    keywords |= {name: each for name, each in optional.items() if trial.chance(0.7)}
+    bias, out = keywords.pop("bias", ()), trial.out(*logits.shape, dtype="float32")
+
+    def call(logits, *bias, **keywords):
+        return cupymla.adjust_logits(logits, bias=bias or None, **keywords)
+
+    (got,), (want,) = trial.both(call, trial.data(logits), *bias, out=out, **keywords)
+    largest = np.abs(logits[np.isfinite(logits)].astype(np.float32)).max()
+    assert_close(got, want, 2**-21 * (largest + np.abs(want[np.isfinite(want)]).max(initial=0)))
+
+
+def logprobs(trial):
+    logits = _logits(trial, *trial.pick((trial.size(40, 1),), (trial.size(8, 1), trial.size(5, 1))))
+    logits[trial.rng.random(logits.shape) < trial.pick(0, 0, 0.01, 0.9)] = np.nan
+    tokens = trial.integers(trial.rng.integers(-1, logits.shape[-1], logits.shape[:-1])) if trial.chance(0.8) else None
+    got, want = trial.both(cupymla.logprobs, trial.data(logits), tokens, top=trial.size(min(logits.shape[-1], 100)))
+    np.testing.assert_array_equal(got[1], want[1], strict=True)
+    for index in (2,) if tokens is None else (0, 2):
+        assert_close(got[index], want[index], 2e-6, 2e-7)
 
 
 def select_top_k(trial):

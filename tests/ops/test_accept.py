@@ -150,6 +150,37 @@ def test_drafting_and_verifying_with_one_seed_is_unbiased(place):
     assert draws.fit(np.where(got.num_correct, drafts, got.bonus), p) > 1e-3
 
 
+@pytest.mark.parametrize("tree", [False, True])
+@pytest.mark.parametrize("poison", [np.nan, 0.2])
+def test_a_request_with_fewer_drafts_is_as_if_alone(place, rng, tree, poison):
+    """Its padding's rows hold anything. Drafts from the target itself are all accepted, so the padding is reached."""
+    counts, seeds = np.arange(40) % 4, np.arange(40)
+    logits, parents = rng.standard_normal((40, 4, 5), np.float32), np.array([-1, 0, 0, 1] if tree else CHAIN[:4])
+    candidates, q = rng.integers(5, size=(40, 4)), softmax(logits[:, parents[1:]])
+    unused = np.arange(4) > counts[:, None]
+    candidates[unused], logits[unused], q[unused[:, 1:]] = -1, poison, poison
+
+    def run(rows, width):
+        given = {"draft_probs": place.put(q[rows, : width - 1]), "seeds": seeds[rows], "return_logprobs": True}
+        given["parents"] = np.tile(parents[:width], (len(rows), 1)) if tree else None
+        got, logprobs = accept(candidates[rows, :width], place.put(logits[rows, :width]), **given)
+        return np.column_stack([*map(get, got[:4]), get(logprobs)])
+
+    together = run(np.arange(40), 4)
+    assert_close(together[:, 0], np.array([0, 1, 1, 2])[counts] if tree else counts)
+    for count in range(4):
+        rows = np.flatnonzero(counts == count)
+        assert_close(together[rows, : 5 + count], run(rows, count + 1))
+
+
+def test_seeded_and_unseeded_requests_in_one_batch(place):
+    logits, candidates = place.put(np.zeros((12, 2, 50000), np.float32)), [[0, 1]] * 12
+    alone = get(accept(candidates, logits, seeds=np.arange(12)).bonus)
+    first, second = (get(accept(candidates, logits, seeds=[0, 1, 2, 3] + [None] * 8).bonus) for _ in range(2))
+    assert first[:4].tolist() == second[:4].tolist() == alone[:4].tolist()
+    assert len({*first[4:], *second[4:]}) > 13
+
+
 def test_drafts_that_cannot_be_accepted(place):
     logits = place.put(np.tile([-np.inf, 0], (5, 2, 1)), np.float32)
     candidates = place.put([[0, 0], [0, 2], [0, -1], [0, 2**32 + 1], [0, -(2**62)]])

@@ -175,6 +175,36 @@ def test_fresh_draws_differ(place):
     assert len({*get(sample(logits)), *get(sample(logits))}) > 13
 
 
+@pytest.mark.parametrize("spelling", ["None", "seeded"])
+def test_seeded_and_unseeded_requests_in_one_batch(place, spelling):
+    logits, seeded = place.put(np.zeros((24, 50000), np.float32)), np.arange(24) % 3 == 0
+    seeds = [2**64 - 1 - row if seeded[row] else 5 for row in range(24)]
+    alone = get(sample(logits, seeds=seeds, offsets=9))
+    given = {"seeds": [each if kept else None for each, kept in zip(seeds, seeded, strict=True)]}
+    if spelling == "seeded":
+        given = {"seeds": place.put(seeds, np.uint64), "seeded": place.put(seeded)}
+    first, second = (get(sample(logits, offsets=9, **given)) for _ in range(2))
+    assert_close(first[seeded], alone[seeded])
+    assert_close(second[seeded], alone[seeded])
+    assert len({*first[~seeded], *second[~seeded]}) > 28
+
+
+def test_a_graph_reads_anew_which_requests_are_seeded(gpu):
+    logits, seeded = gpu.put(np.zeros((8, 50000), np.float32)), gpu.put(np.zeros(8, np.int32))
+    seeds = gpu.put(np.arange(8))
+    want = get(sample(logits, seeds=seeds))
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        tokens = sample(logits, seeds=seeds, seeded=seeded)
+        graph, seen = stream.end_capture(), set()
+        seeded[:4] = 1
+        for _ in range(4):
+            graph.launch()
+            assert_close(tokens[:4], want[:4])
+            seen.update(get(tokens[4:]))
+        assert len(seen) > 13
+
+
 def test_a_graph_draws_afresh_and_reads_its_settings_anew(gpu):
     logits, temperature = gpu.put(np.zeros((8, 50000), np.float32)), gpu.put(np.ones(8, np.float16))
     sample(logits)
@@ -230,6 +260,9 @@ def test_torch_tensors_and_no_rows(place):
         ({"uniforms": [0] * 4, "seeds": 1}, "uniforms: expected None beside seeds"),
         ({"offsets": 1}, "offsets"),
         ({"seeds": 2**64}, "seeds"),
+        ({"seeded": [True] * 4}, "seeded: expected None without seeds"),
+        ({"seeds": [1, None], "seeded": [1, 0]}, "seeded: expected None beside seeds of which some are None"),
+        ({"seeds": [1, 2], "seeded": [1, 0, 0, 0]}, "seeded: expected a scalar or 2 values"),
         ({"logits": np.zeros(5, np.float32)}, "logits: expected shape"),
         ({"logits": np.zeros((4, 0), np.float32)}, "logits"),
         ({"logits": np.zeros((4, 5))}, "logits: expected float32"),

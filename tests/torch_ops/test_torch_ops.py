@@ -67,6 +67,7 @@ def calls(device):
     lse, out = random(device, 4, 16, dtype=torch.float32), random(device, 16, 4, 512).transpose(0, 1)
     logits, seeds = random(device, 6, 50, dtype=torch.float32), put([7, 8], torch.int64)
     candidates, parents = put([[1, 2, 3], [4, 5, 6]]), put([[-1, 0, 0], [-1, 0, 1]])
+    words = put([[-7, 12345]] * 6)
     extra = torch_ops.PagedCache.from_rows(random(device, 50, 5, 576))
     fp8_rows, fp8_heads = (each.to(torch.float8_e4m3fn) for each in (random(device, 4, 64, 128), heads))
     fp8_keys, counts = torch_ops.PagedCache.from_rows(fp8_rows, latent_dim=128), put([3, 1, 2, 0])
@@ -102,6 +103,17 @@ def calls(device):
         "select_slots": lambda m: m.select_slots(heads, lse, keys, table, lens, 12, cu_q_lens=totals),
         "select_slots, rounded": lambda m: m.select_slots(heads, lse, fp8_keys, table, lens, 12, fp8_queries=True),
         "select_slots, fp8": lambda m: m.select_slots(fp8_heads, lse, fp8_keys, table, lens, 12),
+        "adjust_logits": lambda m: m.adjust_logits(
+            logits, prompt_tokens=table, output_tokens=candidates, repetition_penalty=[1.5, 2], frequency_penalty=0.5,
+            bias=(forked, lse[:2, :2]), bitmask=words,
+        ),
+        "adjust_logits, in place": lambda m: (
+            m.adjust_logits(logits, output_tokens=[[1, -1, 2]] * 2, presence_penalty=2, out=logits), logits.clone()
+        ),
+        "logprobs": lambda m: m.logprobs(logits.view(2, 3, 50), candidates, top=4),
+        "logprobs, no tokens": lambda m: m.logprobs(logits, top=2),
+        "logprobs, a list": lambda m: m.logprobs(logits, [0, 1, -1, 3, 4, 49]),
+        "sample, some seeds": lambda m: m.sample(logits, temperature=[1, 0], seeds=[2**64 - 5, None]),
         "softmax": lambda m: m.softmax(logits, [0.5, 2], top_k=5, top_p=0.9),
         "sample": lambda m: m.sample(logits, temperature=0.7, seeds=seeds, offsets=3, return_logprobs=True),
         "sample, one seed": lambda m: m.sample(logits.view(2, 3, 50), seeds=2**64 - 5, min_p=0.01),
@@ -281,6 +293,13 @@ def test_fresh_draws_are_torchs(device):
         torch.manual_seed(seed)
         draws.append([each.tolist() for each in twice(logits)])
     assert draws[0] == draws[1] != draws[2] and draws[0][0] != draws[0][1]
+
+
+@both_sides
+def test_equal_calls_draw_apart_for_the_requests_without_a_seed(device):
+    twice = compiled(lambda logits: [torch_ops.sample(logits, seeds=[3] + [None] * 7) for _ in range(2)])
+    first, second = (each.tolist() for each in twice(torch.zeros(8, 1000, device=device)))
+    assert first[0] == second[0] and first[1:] != second[1:]
 
 
 class Block(torch.nn.Module):

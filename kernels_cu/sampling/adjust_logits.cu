@@ -1,0 +1,120 @@
+// A request's bias, penalties and grammar mask, applied to its logits in one pass.
+//
+// A block takes one tile of one row. While the tile's logits are on their way to its registers, it goes through the
+// request's histories and bias, and notes in shared memory what falls into the tile. So no counts are kept in device
+// memory, and in return every tile reads the histories again, from L2. A thread writes only the logits that it has
+// read, so `out` may be the input.
+//
+// Shared memory: 8 bytes and a bit for each token of the tile, 65 KB, so that three blocks share an SM of Hopper.
+// Limits: a vocabulary of up to 2^23; histories and biases of up to 2^30 entries.
+// Parameters: T and OUT_T (the types of the logits and of the result); THREADS.
+#include "sampling/settings.cuh"
+#include "sampling/values.cuh"
+
+constexpr int TILE = 32 * THREADS, RUN = 4, RUNS = TILE / (RUN * THREADS);  // a thread has RUNS runs of adjacent tokens
+constexpr u32 IN_PROMPT = 1u << 31;
+
+struct AdjustArgs {
+  Tensor logits, out;  // [requests, rows_each, vocabulary]
+  Tensor bitmask;      // [requests, rows_each, words], or null
+  Table prompt_tokens, output_tokens, bias_tokens;  // of width 0 if they are not given
+  Reals bias_values, repetition_penalty, presence_penalty, frequency_penalty;
+  int rows_each, vocabulary;
+};
+
+struct alignas(16) Notes {
+  float biases[TILE];
+  u32 counts[TILE];  // in the output, with the bit IN_PROMPT
+  u32 allowed[TILE / 32];
+};
+static_assert(sizeof(Notes) == SHARED_BYTES);
+
+struct Penalties {
+  float repetition, inverse, presence, frequency;
+
+  DEVICE float applied(float logit, u32 noted) const {
+    const u32 count = noted & ~IN_PROMPT;
+    if (noted) logit = __fmul_rn(logit, logit > 0.f ? inverse : repetition);
+    return count ? fmaf(-frequency, float(count), logit) - presence : logit;
+  }
+};
+
+// Calls note(place in the tile, column) for those of a request's first `count` entries that lie in the tile.
+template <class Note> DEVICE void for_each_in_tile(const Table& tokens, int request, int count, int start, Note note) {
+  constexpr int IN_FLIGHT = 8;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += IN_FLIGHT * THREADS) {
+    TableEntry entries[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i)
+      entries[i] = tokens.fetch(request, first + i * THREADS, first + i * THREADS < count);
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      const u32 place = entries[i].low - start;
+      if (entries[i].high == 0 && place < TILE) note(place, first + i * THREADS);
+    }
+  }
+}
+
+DEVICE void store_run(char* row, int first, int count, const float (&values)[RUN]) {
+  OUT_T* to = reinterpret_cast<OUT_T*>(row) + first;
+  if (first + RUN <= count && u64(row) % (RUN * sizeof(OUT_T)) == 0)
+    return store_floats<OUT_T, 16>(reinterpret_cast<char*>(to), values);
+#pragma unroll
+  for (int i = 0; i < RUN; ++i)
+    if (first + i < count) to[i] = from_float<OUT_T>(values[i]);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 3) adjust_logits(const __grid_constant__ AdjustArgs args) {
+  extern __shared__ uint4 memory[];
+  Notes& notes = *reinterpret_cast<Notes*>(memory);
+  const u32 tiles = ceil_div(args.vocabulary, TILE), row = blockIdx.x / tiles;
+  const int start = blockIdx.x % tiles * TILE, request = row / args.rows_each, position = row % args.rows_each;
+  const auto place_of = [](int run) { return int(run * THREADS + threadIdx.x) * RUN; };
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    *reinterpret_cast<uint4*>(notes.biases + place_of(run)) = {};
+    *reinterpret_cast<uint4*>(notes.counts + place_of(run)) = {};
+  }
+  __syncthreads();
+  pdl_wait();
+
+  Vector<T, RUN, 16> logits[RUNS];
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run)
+    logits[run] = fetch_run<T, RUN>(args.logits.at(request, position), start + place_of(run), args.vocabulary, 0.f);
+  const int word = start / 32 + threadIdx.x;
+  const bool masked = args.bitmask.data && 32 * word < args.vocabulary;
+  const u32 allowed = masked ? reinterpret_cast<const u32*>(args.bitmask.at(request, position))[word] : ~0u;
+  const float repetition = args.repetition_penalty.at(request), presence = args.presence_penalty.at(request);
+  const Penalties penalties = {repetition, 1.f / repetition, presence, float(args.frequency_penalty.at(request))};
+
+  for_each_in_tile(args.bias_tokens, request, args.bias_tokens.width, start, [&](u32 place, int column) {
+    atomicAdd(&notes.biases[place], float(args.bias_values.at(request, column)));
+  });
+  if (repetition != 1.f)
+    for_each_in_tile(args.prompt_tokens, request, args.prompt_tokens.width, start,
+                     [&](u32 place, int) { atomicOr(&notes.counts[place], IN_PROMPT); });
+  const int later_drafts = args.rows_each - 1 - position;
+  if (repetition != 1.f || presence != 0.f || penalties.frequency != 0.f)
+    for_each_in_tile(args.output_tokens, request, args.output_tokens.width - later_drafts, start,
+                     [&](u32 place, int) { atomicAdd(&notes.counts[place], 1u); });
+  notes.allowed[threadIdx.x] = allowed;
+  __syncthreads();
+
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    const int place = place_of(run);
+    const u32 bits = notes.allowed[place / 32] >> place % 32;
+    Vector<u32, RUN, 16> counts;
+    counts.words[0] = *reinterpret_cast<const uint4*>(notes.counts + place);
+    float values[RUN];
+    load_floats<float, 16>(values, reinterpret_cast<const char*>(notes.biases + place));
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+      const float value = penalties.applied(to_float(logits[run].items[i]) + values[i], counts.items[i]);
+      values[i] = bits >> i & 1 ? value : minus_infinity();
+    }
+    store_run(args.out.at(request, position), start + place, args.vocabulary, values);
+  }
+}
