@@ -278,3 +278,25 @@ def test_a_run_outlives_a_peer_or_a_case_that_ends_the_process(tmp_path):
 def test_a_run_that_cannot_start_is_not_tried_again(tmp_path):
     failures = runs.record(worker.events(functools.partial(dying, {()})), "G", tmp_path / "run.json")
     assert (failures, [*tmp_path.iterdir()]) == (["the run ended before a case began"], [])
+
+
+def test_the_checks_of_adjust_logits_and_logprobs_pass_only_right_results():
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("cupy")
+    from benchmarks.logits import ADJUST_CASES, LOGPROBS_CASES, Adjust, Logprobs
+    from benchmarks.peers import plain_torch
+
+    for case in ADJUST_CASES:
+        work = Adjust(case, 1000, "cpu")
+        work.check("ours", out := work.ours(work.copies[0])())
+        for wrong in (out + 1e-3, out.nan_to_num(neginf=torch.nan), work.copies[0]):
+            with pytest.raises(ArithmeticError):
+                work.check("wrong", wrong)
+    for case in LOGPROBS_CASES:
+        work = Logprobs(case, 1000, "cpu")
+        work.check("torch", plain_torch.CALLS[Logprobs]["torch"](work, work.copies[0])())
+        work.check("ours", out := work.ours(work.copies[0])())
+        wrongs = {"chosen": out.chosen * torch.nan, "top_tokens": out.top_tokens.flip(1), "top_values": -out.top_values}
+        for name in wrongs if work.top else ["chosen"]:
+            with pytest.raises(ArithmeticError):
+                work.check("wrong", out._replace(**{name: wrongs[name]}))

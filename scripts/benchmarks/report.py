@@ -35,6 +35,8 @@ CASE_COLUMNS: dict[str, tuple[str, ...]] = {
     "softmax": ("rows",),
     "sample": ("rows", "top-k", "top-p", "vocabulary"),
     "accept": ("requests",),
+    "adjust_logits": ("rows", "prompt tokens", "output tokens", "dtype"),
+    "logprobs": ("rows", "top", "dtype"),
     "vllm": ("model", "step", "batch", "length"),
     **dict.fromkeys(("models", "hf_static"), ("attention of", "batch", "context")),
 }
@@ -59,6 +61,8 @@ _HEADLINES = {
     "prolog": ("`prolog`", "torch.compile"),
     "sample": ("`sample`", "FlashInfer"),
     "accept": ("`accept`", "FlashInfer"),
+    "adjust_logits": ("`adjust_logits`", "vLLM"),
+    "logprobs": ("`logprobs`", "vLLM, torch"),
 }
 """The rows of the README's table: what it calls an operation, and its peers."""
 

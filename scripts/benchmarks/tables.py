@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cupymla
 
-from . import decode, formats, fp8_weights, prefill, prolog, sampling, selection, sparse
+from . import decode, formats, fp8_weights, logits, prefill, prolog, sampling, selection, sparse
 
 
 class Contender(NamedTuple):
@@ -101,6 +101,8 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "softmax": (sampling.SOFTMAX_CASES, sampling.Softmax, sampling.Softmax.ours),
     "sample": (sampling.SAMPLE_CASES, sampling.Sample, sampling.Sample.ours),
     "accept": (sampling.ACCEPT_CASES, sampling.Accept, sampling.Accept.ours),
+    "adjust_logits": (logits.ADJUST_CASES, logits.Adjust, logits.Adjust.ours),
+    "logprobs": (logits.LOGPROBS_CASES, logits.Logprobs, logits.Logprobs.ours),
 }
 """Against the peers: an operation's cases, its workload and our call."""
 COMPARISONS: dict[str, tuple[Sequence[str], Callable[[str], dict[str, Contender]]]] = {

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..decode import SCALE
+from ..logits import Logprobs
 from ..prefill import Attention, Call
 from ..prolog import Prolog, Weights, in_torch
 from ..selection import TopK
@@ -33,8 +35,18 @@ def _top_k(work: TopK, scores: torch.Tensor) -> Call:
     return lambda: scores.topk(PICKS, sorted=False).indices
 
 
+def _logprobs(work: Logprobs, logits: torch.Tensor) -> Callable[[], Any]:
+    def call() -> Any:
+        logs = logits.log_softmax(-1, dtype=torch.float32)
+        top_values, top_tokens = logs.topk(work.top)
+        return logs.gather(1, work.tokens[:, None])[:, 0], top_tokens, top_values
+
+    return call
+
+
 CALLS: Calls = {
     Attention: {"cuDNN": _cudnn_attention},
+    Logprobs: {"torch": _logprobs},
     Prolog: {"torch.compile": _compiled_prolog, "torch": Prolog.theirs},
     TopK: {"torch": _top_k},
 }
