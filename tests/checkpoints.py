@@ -69,29 +69,80 @@ SPARSE_MODELS = {
     "GLM-5": ("GlmMoeDsa", _INDEXER | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}),
 }
 
+WINDOW = 20
+YARN_WITH_MSCALE = _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+_SCALED = {"rope_parameters": YARN_WITH_MSCALE}
+_DOTS3 = {"layer_types": ["indexed_attention", "sliding_attention", "indexed_attention"], "num_hidden_layers": 3}
+_DOTS3 |= {"swa_num_attention_heads": 3, "swa_num_key_value_heads": 3, "swa_q_lora_rank": 32, "sliding_window": WINDOW}
+_SHARING = {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}
+NEWER_MODELS = {
+    "A.X-K1": ("AXK1", _SCALED | {"n_group": 1, "topk_group": 1}),
+    "A.X-K2": ("AXK2", _INDEXER | _SCALED | {"attention_bias": True}),
+    "Hy4": ("HYV4", _INDEXER | _SHARING),
+    "Ling 3.0": ("BailingHybrid", {"q_lora_rank": None, "layer_group_size": 2, "num_local_experts": 8, "head_dim": 16}),
+    "Sarvam": ("SarvamMLA", _SCALED | {"q_lora_rank": None}),
+    "Mistral Large 4": ("MistralLarge4", _INDEXER | _SHARING | {"q_lora_rank": None, "no_rope_layers": [0, 1, 0]}),
+    "dots3": ("Dots3NoteText", _INDEXER | _DOTS3 | {"shared_experts_intermediate_size": 16}),
+}
+"""With gates, sinks or windows, or absent from the oldest transformers. All their attention modules are tested."""
+_VISION = {
+    "MistralLarge4": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+}
+"""Of the families that transformers has only with a vision tower."""
+_CLASSES = {"SarvamMLA": "DeepseekV3ForCausalLM", "Dots3NoteText": "Dots3NoteForCausalLM"}
+
+
+def new_model(stem, changes):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    if not hasattr(transformers, f"{stem}Config"):
+        pytest.skip(f"needs a transformers that has {stem}")
+    torch.manual_seed(0)
+    settings = json.loads(json.dumps(_SMALL | changes))
+    if stem == "HYV4" and not hasattr(transformers.models.hy_v4.modeling_hy_v4, "apply_rotary_pos_emb_interleave"):
+        settings |= {"rope_interleave": False, "indexer_rope_interleave": False}  # what it computes, though unasked
+    if stem in _VISION:
+        settings = {"text_config": settings, "vision_config": _VISION[stem]}
+    config = getattr(transformers, f"{stem}Config")(**settings, attn_implementation="eager")
+    kind = f"{stem}ForConditionalGeneration" if stem in _VISION else _CLASSES.get(stem, f"{stem}ForCausalLM")
+    return getattr(transformers, kind)(config).eval().requires_grad_(False)
+
 
 @functools.cache
 def build(name):
     """The model, and its attention module 1."""
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    stem, changes = (MODELS | SPARSE_MODELS)[name]
-    torch.manual_seed(0)
-    config = getattr(transformers, f"{stem}Config")(
-        **json.loads(json.dumps(_SMALL | changes)), attn_implementation="eager"
-    )
-    model = getattr(transformers, f"{stem}ForCausalLM")(config).eval().requires_grad_(False)
+    stem, changes = (MODELS | SPARSE_MODELS | NEWER_MODELS)[name]
+    model = new_model(stem, changes)
+    if name in NEWER_MODELS:
+        return sharpened(model), attention_modules(model)[1]
     attention = model.model.layers[0].self_attn[1] if stem == "LongcatFlash" else model.model.layers[1].self_attn
     for module in (attention, *(each.self_attn for each in model.model.layers[2:])):
         sharpen(module)
     return model, attention
 
 
+def attention_modules(model):
+    return {module.layer_idx: module for module in model.modules() if hasattr(module, "kv_b_proj")}
+
+
+def sharpened(model):
+    for module in attention_modules(model).values():
+        sharpen(module)
+    for key, weight in model.named_parameters():
+        if key.endswith("rotary_emb.alpha"):
+            weight.normal_(std=0.5)
+    return model
+
+
 def sharpen(attention):
     for key, weight in attention.named_parameters():
-        if weight.ndim == 2:
+        if key == "sinks":
+            weight.normal_(6, 2)  # about as heavy as all the keys
+        elif key == "softmax_scaling.bias":
+            weight.uniform_(0.5, 1)
+        elif weight.ndim == 2:
             weight.normal_(
                 std=weight.shape[1] ** -0.5
-                * (3 / attention.scaling / attention.qk_head_dim**0.5 if key[:3] in ("q_b", "q_p") else 1)
+                * (3 / attention.scaling / attention.qk_head_dim**0.5 if key[:3] in ("q_b", "q_p", "q_g") else 1)
             )
         else:
             weight.uniform_(0.5, 1.5) if "norm" in key else weight.normal_(std=0.3)
@@ -161,10 +212,7 @@ def _whole(name):
 
     model = copy.deepcopy(build(name)[0])
     torch.manual_seed(1)
-    for module in model.modules():
-        if hasattr(module, "kv_b_proj"):
-            sharpen(module)
-    model.get_input_embeddings().weight.normal_(std=1 / getattr(model.config, "scale_emb", 1))
+    sharpened(model).get_input_embeddings().weight.normal_(std=1 / getattr(model.config, "scale_emb", 1))
     model.lm_head.weight = torch.nn.Parameter(torch.randn(16, 160) * 0.15 * getattr(model.config, "logits_scaling", 1))
     model.generation_config.eos_token_id = None
     return model.requires_grad_(False)

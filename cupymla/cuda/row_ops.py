@@ -66,7 +66,7 @@ def scale(ctx: ExecContext, values: Array, by: PositionScale, positions: Integer
     )  # fmt: skip
 
 
-def gate(ctx: ExecContext, values: Array, lse: Array, sinks: Array | None, gates: Array | None) -> None:
+def gate(ctx: ExecContext, values: Array, lse: Array | None, sinks: Array | None, gates: Array | None) -> None:
     _launch(
         ctx, "gate_rows", values, values=views.tensor(values), gates=views.tensor(gates and _readable(ctx, gates)),
         gate_step=bool(gates and gates.shape[2] > 1), sinks=_vector(ctx, sinks), lse=lse if sinks else None,

@@ -50,8 +50,8 @@ def decode(
     )
     table, seq_lens, cu_q_lens, tree_mask = inputs.integers(ctx, *metadata)
     for first in range(0, tokens, step):
-        piece = DecodeArrays(*(each[first : first + step] for each in call[:4]))
-        slots = lists[: piece.lse.shape[0]]
+        q_latent, q_rope, out, lse = (each[first : first + step] for each in call[:4])
+        piece, slots = DecodeArrays(q_latent, q_rope, out, lse), lists[: lse.shape[0]]
         args = _ARGS(
             table=views.table(table),
             seq_lens=views.integers(seq_lens),

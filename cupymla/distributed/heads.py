@@ -10,13 +10,14 @@ from typing import Any, NoReturn
 import numpy as np
 import torch.distributed as dist
 
-from ..models.geometry import geometry_of
+from ..models.geometry import GATE, QUERY_SCALE, SINKS, geometry_of
 from ..models.layer import MLALayer, placed, read_layer
 from ..models.quantisation import Scales
 from ..models.tensors import Stored
 from .groups import place_in, require_tensor
 
 _HEAD_AXES = {"q_proj.weight": 0, "q_b_proj.weight": 0, "kv_b_proj.weight": 0, "o_proj.weight": 1}
+_HEAD_AXES |= dict.fromkeys((GATE, SINKS, *QUERY_SCALE), 0)
 
 
 class ShardedLayer(MLALayer):

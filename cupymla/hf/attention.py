@@ -51,7 +51,7 @@ class Attention:
 
     def _new_binding(self) -> Binding:
         self._binding = self._ticket = None
-        binding = Binding(self._contents, self._name, config_of(self._config), self.index, self.options)
+        binding = Binding(self._contents, self._name, config_of(self._config).for_layer(self.index), self.options)
         self.traits = binding.traits
         return binding
 
@@ -90,7 +90,7 @@ class Attention:
         given = (
             hidden_states,
             position_embeddings if traits.rotates else None,
-            position_ids if traits.query_grows else None,
+            position_ids if traits.reads_positions else None,
             prev_topk_indices if traits.needs_selection else None,
         )
         if isinstance(cupymla_batch, StaticStep):

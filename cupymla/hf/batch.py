@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -39,13 +39,17 @@ def cos_and_sin(embeddings: Any, pack: Callable[[torch.Tensor], torch.Tensor]) -
     return [pack(each) for each in embeddings] if embeddings else [None, None]
 
 
+def _addresses(embeddings: Any) -> tuple[int, ...]:
+    return tuple(each.data_ptr() for each in ((embeddings,) if torch.is_tensor(embeddings) else embeddings or ()))
+
+
 class Batch:
     """Sequences that lie end to end in one row. It travels to the attention modules among the call's keywords."""
 
     def __init__(self, caches: Mapping[int, PagedCache], steps: Mapping[str, Step], absorbs: bool = False) -> None:
         """By layer, and by device."""
         self._caches, self._steps, self.absorbs = caches, steps, absorbs
-        self._by_place: dict[tuple[str, torch.dtype], tuple[Step, Sequence[Any]]] = {}
+        self._by_place: dict[Hashable, tuple[Step, Sequence[Any], object]] = {}
 
     def finish(self) -> None:
         """After the last layer."""
@@ -59,16 +63,15 @@ class Batch:
     def for_layer(
         self, index: int, dtype: torch.dtype, embeddings: Any, positions: torch.Tensor | None
     ) -> tuple[PagedCache, Step, Sequence[Any]]:
+        """Types of layers may have their own `embeddings`, or none."""
         device = self._caches[index].device
-        if (device, dtype) not in self._by_place:
+        if (key := (device, dtype, _addresses(embeddings), positions is None)) not in self._by_place:
             step = self._steps[device]
             if positions is not None:
                 step = replace(step, positions=self.pack(positions.to(device, torch.int64)))
-            self._by_place[device, dtype] = (
-                step,
-                cos_and_sin(embeddings, lambda each: self.pack(each.to(device, dtype))),
-            )
-        return self._caches[index], *self._by_place[device, dtype]
+            angles = cos_and_sin(embeddings, lambda each: self.pack(each.to(device, dtype)))
+            self._by_place[key] = step, angles, embeddings  # which keeps their addresses from being reused
+        return self._caches[index], *self._by_place[key][:2]
 
 
 class Rows(Protocol):

@@ -12,7 +12,14 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from transformers import cache_utils
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, StaticLayer
+from transformers.cache_utils import (
+    Cache,
+    CacheLayerMixin,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 
 from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
@@ -221,7 +228,8 @@ def store_of(cache: object, kinds: Mapping[int, RowKind], rows: int) -> Store | 
         layers += [cache.layer_class_to_replicate() for _ in range(len(layers), max(kinds) + 1)]
     if len(layers) <= max(kinds):
         raise ValueError(f"past_key_values: expected a cache of {max(kinds) + 1} layers, got {len(layers)}")
-    static, dynamic = (StaticLayer, _STATIC_SPARSE_LAYER, StaticPagedLayer), (DynamicLayer, _SPARSE_LAYER, PagedLayer)
+    static = StaticLayer, StaticSlidingWindowLayer, _STATIC_SPARSE_LAYER, StaticPagedLayer
+    dynamic = DynamicLayer, DynamicSlidingWindowLayer, _SPARSE_LAYER, PagedLayer
     is_static = type(layers[first]) in static
     for index in kinds:
         if type(layers[index]) not in (static if is_static else dynamic):
@@ -231,7 +239,7 @@ def store_of(cache: object, kinds: Mapping[int, RowKind], rows: int) -> Store | 
             )
         if layers[index].get_seq_length():
             raise ValueError("past_key_values: expected an empty cache or a patched model's, got an unpatched model's")
-    store = StaticStore(kinds, rows, layers[first].max_cache_len) if is_static else Store(kinds)
+    store = StaticStore(kinds, rows, max(layers[index].max_cache_len for index in kinds)) if is_static else Store(kinds)
     for index in kinds:
         layers[index] = (StaticPagedLayer if is_static else PagedLayer)(store, index == first)
     cache.layers = layers

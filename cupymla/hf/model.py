@@ -23,14 +23,14 @@ from .weights import PatchOptions
 
 _PREPARED_MASK = torch.empty((0, 0, 0, 0), dtype=torch.bool, device="cpu")
 """transformers takes four axes for a finished mask, and so builds none of [queries, keys] itself."""
-_NO_MASKS = dict.fromkeys(("full_attention", "deepseek_sparse_attention", "indexed_attention"))
+_NO_MASKS = dict.fromkeys(("full_attention", "sliding_attention", "deepseek_sparse_attention", "indexed_attention"))
 """The same for the hybrid and the sparse families, which take finished masks by type of layer."""
 
 
 def attention_modules(decoder: torch.nn.Module) -> dict[str, torch.nn.Module]:
     layers = decoder._modules.get("layers")
     named = () if layers is None else layers.named_modules(prefix="layers")
-    return {name: module for name, module in named if "kv_a_proj_with_mqa" in module._modules}
+    return {name: module for name, module in named if "kv_b_proj" in module._modules}
 
 
 class Patch:
@@ -47,8 +47,9 @@ class Patch:
         for each, wanted in zip(self._attentions.values(), takes_selection[1:], strict=False):
             each.hands_on_selection = wanted
         self._first = next(iter(self._attentions.values()))
-        self._is_sparse = any("indexer" in module._modules for module in modules.values())
-        self._is_hybrid = "linear_attention" in (getattr(decoder.config, "layer_types", None) or ())
+        kinds = set(getattr(decoder.config, "layer_types", None) or ())
+        self._is_hybrid = "linear_attention" in kinds
+        self._masks_by_type = any("indexer" in vars(each) or "indexer" in each._modules for each in modules.values())
         self._drops_out = any(getattr(module, "attention_dropout", 0) for module in modules.values())
 
     def apply(self, decoder: PreTrainedModel) -> None:
@@ -106,7 +107,7 @@ class Patch:
             given, recurrent = self._prepare(decoder, given, inputs[0])
         if "cupymla_batch" not in given:
             return None
-        given["attention_mask"] = dict(_NO_MASKS) if self._is_sparse else _PREPARED_MASK
+        given["attention_mask"] = dict(_NO_MASKS) if self._masks_by_type else _PREPARED_MASK
         if self._is_hybrid:
             given["attention_mask"] = _NO_MASKS | {"linear_attention": recurrent}
         return (), given

@@ -13,6 +13,7 @@ _CACHE = {"past_key_values", "cache"}
 """Its name up to 5.23, and from 5.24 on."""
 _OF_DECODER = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache"}
 _OF_ATTENTION = {"hidden_states", "attention_mask", "position_embeddings", "position_ids", "prev_topk_indices"}
+_OF_ATTENTION |= {"shared_kv_states"}
 
 
 def check_version() -> None:

@@ -23,23 +23,24 @@ class PatchOptions(NamedTuple):
 
 
 class Binding:
-    def __init__(self, contents: Contents, name: str, config: Config, index: int, options: PatchOptions) -> None:
-        if config.is_sparse and not config.has_indexer(index) and not config.family.passes_selections:
+    def __init__(self, contents: Contents, name: str, config: Config, options: PatchOptions) -> None:
+        if config.is_sparse and not config.has_indexer and not config.family.passes_selections:
             key = config.spelling("indexer_types", "index_topk_pattern", "index_topk_freq")
             raise ValueError(
                 f"{key} makes {name} share a selection, which transformers' {config.model_type} does not pass "
                 "from layer to layer. Use MLALayer"
             )
-        self.weights = weights = ModuleWeights(contents, f"{name}.", config, index)
+        self.weights = weights = ModuleWeights(contents, f"{name}.", config)
         self.layer = assemble(config, weights.tensors, extras=weights.extras)
         scale = calibrated(options.format, weights.k_scale) if options.scale is None else options.scale
+        indexer = self.layer.indexer
         self.traits = Traits(
             RowKind.of(self.layer.caches.allocate(1, 1, options.format, scale, None, self.layer.device)),
             weights.dtype,
             config.rotates,
-            bool(self.layer.rotary.growth),
+            bool(self.layer.rotary.growth or self.layer.optional.query_scale or (indexer and indexer.query_scale)),
             self.layer.needs_selection,
-            self.layer.indexer.top_k if self.layer.indexer else 0,
+            indexer.top_k if indexer else 0,
             config.family.passes_selections,
         )
 
@@ -50,7 +51,7 @@ class Traits(NamedTuple):
     rows: RowKind
     dtype: torch.dtype
     rotates: bool
-    query_grows: bool
+    reads_positions: bool
     needs_selection: bool
     top_k: int
     returns_selection: bool

@@ -3,100 +3,89 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import runtime
 from ..kvcache.cache import PagedCache, pool_of
 from ..kvcache.group import CacheGroup, CacheSpec
 from ..kvcache.steps import Step, check_step
-from ..ops import decode, internal
+from ..ops import decode, internal, row_ops
 from ..ops.prefill import prefill
-from ..ops.prolog import PrologWeights, project, weights_of
 from ..ops.sparse import run_sparse_decode
 from ..runtime import Array, ExecContext
 from ..specs import checks
 from ..specs.metadata import DecodeArrays, Selection
 from ..specs.options import DecodeOptions, SparseOptions
 from ..specs.pool import Pool
-from ..specs.projections import Rotary, Tokens
+from ..specs.projections import PositionScale, Rotary, Tokens
 from .indexer import Indexer
 from .inputs import USUAL, Inputs, LayerOptions, Lengths, plainly_few, prompt_lengths
-from .parts import Linear, Norm
+from .parts import Linear, arrays_of
+from .prologs import FusedProlog, Projections, StepwiseProlog
+
+
+class OptionalParts(NamedTuple):
+    """The parts that only some families have."""
+
+    query_scale: PositionScale | None = None
+    window: int | None = None
+    sinks: Array | None = None
+    """float32 [heads]"""
+    gate: Linear | None = None
+    """From x to a logit for each head, or for each of its values."""
+
+
+_NONE = OptionalParts()
 
 
 class Parts(NamedTuple):
-    q_down: Linear | None
-    """None, with `q_norm`, where queries are not compressed."""
-    q_norm: Norm | None
-    q_up: Linear
-    kv_down: Linear
-    """To the latent and the rope."""
-    kv_norm: Norm
-    w_uk: Array
-    """[heads, nope, latent]"""
+    projections: Projections
     w_uv: Array
     """[heads, latent, value]"""
     out_proj: Linear
     rotary: Rotary
-    rope_pairs: str
     scale: float
     """Of the scores."""
     query_factor: float = 1.0
-    latent_factor: float = 1.0
-    """These multiply the normalised query and latent."""
+    """Multiplies the normalised query."""
     is_sparse: bool = False
     indexer: Indexer | None = None
-
-
-def _arrays(parts: object) -> Iterator[Array]:
-    if isinstance(parts, Array):
-        yield parts
-    elif isinstance(parts, tuple):
-        yield from (array for each in parts for array in _arrays(each))
+    optional: OptionalParts = _NONE
 
 
 class LatentAttention:
-    """The fused prolog, then dense or sparse attention, then the two GEMMs back to the hidden size."""
+    """The prolog, then dense or sparse attention, then the two GEMMs back to the hidden size."""
 
     def __init__(self, parts: Parts) -> None:
-        given: dict[str, Any] = {"w_dq": None, **parts.q_up.for_prolog("uq"), **parts.kv_down.for_prolog("dkv")}
-        given |= parts.q_down.for_prolog("dq") if parts.q_down else {}
-        prolog = PrologWeights(
-            w_uk=parts.w_uk,
-            gamma_q=parts.q_norm and parts.q_norm.weight,
-            gamma_kv=parts.kv_norm.weight,
-            eps=((parts.q_norm or parts.kv_norm).eps, parts.kv_norm.eps),
-            rope_pairs=parts.rope_pairs,
-            **given,
-        )
-        self._prolog = weights_of(prolog)
-        self._prolog.latent_factor = parts.latent_factor
+        own = parts.projections
+        self._prolog = FusedProlog(own) if own.can_be_fused else StepwiseProlog(own)
         self._w_uv, self._out_proj, self._query_factor = parts.w_uv, parts.out_proj, parts.query_factor
-        self.rotary, self.indexer, self.scale = parts.rotary, parts.indexer, parts.scale
+        self.rotary, self.indexer, self.scale, self.optional = parts.rotary, parts.indexer, parts.scale, parts.optional
         self.needs_selection = parts.is_sparse and not parts.indexer
-        self.hidden_size, self.dtype = self._prolog.hidden, self._prolog.dtype
+        self.hidden_size, self.dtype = own.kv_down.weight.shape[1], own.w_uk.dtype
         self.device = runtime.place_name(parts.w_uv.device)
         self.caches = CacheGroup(
-            CacheSpec(self._prolog.latent, self._prolog.rope, self.dtype),
+            CacheSpec(own.w_uk.shape[2], own.rope, self.dtype),
             CacheSpec(parts.indexer.width, 0, self.dtype) if parts.indexer else None,
         )
-        self._lease_weights()
+        self._take_weights()
 
-    def _lease_weights(self) -> None:
-        """The prolog's have their own."""
-        self._w_uv = runtime.leased(self._w_uv, *_arrays((self._out_proj, self.rotary, self.indexer)))
+    def _take_weights(self) -> None:
+        """The prolog's have their own lease."""
+        others = arrays_of((self._out_proj, self.rotary, self.indexer, self.optional))
+        self._w_uv, self._identity = runtime.leased(self._w_uv, *others), object()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._lease_weights()
+        self._take_weights()
 
     def __call__(
         self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool,
         angles: Sequence[Any] = (None, None), options: LayerOptions = USUAL,
     ) -> tuple[Any, Any]:  # fmt: skip
         """The output, and if it `selects` the selection. `angles`, cos and sin [T, rope], replace the layer's own."""
-        pool = pool_of(cache)
+        decode.check_format(pool := pool_of(cache), options.fp8_queries)
         sources = Inputs.sources(x, check_step(step, pool), selection, angles)
         keys = pool_of(cache.index_keys) if self.indexer and cache.index_keys else None
         kept = {"the layer": self._w_uv, "its prolog": self._prolog.w_uk, "cache": pool.latent}
@@ -105,7 +94,7 @@ class LatentAttention:
         forward = functools.partial(self._forward, cache, keys, kept, step, selects, options)
         # A prompt's launches follow its lengths.
         if getattr(x, "shape", None) and (options.absorbs or plainly_few(x.shape[0], step)):
-            key = self._prolog.identity, keys, self.scale, selects, options
+            key = self._identity, keys, self.scale, selects, options
             out, chosen = pool.launches.call(forward, sources, key, tuple(kept.values()))
         else:
             out, chosen = forward(*sources)
@@ -115,11 +104,12 @@ class LatentAttention:
         self, cache: PagedCache, keys: Pool | None, kept: dict[str, Array], step: Step, selects: bool,
         options: LayerOptions, *sources: Any,
     ) -> tuple[Any, Any]:  # fmt: skip
-        given = Inputs.checked(sources, self.hidden_size, self._prolog.rope, self.dtype)
+        given = Inputs.checked(sources, self.hidden_size, self.caches.rows.rope_dim, self.dtype)
         self._check_sparse(keys, given)
         with ExecContext({"x": given.x, **kept, **given._asdict()}) as ctx:
             self._check_limits(ctx, pool_of(cache), keys, given)
-            lengths = None if options.absorbs else prompt_lengths(ctx, given.x.shape[0], step)
+            absorbs = options.absorbs or self.optional.window
+            lengths = None if absorbs else prompt_lengths(ctx, given.x.shape[0], step)
             out, own = self._run(ctx, given, cache, keys, lengths, selects, options)
             return ctx.result(out), ctx.result(own) if own and selects else None
 
@@ -133,7 +123,7 @@ class LatentAttention:
 
     def _check_limits(self, ctx: ExecContext, pool: Pool, keys: Pool | None, given: Inputs) -> None:
         """What attention would refuse only after the prolog has written the step's rows."""
-        internal.check_widths(ctx, pool)
+        internal.check_widths(ctx, pool, bool(self.optional.window))
         if self.indexer and keys:
             internal.check_keys(ctx, keys, self.dtype, self.indexer.heads)
         if given.selection is not None:
@@ -155,28 +145,33 @@ class LatentAttention:
         count, (heads, _, value), pool, indexer = given.x.shape[0], self._w_uv.shape, pool_of(cache), self.indexer
         # Prompts that the indexer would select whole are attended densely, which is the same and quicker.
         sparse = self.needs_selection or bool(indexer and (not lengths or lengths.seq_lens.max() > indexer.top_k))
-        tokens, own = self._tokens(ctx, given), None
-        made = project(ctx, tokens, self._prolog, pool, given.slots, sparse or not lengths, bool(indexer))
+        tokens, own, (query_scale, window, sinks, gate) = self._tokens(ctx, given), None, self.optional
+        made = self._prolog(ctx, tokens, pool, given.slots, sparse or not lengths, bool(indexer))
+        if query_scale:
+            for part in (made.q, made.q_rope):
+                row_ops.scale(ctx, part, query_scale, given.positions)
         if indexer and keys:
-            queries = indexer.prepare(ctx, tokens, made.plain_c or made.c, keys, given.slots)
+            queries = indexer.prepare(ctx, tokens, made.c, keys, given.slots, given.positions)
             own = indexer.select(ctx, queries, keys, given.metadata) if sparse or selects else None
 
         merged, scale = ctx.empty((count, heads * value), self.dtype), self.scale * self._query_factor
-        values = merged.split(1, heads)
+        values, lse = merged.split(1, heads), None
         if lengths and not sparse:
-            weights = self._prolog.w_uk, self._w_uv
-            prefill(made.q, made.q_rope, *weights, cache, given.block_table, *lengths, scale=scale, out=values)
+            arrays = made.q, made.q_rope, self._prolog.w_uk, self._w_uv
+            prefill(*arrays, cache, given.block_table, *lengths, scale=scale, out=values, sinks=sinks)
         else:
-            in_place = DecodeArrays(made.q, made.q_rope, made.q, ctx.empty((count, heads), "float32"))
+            in_place = DecodeArrays(made.q, made.q_rope, made.q, lse := ctx.empty((count, heads), "float32"))
             if sparse:
                 slots = runtime.integers(own or given.selection, "selection", 2)
                 run_sparse_decode(
                     ctx, in_place, [Selection(pool, slots)], SparseOptions(scale, options.batch_invariant)
                 )
             else:
-                chosen = DecodeOptions(scale, batch_invariant=options.batch_invariant, fp8_queries=options.fp8_queries)
+                chosen = DecodeOptions(scale, True, 0, options.batch_invariant, options.fp8_queries, window)
                 decode.run(ctx, in_place, pool, given.metadata, chosen)
             internal.gemm(ctx, made.q, self._w_uv, values)
+        gates = gate(ctx, given.x).split(1, heads) if gate else made.gates
+        row_ops.gate(ctx, values, lse, lse and sinks, gates)  # prefill has taken the sinks in already
         return self._out_proj(ctx, merged), own
 
     def _tokens(self, ctx: ExecContext, given: Inputs) -> Tokens:

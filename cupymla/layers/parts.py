@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..ops import internal
@@ -9,7 +10,15 @@ from ..ops.prolog import quantise_channels
 from ..runtime import Array, ExecContext, view
 from ..specs.projections import Blocks, LowRank, Norm, Projection
 
-__all__ = ["Linear", "Norm"]
+__all__ = ["Linear", "Norm", "arrays_of"]
+
+
+def arrays_of(parts: object) -> Iterator[Array]:
+    """All that some parts hold, in tuples of any depth."""
+    if isinstance(parts, Array):
+        yield parts
+    elif isinstance(parts, tuple):
+        yield from (array for each in parts for array in arrays_of(each))
 
 
 class Linear(NamedTuple):

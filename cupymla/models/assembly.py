@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from ..layers.attention import LatentAttention, Parts
+from ..layers.attention import LatentAttention, OptionalParts, Parts
 from ..layers.indexer import Indexer
 from ..layers.parts import Linear, Norm
+from ..layers.prologs import Projections
 from ..runtime import Array, ExecContext
 from ..specs.formats import format_named
-from ..specs.projections import Blocks, LowRank, Rotary
-from .config import NORM_EPS, Config
-from .geometry import INDEXER_TENSORS, Geometry, geometry_of
+from ..specs.projections import Blocks, LowRank, PositionScale, Rotary
+from .config import Config
+from .geometry import (
+    GATE,
+    INDEX_INPUT_NORM,
+    INDEX_QUERY_SCALE,
+    INDEXER_TENSORS,
+    LEARNED_ROPE,
+    QUERY_SCALE,
+    ROPE_KEY_NORM,
+    SINKS,
+    Geometry,
+    geometry_of,
+)
 from .rope import rope_of
 from .settings import is_positive
 
@@ -36,55 +48,95 @@ def geometry_of_arrays(config: Config, tensors: Mapping[str, Array]) -> Geometry
     return geometry_of(config, {name: each.shape for name, each in tensors.items()})
 
 
+class _Tensors(NamedTuple):
+    """Makes parts of a module's tensors, by our names."""
+
+    config: Config
+    arrays: Mapping[str, Array]
+    int8: str | None
+    extras: Extras
+
+    def linear(self, name: str) -> Linear:
+        weight, bias = self.arrays[f"{name}.weight"], self.arrays.get(f"{name}.bias")
+        stored = Linear(weight, bias, blocks=self.extras.blocks.get(name), low_rank=self.extras.low_ranks.get(name))
+        return stored.as_int8() if name in INT8[self.int8] else stored
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self.arrays[f"{name}.weight"], self.config.eps_of(name), self.arrays.get(f"{name}.bias"))
+
+    def scale(self, names: Sequence[str]) -> PositionScale | None:
+        return PositionScale(*(self.arrays[name] for name in names)) if names[0] in self.arrays else None
+
+
 def assemble(
     config: Config, tensors: Mapping[str, Array], int8: str | None = None, extras: Extras = PLAIN
 ) -> LatentAttention:
-    """The tensors, by their names within the attention module, are used in place."""
-
-    def linear(name: str) -> Linear:
-        weight, bias = tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
-        stored = Linear(weight, bias, blocks=extras.blocks.get(name), low_rank=extras.low_ranks.get(name))
-        return stored.as_int8() if name in INT8[int8] else stored
-
+    """The config is one layer's. The tensors, by our names within the attention module, are used in place."""
     hidden, heads, q_rank, latent, nope, rope, value = geometry_of_arrays(config, tensors)
-    keys_and_values, embedding = tensors["kv_b_proj.weight"].split(0, heads), rope_of(config, nope, rope)
+    own, keys_and_values = _Tensors(config, tensors, int8, extras), tensors["kv_b_proj.weight"].split(0, heads)
     with ExecContext({"weights": keys_and_values}) as ctx:
+        embedding = rope_of(config, nope, rope, ctx.fetch(tensors[LEARNED_ROPE]) if LEARNED_ROPE in tensors else None)
         rotary = Rotary(ctx.adopt(embedding.frequencies), embedding.amplitude, embedding.original, embedding.growth)
-    has_indexer = INDEXER_TENSORS[0] in tensors
-    parts = Parts(
-        q_down=linear("q_a_proj") if q_rank else None,
-        q_norm=Norm(tensors["q_a_layernorm.weight"], NORM_EPS) if q_rank else None,
-        q_up=linear("q_b_proj" if q_rank else "q_proj"),
-        kv_down=linear("kv_a_proj_with_mqa"),
-        kv_norm=Norm(tensors["kv_a_layernorm.weight"], NORM_EPS),
+    projections = Projections(
+        q_down=own.linear("q_a_proj") if q_rank else None,
+        q_norm=own.norm("q_a_layernorm") if q_rank else None,
+        q_up=own.linear("q_b_proj" if q_rank else "q_proj"),
+        kv_down=own.linear("kv_a_proj_with_mqa"),
+        kv_norm=own.norm("kv_a_layernorm"),
         w_uk=keys_and_values.narrowed(1, 0, nope),
-        w_uv=keys_and_values.narrowed(1, nope, value).transposed(),
-        out_proj=linear("o_proj"),
-        rotary=rotary,
         rope_pairs=config.rope_pairs,
+        latent_factor=math.sqrt(hidden / latent) if config.rescales_latent else 1.0,
+        rope_key_norm=own.norm("k_rope_only_layernorm") if ROPE_KEY_NORM in tensors else None,
+        gate_in_query=config.family.gate_in_query,
+    )
+    _check_prolog(config, projections, int8, rotary)
+    gate = own.linear("g_proj") if GATE in tensors else None
+    parts = Parts(
+        projections,
+        w_uv=keys_and_values.narrowed(1, nope, value).transposed(),
+        out_proj=own.linear("o_proj"),
+        rotary=rotary,
         scale=(nope + rope) ** -0.5 * embedding.score_factor,
         query_factor=math.sqrt(hidden / (q_rank or hidden)) if config.rescales_query else 1.0,
-        latent_factor=math.sqrt(hidden / latent) if config.rescales_latent else 1.0,
         is_sparse=config.is_sparse,
-        indexer=_indexer(config, tensors, linear, hidden, q_rank or hidden, rope) if has_indexer else None,
+        indexer=_indexer(own, hidden, q_rank or hidden, rope) if INDEXER_TENSORS[0] in tensors else None,
+        optional=OptionalParts(own.scale(QUERY_SCALE), config.window, tensors.get(SINKS), gate),
     )
     return LatentAttention(parts)
 
 
-def _indexer(
-    config: Config, tensors: Mapping[str, Array], linear: Callable[[str], Linear], hidden: int, q_rank: int, rope: int
-) -> Indexer:
-    _, w_k, w_heads, gamma, beta = given = [tensors[name] for name in INDEXER_TENSORS]
+def _check_prolog(config: Config, projections: Projections, int8: str | None, rotary: Rotary) -> None:
+    """Refuses what only the fused prolog does, for a family that cannot use it."""
+    if not projections.can_be_fused and int8:
+        raise ValueError(f'int8: expected None for {config.model_type}, got {int8!r}. It takes weights="fp8"')
+    if not projections.can_be_fused and rotary.growth:
+        raise ValueError(f"llama_4_scaling in {config.name}: that is not supported for {config.model_type}")
+    if projections.gate_in_query and config.rescales_query:
+        raise ValueError(f"mla_scale_q_lora in {config.name}: that is not supported for {config.model_type}")
+
+
+def _indexer(own: _Tensors, hidden: int, q_rank: int, rope: int) -> Indexer:
+    config, (_, w_k, w_heads, _, _) = own.config, (own.arrays[name] for name in INDEXER_TENSORS)
     heads, width = config.integer("index_n_heads", w_heads.shape[0]), config.integer("index_head_dim", w_k.shape[0])
-    shapes = (heads * width, q_rank), (width, hidden), (heads, hidden), (width,), (width,)
-    for name, array, shape in zip(INDEXER_TENSORS, given, shapes, strict=True):
-        if array.shape != shape:
-            raise ValueError(f"{name}: expected shape {shape}, got {array.shape}")
+    usual = (heads * width, q_rank), (width, hidden), (heads, hidden), (width,), (width,)
+    shapes = dict(zip(INDEXER_TENSORS, usual, strict=True))
+    shapes |= dict.fromkeys(INDEX_INPUT_NORM, (q_rank,)) | dict.fromkeys(INDEX_QUERY_SCALE, (heads,))
+    for name, shape in shapes.items():
+        if name in own.arrays and own.arrays[name].shape != shape:
+            raise ValueError(f"{name}: expected shape {shape}, got {own.arrays[name].shape}")
     if width < rope:
         raise ValueError(f"index_head_dim: expected at least the {rope} columns that are rotated, got {width}")
-    interleaved, top_k = config.get("indexer_rope_interleave", bool, False), config.integer("index_topk")
-    q_proj, k_proj, weights_proj = (linear(name.removesuffix(".weight")) for name in INDEXER_TENSORS[:3])
-    return Indexer(q_proj, k_proj, weights_proj, Norm(gamma, NORM_EPS, beta), interleaved, top_k)
+    return Indexer(
+        q_proj=own.linear("indexer.wq_b"),
+        k_proj=own.linear("indexer.wk"),
+        weights_proj=own.linear("indexer.weights_proj"),
+        k_norm=own.norm("indexer.k_norm"),
+        interleaved=config.get("indexer_rope_interleave", bool, False),
+        top_k=config.integer("index_topk"),
+        rotates_last=config.family.indexer_rotates_last,
+        input_norm=own.norm("indexer.q_input_norm") if INDEX_INPUT_NORM[0] in own.arrays else None,
+        query_scale=own.scale(INDEX_QUERY_SCALE),
+    )
 
 
 def calibrated(format: str | None, k_scale: float) -> float:

@@ -3,57 +3,117 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from . import per_layer
 from .families import FAMILIES, model_type_of
+from .per_layer import FULL, INDEXED, LINEAR, SLIDING
 from .settings import Settings, is_positive
 from .unsupported import SETTING_NEEDS, WINDOW_NEEDS, refuse
 
 NORM_EPS = 1e-6
-"""Of the two latent norms, and the indexer's. In transformers no family passes them its `rms_norm_eps`."""
+"""Of the norms within attention, but for those to which a family passes its `rms_norm_eps`."""
 
-_DENSE, _SPARSE = ("full_attention", "attention"), ("indexed_attention", "deepseek_sparse_attention")
+_DENSE, _SPARSE = (FULL, "attention"), (INDEXED, "deepseek_sparse_attention")
+_PER_HEAD = {"headwise": True, "head_wise": True, "elementwise": False, "element_wise": False}
+
+
+class Gate(NamedTuple):
+    setting: str
+    """That switches it on."""
+    per_head: bool
 
 
 class Config(Settings):
     """The settings of the language model, which may be nested in those of a larger one, over its family's defaults."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        outer = Settings(values)
+    def __init__(self, values: Mapping[str, Any], layer: int | None = None) -> None:
+        """With `layer`, they are those of that attention module, which must be of a supported type."""
+        self._given, outer = values, Settings(values)
         super().__init__(outer.values | outer.section("text_config").values)
-        self.model_type = model_type_of(self)
+        self.model_type = model_type_of(self, outer)
         self.family = FAMILIES[self.model_type]
         self.values = {**self.family.defaults, **self.values}
+        self.window = None if layer is None else self._narrow_to(layer)
 
         refuse(self, SETTING_NEEDS)
-        self._refuse_windows()
         self.rotates = not self.get("mla_use_nope", bool, False)
         if self.rotates and self.family.defaults.get("mla_use_nope"):
             raise ValueError(f"mla_use_nope in {self.name}: expected true, since {self.model_type} defines no RoPE")
         self.rope_pairs = "interleaved" if self.get("rope_interleave", bool, True) else "half"
-        self.is_sparse = "index_topk" in self
+        self.learns_rope = self.rotates and bool(self.values.get("lerope"))
+        self.is_sparse = "index_topk" in self and not self.window
+        self.has_indexer = self.is_sparse and (layer is None or self._selects(layer))
+        """A sparse layer without one uses the selection of the layer before."""
+        self.gate = self._gate()
         both = self.get("apply_mla_qkv_lora_rescale", bool, False)
         self.rescales_query: bool = self.get("mla_scale_q_lora", bool, both)
         """By sqrt(hidden / its rank), like `rescales_latent`."""
         self.rescales_latent: bool = self.get("mla_scale_kv_lora", bool, both)
 
+    def for_layer(self, layer: int) -> Config:
+        return Config(self._given, layer)
+
+    def eps_of(self, norm: str) -> float:
+        """By the norm's name within the attention module."""
+        return self.number("rms_norm_eps") if norm in self.family.rms_norm_eps_for else NORM_EPS
+
+    def _change(self, changes: per_layer.Changes) -> None:
+        self.values = Settings(self.values | changes).values
+
+    def _narrow_to(self, layer: int) -> int | None:
+        """Gives the layer's window, if it has one."""
+        key, stated = per_layer.stated_type(self, layer, layer // len(self.family.modules))
+        self._change({"layer_type": stated})
+        for rule in (*self.family.rules, per_layer.listed, per_layer.rope_by_type, per_layer.without_rope):
+            self._change(rule(self, layer))
+        if (sources := self.get("kv_source_layers", list, []))[layer:] and sources[layer] != layer:
+            raise ValueError(
+                f"kv_source_layers in {self.name} has layer {layer} read the cache of layer {sources[layer]!r}, which "
+                "needs caches shared between layers: that is not supported"
+            )
+        self._refuse_windows()
+        kind = self.get("layer_type", str, FULL)
+        if kind == LINEAR:
+            raise ValueError(f"layer: expected an MLA layer, got {layer}, which is not one: it is linear_attention")
+        size = self.spelling("sliding_window", "sliding_window_size")
+        for kinds, needed in ((_SPARSE, "index_topk"), ((SLIDING,), size)):
+            if kind in kinds and needed not in self:
+                raise ValueError(f"{key} in {self.name} is {kind!r} for layer {layer}, but there is no {needed}")
+        if kind not in (*_DENSE, *_SPARSE, SLIDING):
+            raise ValueError(
+                f"{key} in {self.name} is {kind!r} for layer {layer}: "
+                "only full, sliding and indexed attention are supported"
+            )
+        return self.integer(size) if kind == SLIDING and self.get("use_sliding_window", bool, True) else None
+
     def _refuse_windows(self) -> None:
-        """But for those that are switched off, are left to `layer_types`, or span the whole context."""
-        if self.get("layer_types", list) or not self.get("use_sliding_window", bool, True):
+        """But for those that are switched off, are left to the types of layers, or span the whole context."""
+        if self.get("layer_types", list) or "layer_type" in self or not self.get("use_sliding_window", bool, True):
             return
         for key, needs in WINDOW_NEEDS.items():
             if not is_positive(size := self.values.get(key, 0)) or size < self.number("max_position_embeddings", 2**31):
                 refuse(self, {key: needs})
 
-    def _draft_index(self, layer: int) -> int | None:
-        """Which of the multi-token prediction layers it is, if it lies past the model's own."""
-        count = self.integer("num_hidden_layers") if "num_hidden_layers" in self else None
-        return None if count is None or layer < count else layer - count
+    def _gate(self) -> Gate | None:
+        stated = {
+            key: (key, self.get(key, str, "none"))
+            for key in ("attention_gate_type", "gated_attention_proj_granularity_type")
+        }
+        for key in ("gated_mla", "mla_use_output_gate"):
+            stated[key] = "gating_type", self.get("gating_type", str, "elementwise") if self.get(key, bool) else "none"
+        for setting, (key, kind) in stated.items():
+            if kind in _PER_HEAD and not self.family.gate_in_query:
+                return Gate(setting, _PER_HEAD[kind])
+            if kind in _PER_HEAD:
+                raise ValueError(f"{setting} in {self.name}: expected no second gate beside that in q_b_proj, got one")
+            if kind not in ("", "none"):
+                raise ValueError(f"{key} in {self.name}: expected one of {', '.join(_PER_HEAD)}, got {kind!r}")
+        return None
 
-    def has_indexer(self, layer: int) -> bool:
-        """A sparse layer without one uses the selection of the layer before."""
-        if not self.is_sparse or self._draft_index(layer) is not None:
-            return self.is_sparse
+    def _selects(self, layer: int) -> bool:
+        if per_layer.draft_index(self, layer) is not None:
+            return True
         key = self.spelling("indexer_types", "index_topk_pattern")
         if (kinds := self.values.get(key)) is None:
             every = self.integer("index_topk_freq", 1, may_be_zero=True)
@@ -63,20 +123,3 @@ class Config(Settings):
         if kind not in ("full", "F", "shared", "S"):
             raise ValueError(f"{key}: expected 'full' (F) or 'shared' (S) for layer {layer}, got {kind!r}")
         return kind in ("full", "F")
-
-    def check_layer(self, layer: int) -> None:
-        """Refuses a layer whose attention is of another type."""
-        key, block = "layer_types", layer // len(self.family.modules)
-        if "mtp_layer_types" in self and (draft := self._draft_index(layer)) is not None:
-            key, block = "mtp_layer_types", draft
-        kinds = self.get(key, list, [])
-        kind = kinds[block] if block < len(kinds) else _DENSE[0]
-        linear = self.section("linear_attn_config").get("kda_layers", list, [])  # counted from 1
-        if kind == "linear_attention" or (not kinds and block + 1 in linear):
-            raise ValueError(f"layer: expected an MLA layer, got {layer}, which is not one: it is linear_attention")
-        if kind in _SPARSE and not self.is_sparse:
-            raise ValueError(f"{key} in {self.name} is {kind!r} for layer {layer}, but there is no index_topk")
-        if kind not in _DENSE + _SPARSE:
-            raise ValueError(
-                f"{key} in {self.name} is {kind!r} for layer {layer}: only full and indexed attention are supported"
-            )

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 
 from .config import Config
-from .geometry import INDEXER_TENSORS, Geometry
+from .geometry import Geometry, optional_tensors
 from .quantisation import SCALE_NAMES
-from .unsupported import TENSOR_NEEDS
+from .unsupported import SWITCHED_OFF, TENSOR_NEEDS
 
 _K_SCALE = re.compile(r"(\w+\.)*(k_scale|kv_scale)|k_cache\.scale|k_proj\.output_scale")
 _ZERO_POINT = re.compile(r"(\w+\.)*(weight|input|output|[qkv])_zero_point")
@@ -23,11 +23,22 @@ _HARMLESS = re.compile(
 )
 
 
-def weight_names(config: Config, layer: int, present: Collection[str]) -> list[str]:
-    """The tensors that the layer is made of, by their names within the module."""
-    compressed = "q_lora_rank" in config or "q_proj.weight" not in present
-    names = Geometry(1, 1, 1 if compressed else None, 1, 1, 1, 1).shapes(config.get("attention_bias", bool, False))
-    return [*names, *(INDEXER_TENSORS if config.has_indexer(layer) else ())]
+def _spelt(config: Config, name: str, present: Collection[str]) -> str:
+    """A tensor's name among those present; or ours, which `check` then misses."""
+    others = (
+        f".{name}.".replace(f".{ours}.", f".{theirs}.").strip(".")
+        for ours, spellings in config.family.spellings.items()
+        for theirs in spellings
+    )
+    return next((each for each in (name, *others) if each in present), name)
+
+
+def weight_names(config: Config, present: Collection[str]) -> dict[str, str]:
+    """The tensors that the layer is made of: from our name of each to its name within the module."""
+    compressed = "q_lora_rank" in config or _spelt(config, "q_proj.weight", present) not in present
+    biases, gated = config.get("attention_bias", bool, False), config.family.gate_in_query
+    names = Geometry(1, 1, 1 if compressed or gated else None, 1, 1, 1, 1).shapes(biases)
+    return {name: _spelt(config, name, present) for name in (*names, *optional_tensors(config))}
 
 
 def scale_name(weight: str, present: Collection[str]) -> str:
@@ -36,9 +47,9 @@ def scale_name(weight: str, present: Collection[str]) -> str:
     return next((each for each in spellings if each in present), spellings[0])
 
 
-def check(config: Config, layer: int, prefix: str, present: Collection[str], read: Collection[str]) -> None:
+def check(config: Config, prefix: str, present: Collection[str], read: Collection[str]) -> None:
     """Refuses a module with a tensor that nothing reads, or without one of those to be `read`."""
-    shares = config.is_sparse and not config.has_indexer(layer)  # such a layer may keep the indexer it was trained with
+    shares = config.is_sparse and not config.has_indexer  # such a layer may keep the indexer it was trained with
     unread = sorted(
         name
         for name in present
@@ -52,7 +63,7 @@ def check(config: Config, layer: int, prefix: str, present: Collection[str], rea
         )
     for name in read:
         if name not in present:
-            why = ", which index_topk calls for" if name in INDEXER_TENSORS else ""
+            why = f", which {setting} calls for" if (setting := optional_tensors(config).get(name)) else ""
             raise ValueError(f"the model has no tensor {prefix}{name}{why}")
 
 
@@ -60,6 +71,8 @@ def _explanation(config: Config, unread: Iterable[str]) -> str:
     parts = {part for name in unread for part in name.split(".")}
     if needs := sorted({TENSOR_NEEDS[part] for part in parts if part in TENSOR_NEEDS}):
         return f". It needs {' and '.join(needs)}: that is not supported"
+    if off := sorted({SWITCHED_OFF[part] for part in parts if part in SWITCHED_OFF}):
+        return f". It is for {' and '.join(off)}, which {config.name} does not ask for under that name"
     if "indexer" in parts and not config.is_sparse:
         return f". {config.name} has no index_topk"
     if method := config.section("quantization_config").values.get("quant_method"):

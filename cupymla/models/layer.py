@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .. import runtime
 from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
+from ..layers.inputs import LayerOptions
 from ..runtime import Array, ExecContext
 from ..specs import checks
 from ..specs.projections import Blocks
@@ -35,8 +36,8 @@ def read_layer(
     if weights and int8:
         raise ValueError(f'int8: expected None beside weights="fp8", got {int8!r}')
     checkpoint = Checkpoint(path_or_hub_id, revision)
-    config = Config(checkpoint.config())
-    return number, config, layer_tensors.read(checkpoint, config, checks.count(layer, "layer"), dtype, bool(weights))
+    config = Config(checkpoint.config(), layer := checks.count(layer, "layer"))
+    return number, config, layer_tensors.read(checkpoint, config, layer, dtype, bool(weights))
 
 
 def placed(stored: layer_tensors.Stored, device: int) -> tuple[dict[str, Array], Extras]:
@@ -90,10 +91,14 @@ class MLALayer:
         from .module_weights import ModuleWeights  # these import torch
         from .modules import Contents, config_of
 
-        if "kv_a_proj_with_mqa" not in getattr(attention, "_modules", ()) or not hasattr(attention, "config"):
+        if "kv_b_proj" not in getattr(attention, "_modules", ()) or not hasattr(attention, "config"):
             raise TypeError(f"attention: expected an MLA module of transformers, got {type(attention).__name__}")
-        config = config_of(attention.config)
-        weights = ModuleWeights(Contents.of(attention), "attention.", config, attention.layer_idx)
+        config = config_of(attention.config).for_layer(attention.layer_idx)
+        if config.learns_rope:
+            raise ValueError(
+                "attention: its RoPE frequencies are learned, and lie outside it. Use from_pretrained or hf.patch"
+            )
+        weights = ModuleWeights(Contents.of(attention), "attention.", config)
         weights.refill()
         layer = cls(config, weights.tensors, weights.extras, None, weights.k_scale)
         layer._module = weights
@@ -103,7 +108,7 @@ class MLALayer:
         self, config: Config, tensors: Mapping[str, Array], extras: Extras = PLAIN, int8: str | None = None,
         k_scale: float = 1.0,
     ) -> None:  # fmt: skip
-        """Not public. The tensors, by their names within the module, are used in place."""
+        """Not public. The tensors, by our names within the module, are used in place."""
         self._attention, self._k_scale = assemble(config, tensors, int8, extras), k_scale
         self._geometry = geometry_of_arrays(config, tensors)
         self.hidden_size, self.dtype = self._attention.hidden_size, self._attention.dtype
@@ -157,8 +162,9 @@ class MLALayer:
         return self._attention.caches.allocate(num_pages, page_size, format, scale, index_format, self.device)
 
     def __call__(
-        self, x: Any, cache: PagedCache, step: Step, *, selection: Any = None, return_selection: bool = False
-    ) -> Any:
+        self, x: Any, cache: PagedCache, step: Step, *, selection: Any = None, return_selection: bool = False,
+        fp8_queries: bool = False, batch_invariant: bool = False,
+    ) -> Any:  # fmt: skip
         """Cache the step's tokens `x [T, hidden]`, attend, and return [T, hidden].
 
         The step may mix sequences that decode, verify drafts and prefill. If none has more than 64 new tokens,
@@ -166,7 +172,10 @@ class MLALayer:
 
         With `return_selection` the result is (output, selection): the slots [T, k] that a sparse layer attended
         to, or None for a dense one. A later layer on the same manager that `needs_selection` takes them.
+
+        `fp8_queries` and `batch_invariant` are as in `decode`, for attention in the steps that decode.
         """
         self._follow_module()
-        out, chosen = self._attention(x, cache, step, selection, bool(return_selection))
+        options = LayerOptions(bool(fp8_queries), bool(batch_invariant))
+        out, chosen = self._attention(x, cache, step, selection, bool(return_selection), options=options)
         return (out, chosen) if return_selection else out

@@ -15,12 +15,13 @@ from ..specs.projections import Blocks, LowRank, Projection
 from . import inventory, lora
 from .assembly import Extras
 from .config import Config
+from .geometry import IN_FLOAT32
 from .modules import Contents, Part
 from .quantisation import block_of
 from .settings import Settings
 
 _KEPT_IN_FLOAT32 = "indexer.weights_proj.weight"
-"""By transformers, in a float16 model."""
+"""By transformers, in some 16-bit models."""
 _ABSORBED = "kv_b_proj"
 
 
@@ -50,20 +51,20 @@ class ModuleWeights:
     What the kernels cannot read as it lies has a stand-in, which `refill` brings up to date.
     """
 
-    def __init__(self, contents: Contents, prefix: str, config: Config, index: int) -> None:
-        contents.check(prefix)
-        config.check_layer(index)
+    def __init__(self, contents: Contents, prefix: str, config: Config) -> None:
+        """The config is that of the module's layer."""
+        contents.check(prefix, config)
         self._contents, self._fingerprint, self._prefix = contents, contents.fingerprint(), prefix
         self._refills: list[Callable[[], object]] = []
         present, scale_names = contents.tensors(), {}
-        names = inventory.weight_names(config, index, present)
-        for name in names:
+        names = inventory.weight_names(config, present)
+        for name in names.values():
             if name in present and present[name].dtype == torch.float8_e4m3fn:
                 scale_names[name] = inventory.scale_name(name, present)
-        inventory.check(config, index, prefix, present, [*names, *scale_names.values()])
-        self.parameters = [present[name] for name in names]
+        inventory.check(config, prefix, present, [*names.values(), *scale_names.values()])
+        self.parameters = [present[name] for name in names.values()]
         """Those that could have gradients."""
-        for name in (*names, *scale_names.values()):
+        for name in (*names.values(), *scale_names.values()):
             _check_tensor(present[name], prefix + name)
         self._first = "kv_a_layernorm.weight" if "o_proj.weight" in scale_names else "o_proj.weight"
         self.dtype, self.device = present[self._first].dtype, present[self._first].device
@@ -71,14 +72,14 @@ class ModuleWeights:
             prefix, present, lambda name: present[name].detach().cpu().float().numpy()
         )
 
-        self.tensors = {name: self._weight(name, present[name], scale_names) for name in names}
-        blocks, low_ranks, parts = {}, {}, {part.name: part for part in contents.parts()}
-        for name, scale in scale_names.items():
-            part = parts[name.removesuffix(".weight")]
-            blocks[part.name] = self._blocks(part, scale, present[scale], config)
-        for part in parts.values():
-            if pair := part.wrapper is not None and f"{part.name}.weight" in names and self._pair(part):
-                low_ranks[part.name] = pair
+        self.tensors = {ours: self._weight(name, present[name], scale_names) for ours, name in names.items()}
+        blocks, low_ranks, parts = {}, {}, {f"{part.name}.weight": part for part in contents.parts()}
+        for ours, name in names.items():
+            projection, part = ours.removesuffix(".weight"), parts.get(name)
+            if part and (scale := scale_names.get(name)):
+                blocks[projection] = self._blocks(part, scale, present[scale], config)
+            if pair := part and part.wrapper is not None and self._pair(part):
+                low_ranks[projection] = pair
         self._absorb(present[f"{_ABSORBED}.weight"], blocks.pop(_ABSORBED, None), low_ranks.pop(_ABSORBED, None))
         self.extras = Extras(
             blocks, {name: LowRank(*(runtime.view(each, name) for each in pair)) for name, pair in low_ranks.items()}
@@ -99,6 +100,8 @@ class ModuleWeights:
         if name in in_fp8:
             return self._readable(name, tensor, tensor.dtype)
         checks.float_dtype(tensor.dtype, self._prefix + name)
+        if name in IN_FLOAT32:
+            return self._readable(name, tensor, torch.float32)
         is_converted = name == _KEPT_IN_FLOAT32 or name.replace(".bias", ".weight") in in_fp8
         if "norm" not in name and not is_converted and tensor.dtype != self.dtype:
             raise ValueError(

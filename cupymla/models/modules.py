@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +14,8 @@ from .config import NORM_EPS, Config
 
 _FP8_LINEARS = {"FP8Linear", "FbgemmFp8Linear"}
 """In `transformers.integrations`."""
+_OWN_CLASSES = "RMSNorm", "Indexer", "SoftmaxScaling"
+"""How the names end of a family's classes whose arithmetic we know."""
 
 
 def config_of(config: Any) -> Config:
@@ -19,7 +23,19 @@ def config_of(config: Any) -> Config:
     values = config.to_dict()
     if hasattr(type(config), "rope_interleave"):
         values["rope_interleave"] = bool(config.rope_interleave)
+    if values.get("model_type") == "hy_v4" and "rope_interleave" not in values and _rotates_halves(config):
+        warnings.warn(
+            "this transformers rotates the two halves of Hy4's RoPE channels, and cupymla follows the loaded model. "
+            "transformers 5.27, vLLM and MLALayer.from_pretrained rotate neighbouring channels of the same weights",
+            stacklevel=1,
+        )
+        values |= {"rope_interleave": False, "indexer_rope_interleave": False}
     return Config(values)
+
+
+def _rotates_halves(config: Any) -> bool:
+    modeling = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    return hasattr(modeling, "apply_rotary_pos_emb") and not hasattr(modeling, "apply_rotary_pos_emb_interleave")
 
 
 class Part(NamedTuple):
@@ -56,7 +72,7 @@ def _epsilon(module: torch.nn.Module) -> object:
 
 def _is_known(kind: type) -> bool:
     in_fp8 = kind.__name__ in _FP8_LINEARS and kind.__module__.startswith("transformers.integrations.")
-    return in_fp8 or kind in (torch.nn.Linear, torch.nn.LayerNorm) or kind.__name__.endswith(("RMSNorm", "Indexer"))
+    return in_fp8 or kind in (torch.nn.Linear, torch.nn.LayerNorm) or kind.__name__.endswith(_OWN_CLASSES)
 
 
 class Contents(NamedTuple):
@@ -98,7 +114,7 @@ class Contents(NamedTuple):
                         found += id(each), each.data_ptr(), each.dtype, each.shape, each.stride()
         return found
 
-    def check(self, prefix: str) -> None:
+    def check(self, prefix: str, config: Config) -> None:
         """Refuses the modules that do more than hold weights, since they are never called."""
         for part in self.parts():
             name, kind = prefix + part.name, type(part.module)
@@ -111,5 +127,5 @@ class Contents(NamedTuple):
                 lora.prepare(part.wrapper, name)
             if any(each._forward_hooks or each._forward_pre_hooks for each in part.modules()):
                 raise ValueError(f"{name}: expected no forward hook, since cupymla never calls the module, got one")
-            if (eps := _epsilon(part.module)) != NORM_EPS:
-                raise ValueError(f"{name}: expected the epsilon that transformers gives it, {NORM_EPS}, got {eps}")
+            if (eps := _epsilon(part.module)) != (usual := config.eps_of(part.name)):
+                raise ValueError(f"{name}: expected the epsilon that its family gives it, {usual}, got {eps}")

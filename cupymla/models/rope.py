@@ -69,7 +69,9 @@ def _check(config: Config, settings: Settings, nope: int, rope: int) -> None:
         raise ValueError(f"{settings.name}: expected one set of settings for all layers, got one for each of {nested}")
     if rope and (width := settings.integer("rope_dim", rope)) != rope:
         raise ValueError(f"rope_dim in {settings.name}: expected {rope}, the whole rope part, got {width}")
-    whole = rope / (nope + rope) if config.family.rotary_of_whole_head else 1
+    if config.family.rotary_share_of is None:
+        return
+    whole = rope / (nope + rope) if config.family.rotary_share_of == "head" else 1
     key = config.spelling("partial_rotary_factor", "rotary_pct", "rotary_emb_fraction")
     share = settings.number("partial_rotary_factor", config.number(key, whole))
     if not math.isclose(share, whole):
@@ -102,10 +104,11 @@ def _stretched(config: Config, settings: Settings, rope: int) -> Rope:
         if _KINDS[kind] == "yarn"
         else _longrope(settings, periods, stretch, original)
     )
+    mscale = settings.number("mscale_all_dim", 0, may_be_zero=True) if config.family.mscale_scales_scores else 0
     return embedding._replace(
         original=original,
         amplitude=settings.number("attention_factor", embedding.amplitude),
-        score_factor=_magnitude(stretch, settings.number("mscale_all_dim", 0, may_be_zero=True)) ** 2,
+        score_factor=_magnitude(stretch, mscale) ** 2,
     )
 
 
@@ -122,13 +125,17 @@ def _with_growth(embedding: Rope, config: Config, settings: Settings) -> Rope:
     return embedding._replace(original=original, growth=growth)
 
 
-def rope_of(config: Config, nope: int, rope: int) -> Rope:
+def rope_of(config: Config, nope: int, rope: int, learned: np.ndarray | None = None) -> Rope:
+    """`learned` holds the logarithm of a factor for each frequency."""
     settings = config.section("rope_scaling" if config.get("rope_scaling", dict) else "rope_parameters")
     if not config.rotates:
         return _with_growth(Rope(np.zeros((1, rope // 2), np.float32)), config, settings)
     _check(config, settings, nope, rope)
     with np.errstate(all="ignore"):
         embedding = _stretched(config, settings, rope)
+        if learned is not None:
+            factors = np.exp(learned.astype(np.float64)).astype(np.float32)
+            embedding = embedding._replace(frequencies=embedding.frequencies * factors)
     if not np.isfinite(embedding.frequencies).all():
         raise ValueError(f"rope_theta and the factors in {settings.name} give frequencies that overflow float32")
     if not (is_positive(embedding.score_factor) and is_positive(embedding.amplitude**2)):

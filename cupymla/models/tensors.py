@@ -12,6 +12,7 @@ from ..specs.formats import E4M3, FLOATS
 from . import inventory
 from .checkpoint import Checkpoint
 from .config import Config
+from .geometry import GATE, IN_FLOAT32, LEARNED_ROPE
 from .quantisation import Scales, checked_scales, dequantised, quantised
 
 _STACKS = (
@@ -24,13 +25,13 @@ _STACKS = (
 )
 _DRAFTS = "model.mtp.layers."
 """LongCat's, which we count on from its last block. The other families' are further blocks of the same stack."""
-FP8 = "q_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa", "o_proj", "indexer.wq_b", "indexer.wk"
+FP8 = "q_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa", "g_proj", "o_proj", "indexer.wq_b", "indexer.wk"
 """The projections that a layer can hold in fp8. Attention multiplies by each head of kv_b_proj in 16 bits."""
 
 
 class Stored(NamedTuple):
     tensors: dict[str, np.ndarray]
-    """By their names within the module."""
+    """By our names within the module."""
     scales: dict[str, Scales]
     """By the names of the projections that are in fp8."""
     k_scale: float
@@ -38,14 +39,15 @@ class Stored(NamedTuple):
 
 
 def _blocks(checkpoint: Checkpoint, *stacks: str) -> int:
-    pattern = re.compile(rf"(?:{'|'.join(map(re.escape, stacks))})(\d+)\.self_attn\.")
+    pattern = re.compile(rf"(?:{'|'.join(map(re.escape, stacks))})(\d+)\.(self_attn|attention)\.")
     return max((int(found[1]) + 1 for found in map(pattern.match, checkpoint.files) if found), default=0)
 
 
 def _prefix(checkpoint: Checkpoint, config: Config, layer: int) -> str:
     modules = config.family.modules
     (block, index), own = divmod(layer, len(modules)), _blocks(checkpoint, *_STACKS) * len(modules)
-    prefixes = [f"{stack}{block}.{modules[index]}." for stack in _STACKS]
+    spellings = modules[index], *config.family.spellings.get(modules[index], ())
+    prefixes = [f"{stack}{block}.{module}." for stack in _STACKS for module in spellings]
     for prefix in [f"{_DRAFTS}{layer - own}.self_attn."] if 0 < own <= layer else prefixes:
         if any(name.startswith(prefix) for name in checkpoint.files):
             return prefix
@@ -54,51 +56,64 @@ def _prefix(checkpoint: Checkpoint, config: Config, layer: int) -> str:
     raise ValueError(f"{checkpoint.name} has no tensor of layers.{block}.{modules[index]}")
 
 
-def _check_beside(checkpoint: Checkpoint, config: Config, layer: int, prefix: str) -> None:
+def _learned_rope(checkpoint: Checkpoint) -> np.ndarray:
+    found = [
+        name for name in checkpoint.files if re.fullmatch(r"((language_)?model\.)*(rotary_emb|lerope)\.alpha", name)
+    ]
+    if len(found) != 1:
+        raise ValueError(
+            f"{checkpoint.name}: expected one {LEARNED_ROPE} or lerope.alpha, which lerope calls for, got {found}"
+        )
+    return checkpoint.tensor(found[0]).astype(np.float32)
+
+
+def _check_beside(checkpoint: Checkpoint, config: Config, prefix: str) -> None:
     """Where a block has several attention modules, a tensor may lie under `self_attn` and in none of them."""
-    parent = prefix[: prefix.rindex("self_attn.")] + "self_attn."
+    parent = re.sub(r"(?<=self_attn\.)\d+\.$", "", prefix)
     if parent != prefix:
         names = [name.removeprefix(parent) for name in checkpoint.files if name.startswith(parent)]
         strays = [name for name in names if f"self_attn.{name.split('.')[0]}" not in config.family.modules]
-        inventory.check(config, layer, parent, strays, ())
+        inventory.check(config, parent, strays, ())
 
 
 def read(checkpoint: Checkpoint, config: Config, layer: int, dtype: str | None, in_fp8: bool = False) -> Stored:
-    """Matrices come in `dtype`, by default their own, or bfloat16 for fp8.
+    """Matrices come in `dtype`, by default their own, or bfloat16 for fp8. The config is that layer's.
 
     With `in_fp8`, those that the checkpoint has in fp8 stay so; if it has none, they are quantised here.
     """
-    config.check_layer(layer)
     prefix = _prefix(checkpoint, config, layer)
-    _check_beside(checkpoint, config, layer, prefix)
+    _check_beside(checkpoint, config, prefix)
     present = checkpoint.names_under(prefix)
 
     def tensor(name: str) -> np.ndarray:
         return checkpoint.tensor(prefix + name)
 
-    names = inventory.weight_names(config, layer, present)
-    tensors = {name: tensor(name) for name in names if name in present}
+    names = inventory.weight_names(config, present)
+    tensors = {name: tensor(theirs) for name, theirs in names.items() if theirs in present}
     scales = {}
     for name, values in tensors.items():
         if values.dtype.name == E4M3 and values.ndim == 2:
-            scales[name] = inventory.scale_name(name, present)
+            scales[name] = inventory.scale_name(names[name], present)
         elif values.dtype.name not in FLOATS:
-            raise ValueError(f"{prefix}{name}: expected float32, float16, bfloat16 or fp8, got {values.dtype}")
-    inventory.check(config, layer, prefix, present, [*names, *scales.values()])
+            raise ValueError(f"{prefix}{names[name]}: expected float32, float16, bfloat16 or fp8, got {values.dtype}")
+    inventory.check(config, prefix, present, [*names.values(), *scales.values()])
 
     stored = tensors["kv_b_proj.weight"].dtype.name
     dtype = dtype or (stored if stored in FLOATS else "bfloat16")
-    kept = {}
+    kept, small = {}, GATE if config.gate and config.gate.per_head else None
     for name, values in tensors.items():
         projection = name.removesuffix(".weight")
+        is_kept = in_fp8 and projection in FP8 and name != small
         if scale := scales.get(name):
             found = checked_scales(values.shape, tensor(scale), config.section("quantization_config"), prefix + scale)
-            if in_fp8 and projection in FP8:
+            if is_kept:
                 kept[projection] = found
             else:
                 tensors[name] = dequantised(values, found, dtype)
-        elif in_fp8 and projection in FP8 and values.ndim == 2 and not scales:
-            tensors[name], kept[projection] = quantised(values, prefix + name)
+        elif is_kept and values.ndim == 2 and not scales:
+            tensors[name], kept[projection] = quantised(values, prefix + names[name])
         elif "norm" not in name:
-            tensors[name] = values.astype(DTYPES[dtype], copy=False)
+            tensors[name] = values.astype(DTYPES["float32" if name in IN_FLOAT32 else dtype], copy=False)
+    if config.learns_rope:
+        tensors[LEARNED_ROPE] = _learned_rope(checkpoint)
     return Stored(tensors, kept, inventory.calibrated_scale(prefix, present, tensor))

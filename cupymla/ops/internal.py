@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from ..cuda import cublas, linear_fp8
+from ..cuda import cache as cuda_cache
+from ..cuda import cublas, inputs, linear_fp8, window
 from ..cuda import decode as cuda_decode
 from ..cuda import indexer as cuda_indexer
 from ..cuda import linear as cuda_linear
 from ..cuda import rope as cuda_rope
 from ..cuda import sparse as cuda_sparse
+from ..reference import cache as reference_cache
 from ..reference import gemm as reference_gemm
 from ..reference import indexer as reference_indexer
 from ..reference import linear as reference_linear
@@ -17,10 +19,12 @@ from ..specs.pool import Pool
 from ..specs.projections import KeyNorm, Projection, Rotary, Tokens
 
 
-def check_widths(ctx: ExecContext, pool: Pool) -> None:
+def check_widths(ctx: ExecContext, pool: Pool, has_window: bool = False) -> None:
     """Refuses, before the prolog has written to it, a cache that attention would."""
     if not ctx.on_host:
         cuda_decode.check_widths(pool)
+        if has_window:
+            window.check_size(pool)
 
 
 def check_keys(ctx: ExecContext, keys: Pool, dtype: str, heads: int) -> None:
@@ -49,6 +53,20 @@ def prepare_indexer(
         reference_indexer.prepare(q, keys, tokens, norm, pool, slots)
     else:
         cuda_indexer.prepare(ctx, q, keys, tokens, norm, pool, slots)
+
+
+def write(ctx: ExecContext, pool: Pool, latent: Array, rope: Array, slots: Integers) -> None:
+    if ctx.on_host:
+        reference_cache.write(pool, latent.numpy(), rope.numpy(), slots)
+    else:
+        cuda_cache.write(ctx, pool, latent, rope, slots)
+
+
+def copy(ctx: ExecContext, source: Array, target: Array) -> None:
+    if ctx.on_host:
+        target.numpy()[...] = source.numpy()
+    else:
+        inputs.copy(ctx, source, target)
 
 
 def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array) -> None:

@@ -203,6 +203,16 @@ def _prolog(own: Weights, pool: Pool, x: Any, cos: Any, sin: Any, slots: Any) ->
         return tuple(each and ctx.result(each) for each in (made.q, made.q_rope, made.c, made.c_scale))
 
 
+def check_cache(ctx: ExecContext, pool: Pool, latent: int, rope: int, slots: Integers, count: int) -> None:
+    """That so many rows of these widths can be written to it."""
+    if (pool.latent_dim, pool.rope_dim) != (latent, rope):
+        raise ValueError(f"cache: expected rows of {latent} + {rope}, got {pool.latent_dim} + {pool.rope_dim}")
+    for part in pool.parts:
+        checks.writable(part, "cache")
+    checks.shape(slots, "slots", (count,))
+    checks.slots(ctx, slots, pool.num_pages * pool.page_size)
+
+
 def project(
     ctx: ExecContext,
     tokens: Tokens,
@@ -214,14 +224,7 @@ def project(
 ) -> Results:
     """The prolog on tokens that have been checked. Without `absorb`, it leaves out the GEMM with `w_uk`."""
     count, heads, int8 = tokens.x.shape[0], weights.heads, weights.uq.int8
-    if (pool.latent_dim, pool.rope_dim) != (weights.latent, weights.rope):
-        raise ValueError(
-            f"cache: expected rows of {weights.latent} + {weights.rope}, got {pool.latent_dim} + {pool.rope_dim}"
-        )
-    for part in pool.parts:
-        checks.writable(part, "cache")
-    checks.shape(slots, "slots", (count,))
-    checks.slots(ctx, slots, pool.num_pages * pool.page_size)
+    check_cache(ctx, pool, weights.latent, weights.rope, slots, count)
     results = Results(
         ctx.empty((count, heads, weights.latent if absorb else weights.nope), weights.dtype),
         ctx.empty((count, heads, weights.rope), weights.dtype),

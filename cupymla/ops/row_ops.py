@@ -39,8 +39,8 @@ def scale(ctx: ExecContext, values: Array, by: PositionScale, positions: Integer
         cuda.scale(ctx, values, by, positions)
 
 
-def gate(ctx: ExecContext, values: Array, lse: Array, sinks: Array | None, gates: Array | None = None) -> None:
-    """Changes attention's results in place, as if `sinks [heads]` had joined its softmax; `lse` is dense.
+def gate(ctx: ExecContext, values: Array, lse: Array | None, sinks: Array | None, gates: Array | None = None) -> None:
+    """Changes attention's results in place, as if `sinks [heads]` had joined its softmax. They need a dense `lse`.
 
     The values are also multiplied by the sigmoid of `gates`, whose width may be 1. With neither, nothing runs.
     """

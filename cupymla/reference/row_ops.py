@@ -46,10 +46,10 @@ def scale(values: Array, by: PositionScale, positions: Any) -> None:
 
 
 @np.errstate(all="ignore")
-def gate(values: Array, lse: Array, sinks: Array | None, gates: Array | None) -> None:
+def gate(values: Array, lse: Array | None, sinks: Array | None, gates: Array | None) -> None:
     for span in _spans(values):
         factors = expit(_wide(gates[span])) if gates else np.float32(1)
-        if sinks:
+        if sinks and lse:
             of_keys, sink = lse.numpy()[span], _wide(sinks)
             factors = factors * expit(np.where(of_keys == sink, 0, of_keys - sink))[..., None]  # both may be infinite
             np.logaddexp(of_keys, sink, out=of_keys)

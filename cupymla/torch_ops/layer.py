@@ -72,6 +72,7 @@ def _layer(
     index_keys: Tensor | None,
     block_table: Tensor, seq_lens: Tensor, cu_q_lens: Tensor, slots: Tensor, positions: Tensor,
     tree_mask: Tensor | None, selection: Tensor | None, host_lens: Tensor | None, host_totals: Tensor | None,
+    fp8_queries: bool, batch_invariant: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output, and the `picks` slots that its indexer chose for each token, or none."""
     rows = joined(memory, cache)
@@ -80,8 +81,9 @@ def _layer(
     if host_lens is not None and host_totals is not None:
         step = replace(step, _host=replace(step, seq_lens=host_lens.numpy(), cu_q_lens=host_totals.numpy()))
     results = cupymla.MLALayer.__call__(
-        tickets.holder(layer), x, rows, step, selection=selection, return_selection=bool(picks)
-    )
+        tickets.holder(layer), x, rows, step, selection=selection, return_selection=bool(picks),
+        fp8_queries=fp8_queries, batch_invariant=batch_invariant,
+    )  # fmt: skip
     return results if picks else (results, x.new_empty(x.shape[0], 0, dtype=torch.int32))
 
 
@@ -104,8 +106,9 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
         return cache
 
     def __call__(
-        self, x: Any, cache: Any, step: cupymla.Step, *, selection: Any = None, return_selection: bool = False
-    ) -> Any:
+        self, x: Any, cache: Any, step: cupymla.Step, *, selection: Any = None, return_selection: bool = False,
+        fp8_queries: bool = False, batch_invariant: bool = False,
+    ) -> Any:  # fmt: skip
         require_tensors(x=x)
         rows, keys = shown(cache), ([], None) if cache.index_keys is None else shown(cache.index_keys)
         check_step(step, pool_of(cache))
@@ -118,5 +121,5 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
             host_totals=step.host.cu_q_lens if may_prefill else None,
         )  # fmt: skip
         picks = min(self._top_k, given[0].shape[1] * cache.page_size) if return_selection else 0
-        out, chosen = _layer(x, picks, self._ticket, *rows, *keys, *given)
+        out, chosen = _layer(x, picks, self._ticket, *rows, *keys, *given, bool(fp8_queries), bool(batch_invariant))
         return (out, chosen if self._top_k else selection) if return_selection else out

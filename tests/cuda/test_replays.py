@@ -138,7 +138,8 @@ def test_a_cached_launch_keeps_no_array_and_no_layer_alive(gpu, tmp_path):
     cache, x = layer.new_cache(50), gpu.array("x", 7, 320)
     out = layer(x, cache, cupymla.BlockManager(cache).advance({0: 7}))
     watched = [
-        weakref.ref(each) for each in (x, out, layer._attention._w_uv.owner, layer._attention._prolog.uq.matrix.owner)
+        weakref.ref(each)
+        for each in (x, out, layer._attention._w_uv.owner, layer._attention._prolog.weights.uq.matrix.owner)
     ]
     del layer, x, out
     gc.collect()

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from tests.checkpoints import MODELS, ORIGINAL, SPARSE_MODELS, whole
+from tests.checkpoints import MODELS, NEWER_MODELS, ORIGINAL, SPARSE_MODELS, whole
 from tests.support import assert_close, get, rms
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -13,7 +13,8 @@ from cupymla.hf import patch  # noqa: E402
 
 ATOL = 1e-3
 """Of float32 logits of unit size."""
-every_family = pytest.mark.parametrize("name", MODELS | SPARSE_MODELS)
+COUNT_PADDING = ("dots3",)
+every_family = pytest.mark.parametrize("name", MODELS | SPARSE_MODELS | NEWER_MODELS)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -86,7 +87,8 @@ def test_generate(device, name):
         got, want = (generate(model, **given, **settings) for model in (ours, theirs))
         assert_same(got, want)
 
-    more = prompts(device, 2, 70, 6, seed=1)  # whose padding comes to lie in the middle
+    # Its padding comes to lie in the middle, but for the families whose unpatched layers would count it.
+    more = prompts(device, *([30] * 3 if name in COUNT_PADDING else [2, 70, 6]), seed=1)
     history = {
         "input_ids": want.sequences,
         "attention_mask": torch.nn.functional.pad(given["attention_mask"], (0, 8), value=1),
@@ -95,6 +97,18 @@ def test_generate(device, name):
     assert_same(
         generate(ours, 4, **turn, past_key_values=got.past_key_values),
         generate(theirs, 4, **turn, past_key_values=want.past_key_values),
+    )
+
+
+@pytest.mark.parametrize("name", COUNT_PADDING)
+def test_padding_in_the_middle_changes_nothing(device, name):
+    (ours, theirs), ids = pair(name, device), prompts(device, 70)["input_ids"]
+    mask = torch.ones_like(ids)
+    mask[:, 41:52] = 0
+    assert_close(
+        ours(ids, attention_mask=mask, position_ids=mask.cumsum(1) - 1).logits[mask > 0],
+        theirs(ids[:, mask[0] > 0]).logits[0],
+        ATOL,
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cupymla import BlockManager, MLALayer
-from cupymla.layers.attention import _arrays
+from cupymla.layers.parts import arrays_of
 from cupymla.models.layer import placed, read_layer
 from cupymla.runtime import HOST
 from tests import checkpoints
@@ -83,7 +83,11 @@ def test_only_kv_b_proj_is_widened(tmp_path):
     wide = {name for name, each in tensors.items() if len(each.shape) == 2 and each.dtype != "float8_e4m3fn"}
     assert wide == {"kv_b_proj.weight", "indexer.weights_proj.weight"}
     attention = MLALayer.from_pretrained(tmp_path, 1, device="cpu", weights="fp8")._attention
-    held = [attention._prolog.dq.matrix, attention._prolog.uq.matrix, *_arrays((attention._out_proj,))]
+    held = [
+        attention._prolog.weights.dq.matrix,
+        attention._prolog.weights.uq.matrix,
+        *arrays_of((attention._out_proj,)),
+    ]
     assert [each.dtype for each in held] == [*["float8_e4m3fn"] * 3, "float32"]
 
 

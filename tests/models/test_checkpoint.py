@@ -167,7 +167,7 @@ def test_a_hub_id_fetches_only_what_it_needs(saved, sharded, monkeypatch):
     ("changes", "message"),
     [
         ({"model_type": "llama", "kv_lora_rank": None}, "'llama' is not an MLA model"),
-        ({"model_type": "axk2"}, "'axk2' is an MLA family that is not supported"),
+        ({"model_type": "next_years_mla"}, "'next_years_mla' is an MLA family that is not supported"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type .* got 'dynamic'"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor .* 32 positive numbers"),
         ({"rope_parameters": {"rope_theta": "big"}}, "rope_theta .* got 'big'"),

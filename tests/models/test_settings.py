@@ -93,20 +93,12 @@ def test_a_draft_layer_has_its_own_indexer(copy, sharing):
     assert_close(output(folder), theirs("GLM-5"), 2e-4)
 
 
-def test_kimi_k3s_gate_is_refused(copy):
-    folder = add_tensors(copy("Kimi Linear"), {"g_proj.weight": torch.randn(5 * 128, 160)})
-    with pytest.raises(ValueError, match=f"{PREFIX}g_proj.weight.* needs an output gate"):
-        output(folder)
-    rewrite_config(folder, lambda text: {"model_type": "kimi_k3", "text_config": text | {"mla_use_output_gate": True}})
-    with pytest.raises(ValueError, match=r"mla_use_output_gate .* needs an output gate"):
-        output(folder)
-
-
 REFUSED = [
-    ({"mla_use_output_gate": True}, "mla_use_output_gate .* an output gate"),
-    ({"gated_mla": True}, "gated_mla .* an output gate"),
-    ({"attention_gate_type": "headwise"}, "attention_gate_type .* an output gate"),
-    ({"learnable_sink": True}, "learnable_sink .* sinks"),
+    ({"mla_use_output_gate": True}, "g_proj.weight, which mla_use_output_gate calls for"),
+    ({"gated_mla": True}, "g_proj.weight, which gated_mla calls for"),
+    ({"attention_gate_type": "headwise"}, "g_proj.weight, which attention_gate_type calls for"),
+    ({"gated_mla": True, "gating_type": "blockwise"}, "gating_type .* got 'blockwise'"),
+    ({"learnable_sink": True}, "sinks, which learnable_sink calls for"),
     ({"sliding_window": 16}, "sliding_window .* a sliding window"),
     ({"attention_chunk_size": 16}, "attention_chunk_size"),
     ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types .* 'sliding_attention' for layer 1"),
@@ -115,7 +107,8 @@ REFUSED = [
     ({"index_topk": 8}, "indexer.wq_b.weight, which index_topk calls for"),
     ({"index_kpool": 4}, "index_kpool .* pooled index keys"),
     ({"dsa_config": {"index_topk": 8}}, "dsa_config"),
-    ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+    ({"no_rope_layers": [1]}, "no_rope_layers .* for layer 1"),
+    ({"no_rope_layers": [1, 0]}, "kv_a_proj_with_mqa.weight: expected shape .* qk_rope_head_dim=0"),
     ({"kv_source_layers": [0, 0]}, "kv_source_layers"),
     ({"ssmax_scaling": True}, "ssmax_scaling"),
     ({"rotary_pct": 0.5}, "rotary_pct"),
@@ -123,7 +116,7 @@ REFUSED = [
     ({"rope_parameters": _V3 | {"mrope_section": [8, 12, 12]}}, "mrope_section .* multimodal RoPE"),
     ({"rope_parameters": _V3 | {"rope_dim": 32}}, "rope_dim"),
     ({"rope_parameters": _V3 | {"long_mscale": 1.2}}, "long_mscale"),
-    ({"rope_parameters": {"full_attention": _V3}}, "rope_parameters: .* one for each of .*full_attention"),
+    ({"rope_parameters": {"sliding_attention": _V3}}, "rope_parameters: .* one for each of .*sliding_attention"),
 ]
 
 
@@ -131,10 +124,17 @@ REFUSED = [
     ("changes", "message"),
     [
         *REFUSED,
-        ({"per_layer_config": {"1": {"sliding_window": 16}}}, "per_layer_config"),
+        ({"per_layer_config": {"1": {"sliding_window": 16}}}, "sliding_window .* a sliding window"),
+        ({"per_layer_config": {"last": {}}}, "per_layer_config"),
+        ({"lerope": True}, "rotary_emb.alpha or lerope.alpha, which lerope calls for"),
         ({"num_hidden_layers": 1, "mtp_layer_types": ["sliding_attention"]}, "mtp_layer_types .* 'sliding_attention'"),
         ({"model_type": "kimi_linear", "mla_use_nope": False}, "mla_use_nope"),
-        ({"model_type": "hy_v4"}, "'hy_v4' .* needs an output gate, attention sinks"),
+        ({"model_type": "hy_v4_vl_text"}, "'hy_v4_vl_text' .* needs multimodal RoPE"),
+        ({"model_type": "kimi_k31", "text_config": {"model_type": "kimi_linear"}}, "'kimi_k31' .* needs an indexer"),
+        *(
+            ({"model_type": name}, f"'{name}' .* needs .*an implementation in transformers")
+            for name in ("deepseek_v41", "hy_v4_flash", "pangu_ultra_moe")
+        ),
         ({"model_type": "glm5_next_text"}, "'glm5_next_text' .* needs pooled index keys"),
         ({"model_type": "deepseek_v4", "kv_lora_rank": None}, "'deepseek_v4' .* needs compressed rows"),
         ({"model_type": None, "architectures": ["LlamaForCausalLM"]}, "no model_type.*LlamaForCausalLM"),
@@ -288,5 +288,5 @@ def test_patch_takes_a_calibrated_scale(format, scale):
     model = whole("DeepSeek-V3")
     model.model.layers[1].self_attn.register_buffer("k_scale", torch.tensor(0.02))
     patch(model, format=format)
-    scales = [layer.self_attn.forward.bind().rows.parts[0][1]["scale"] for layer in model.model.layers]
+    scales = [layer.self_attn.forward.bind().traits.rows.parts[0][1]["scale"] for layer in model.model.layers]
     assert scales == pytest.approx([1, scale])
