@@ -75,10 +75,13 @@ _SCALED = {"rope_parameters": YARN_WITH_MSCALE}
 _DOTS3 = {"layer_types": ["indexed_attention", "sliding_attention", "indexed_attention"], "num_hidden_layers": 3}
 _DOTS3 |= {"swa_num_attention_heads": 3, "swa_num_key_value_heads": 3, "swa_q_lora_rank": 32, "sliding_window": WINDOW}
 _SHARING = {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}
+_GLM_FLASH = {"num_hidden_layers": 3, "layer_types": ["linear_attention", *["full_attention"] * 2], "index_kpool": 4}
+_GLM_FLASH |= {"indexer_types": _SHARING["indexer_types"], "linear_num_heads": 2, "linear_head_dim": 16}
 NEWER_MODELS = {
     "A.X-K1": ("AXK1", _SCALED | {"n_group": 1, "topk_group": 1}),
     "A.X-K2": ("AXK2", _INDEXER | _SCALED | {"attention_bias": True}),
     "Hy4": ("HYV4", _INDEXER | _SHARING),
+    "GLM-5.3-Flash": ("Glm5Next", _INDEXER | _GLM_FLASH),
     "Ling 3.0": ("BailingHybrid", {"q_lora_rank": None, "layer_group_size": 2, "num_local_experts": 8, "head_dim": 16}),
     "Sarvam": ("SarvamMLA", _SCALED | {"q_lora_rank": None}),
     "Mistral Large 4": ("MistralLarge4", _INDEXER | _SHARING | {"q_lora_rank": None, "no_rope_layers": [0, 1, 0]}),
@@ -86,7 +89,15 @@ NEWER_MODELS = {
 }
 """With gates, sinks or windows, or absent from the oldest transformers. All their attention modules are tested."""
 _VISION = {
-    "MistralLarge4": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    "Glm5Next": {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "depth": 1,
+        "num_heads": 2,
+        "out_hidden_size": 160,
+        "projection_intermediate_size": 16,
+    },
+    "MistralLarge4": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
 }
 """Of the families that transformers has only with a vision tower."""
 _CLASSES = {"SarvamMLA": "DeepseekV3ForCausalLM", "Dots3NoteText": "Dots3NoteForCausalLM"}
@@ -137,6 +148,8 @@ def sharpen(attention):
     for key, weight in attention.named_parameters():
         if key == "sinks":
             weight.normal_(6, 2)  # about as heavy as all the keys
+        elif key.endswith("compress_ape"):
+            weight.normal_()
         elif key == "softmax_scaling.bias":
             weight.uniform_(0.5, 1)
         elif weight.ndim == 2:

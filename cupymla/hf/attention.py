@@ -126,7 +126,7 @@ class Attention:
         weights = [
             each for module in self._contents.modules() for each in module._parameters.values() if each is not None
         ]
-        picks = min(self.traits.top_k, step.capacity) if self.hands_on_selection else 0
+        picks = min(self.traits.top_k, step.capacity) + self.traits.tail if self.hands_on_selection else 0
         memory, kind, tokens = step.for_layer(self.index, x, embeddings, positions)
         out, chosen = _attend(
             x[:, 0], picks, self._ticket, weights, str(self._contents.switches()), memory, kind, *tokens, selection

@@ -87,6 +87,12 @@ class Store:
                 f"attention_mask: expected 0 at [{row}, {column}], since an earlier mask hid that token and it is "
                 "not cached, got 1 or no mask"
             )
+        hidden_before = np.logical_or.accumulate(self.cached & ~mask, 1)
+        if (hidden_before & mask).any() and any(kind.pools_keys for kind in self.kinds.values()):
+            raise ValueError(
+                "attention_mask: expected it to hide only the last of a sequence's cached tokens, since this model "
+                "pools the keys of adjacent ones"
+            )
         for row in np.flatnonzero((mask != self.cached).any(1)):
             for pages in self.pages.values():
                 pages.thin(self._ids[row], np.flatnonzero(mask[row, self.cached[row]]))

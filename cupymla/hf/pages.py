@@ -24,13 +24,16 @@ class RowKind(NamedTuple):
     device: str
     parts: list[tuple[int, dict[str, Any]]]
     """The bytes and the settings of its row, and of its indexer's key if it has one."""
+    pools_keys: bool
+    """Whether an index key depends on the tokens before it, which therefore cannot be dropped."""
 
     @classmethod
     def of(cls, sample: PagedCache) -> RowKind:
         for each in group_of(sample):
             if pool_of(each).format.scales_apart:  # `thin` moves each row in one piece
                 raise ValueError(f"format: expected one that stores a row in one piece, got {each.format!r}")
-        return cls(sample.device, [fused_row(each) for each in group_of(sample)])
+        pools_keys = bool(sample.index_keys and sample.index_keys.rope_dim)
+        return cls(sample.device, [fused_row(each) for each in group_of(sample)], pools_keys)
 
     def memory(self, pages: int, page_size: int = PAGE_SIZE) -> list[torch.Tensor]:
         return [torch.empty((pages, page_size, size), dtype=torch.uint8, device=self.device) for size, _ in self.parts]

@@ -41,6 +41,7 @@ class Binding:
             bool(self.layer.rotary.growth or self.layer.optional.query_scale or (indexer and indexer.query_scale)),
             self.layer.needs_selection,
             indexer.top_k if indexer else 0,
+            indexer.tail if indexer else 0,
             config.family.passes_selections,
         )
 
@@ -54,6 +55,8 @@ class Traits(NamedTuple):
     reads_positions: bool
     needs_selection: bool
     top_k: int
+    tail: int
+    """The columns of a selection beyond `top_k`."""
     returns_selection: bool
 
 

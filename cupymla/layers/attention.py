@@ -67,7 +67,7 @@ class LatentAttention:
         self.device = runtime.place_name(parts.w_uv.device)
         self.caches = CacheGroup(
             CacheSpec(own.w_uk.shape[2], own.rope, self.dtype),
-            CacheSpec(parts.indexer.width, 0, self.dtype) if parts.indexer else None,
+            parts.indexer.cache_spec(self.dtype) if parts.indexer else None,
         )
         self._take_weights()
 
@@ -114,8 +114,8 @@ class LatentAttention:
             return ctx.result(out), ctx.result(own) if own and selects else None
 
     def _check_sparse(self, keys: Pool | None, given: Inputs) -> None:
-        if self.indexer and not (keys and keys.latent_dim == self.indexer.width):
-            raise ValueError("cache: expected one from this layer's new_cache, got one without its indexer's keys")
+        if self.indexer:
+            self.indexer.check(keys, given)
         if self.needs_selection and given.selection is None:
             raise ValueError("selection: expected an earlier layer's, since this one has no indexer, got None")
         if not self.needs_selection and given.selection is not None:
@@ -144,15 +144,15 @@ class LatentAttention:
         """The output, and the indexer's selection if one was made. Only a step with a prompt has `lengths`."""
         count, (heads, _, value), pool, indexer = given.x.shape[0], self._w_uv.shape, pool_of(cache), self.indexer
         # Prompts that the indexer would select whole are attended densely, which is the same and quicker.
-        sparse = self.needs_selection or bool(indexer and (not lengths or lengths.seq_lens.max() > indexer.top_k))
+        sparse = self.needs_selection or bool(indexer and not (lengths and indexer.selects_all(lengths.seq_lens.max())))
         tokens, own, (query_scale, window, sinks, gate) = self._tokens(ctx, given), None, self.optional
         made = self._prolog(ctx, tokens, pool, given.slots, sparse or not lengths, bool(indexer))
         if query_scale:
             for part in (made.q, made.q_rope):
                 row_ops.scale(ctx, part, query_scale, given.positions)
         if indexer and keys:
-            queries = indexer.prepare(ctx, tokens, made.c, keys, given.slots, given.positions)
-            own = indexer.select(ctx, queries, keys, given.metadata) if sparse or selects else None
+            queries = indexer.prepare(ctx, tokens, made.c, keys, given)
+            own = indexer.select(ctx, queries, keys, given) if sparse or selects else None
 
         merged, scale = ctx.empty((count, heads * value), self.dtype), self.scale * self._query_factor
         values, lse = merged.split(1, heads), None

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from ..layers.attention import LatentAttention, OptionalParts, Parts
-from ..layers.indexer import Indexer
+from ..layers.indexer import Indexer, PooledKeys, SingleKeys
 from ..layers.parts import Linear, Norm
 from ..layers.prologs import Projections
 from ..runtime import Array, ExecContext
@@ -21,6 +21,8 @@ from .geometry import (
     INDEX_QUERY_SCALE,
     INDEXER_TENSORS,
     LEARNED_ROPE,
+    POOL_BIAS,
+    POOL_LOGITS,
     QUERY_SCALE,
     ROPE_KEY_NORM,
     SINKS,
@@ -115,12 +117,21 @@ def _check_prolog(config: Config, projections: Projections, int8: str | None, ro
         raise ValueError(f"mla_scale_q_lora in {config.name}: that is not supported for {config.model_type}")
 
 
+def _index_keys(own: _Tensors) -> SingleKeys | PooledKeys:
+    config, norm = own.config, own.norm("indexer.k_norm")
+    if not config.index_pool:
+        return SingleKeys(norm, config.get("indexer_rope_interleave", bool, False), config.family.indexer_rotates_last)
+    tail = config.index_pool - 1 if config.get("index_kpool_always_select_tail", bool, True) else 0
+    return PooledKeys(norm, Linear(own.arrays[POOL_LOGITS]), own.arrays[POOL_BIAS], tail)
+
+
 def _indexer(own: _Tensors, hidden: int, q_rank: int, rope: int) -> Indexer:
     config, (_, w_k, w_heads, _, _) = own.config, (own.arrays[name] for name in INDEXER_TENSORS)
     heads, width = config.integer("index_n_heads", w_heads.shape[0]), config.integer("index_head_dim", w_k.shape[0])
     usual = (heads * width, q_rank), (width, hidden), (heads, hidden), (width,), (width,)
     shapes = dict(zip(INDEXER_TENSORS, usual, strict=True))
     shapes |= dict.fromkeys(INDEX_INPUT_NORM, (q_rank,)) | dict.fromkeys(INDEX_QUERY_SCALE, (heads,))
+    shapes |= {POOL_LOGITS: (width, hidden), POOL_BIAS: (config.index_pool or 0, width)}
     for name, shape in shapes.items():
         if name in own.arrays and own.arrays[name].shape != shape:
             raise ValueError(f"{name}: expected shape {shape}, got {own.arrays[name].shape}")
@@ -130,10 +141,8 @@ def _indexer(own: _Tensors, hidden: int, q_rank: int, rope: int) -> Indexer:
         q_proj=own.linear("indexer.wq_b"),
         k_proj=own.linear("indexer.wk"),
         weights_proj=own.linear("indexer.weights_proj"),
-        k_norm=own.norm("indexer.k_norm"),
-        interleaved=config.get("indexer_rope_interleave", bool, False),
+        keys=_index_keys(own),
         top_k=config.integer("index_topk"),
-        rotates_last=config.family.indexer_rotates_last,
         input_norm=own.norm("indexer.q_input_norm") if INDEX_INPUT_NORM[0] in own.arrays else None,
         query_scale=own.scale(INDEX_QUERY_SCALE),
     )

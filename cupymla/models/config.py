@@ -45,7 +45,7 @@ class Config(Settings):
         self.is_sparse = "index_topk" in self and not self.window
         self.has_indexer = self.is_sparse and (layer is None or self._selects(layer))
         """A sparse layer without one uses the selection of the layer before."""
-        self.gate = self._gate()
+        self.index_pool, self.gate = self._index_pool(), self._gate()
         both = self.get("apply_mla_qkv_lora_rescale", bool, False)
         self.rescales_query: bool = self.get("mla_scale_q_lora", bool, both)
         """By sqrt(hidden / its rank), like `rescales_latent`."""
@@ -94,6 +94,18 @@ class Config(Settings):
         for key, needs in WINDOW_NEEDS.items():
             if not is_positive(size := self.values.get(key, 0)) or size < self.number("max_position_embeddings", 2**31):
                 refuse(self, {key: needs})
+
+    def _index_pool(self) -> int | None:
+        """The tokens that share an index key, if they are pooled."""
+        least = 1 if "index_kpool" in self.family.defaults else 2  # only these have weights for pools of one
+        if (size := self.integer("index_kpool", 0, may_be_zero=True)) < least:
+            return None
+        if "index_topk" not in self or self.integer("index_topk") % size:
+            got = self.values.get("index_topk")
+            raise ValueError(f"index_topk in {self.name}: expected a multiple of index_kpool, {size}, got {got}")
+        if self.rotates:
+            raise ValueError(f"index_kpool in {self.name} is {size}: pooled index keys are not supported with RoPE")
+        return size
 
     def _gate(self) -> Gate | None:
         stated = {

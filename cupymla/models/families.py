@@ -73,7 +73,7 @@ FAMILIES = {
     "axk2": Family({"index_topk": 2048}, spellings={"q_b_proj": ("q_gate_proj",)}, gate_in_query=True),
     "bailing_hybrid": Family(
         {"rope_theta": 6e6, "gated_attention_proj_granularity_type": "head_wise"},
-        rules=(per_layer.linear_but_every("layer_group_size", 6),),
+        rules=(per_layer.linear_but_every(6, "layer_group_size"),),
         spellings={"self_attn": ("attention",), "o_proj": ("dense",)},
         rotary_share_of=None,
     ),
@@ -89,6 +89,12 @@ FAMILIES = {
         norms_rope_key=True,
     ),
     "glm4_moe_lite": Family(),
+    "glm5_next": Family(
+        _SPARSE | _UNROTATED | _EPS | {"index_kpool": 16},
+        rules=(per_layer.linear_but_every(4),),
+        passes_selections=True,
+        rms_norm_eps_for=_LATENT_NORMS,
+    ),
     "glm_moe_dsa": Family(_SPARSE, passes_selections=True),
     "hy_v4": Family(
         _SPARSE | _EPS | {"gated_mla": True, "learnable_sink": True, "index_topk_freq": 4},

@@ -15,7 +15,8 @@ GATE, SINKS, ROPE_KEY_NORM, LEARNED_ROPE = "g_proj.weight", "sinks", "k_rope_onl
 QUERY_SCALE = "softmax_scaling.scale", "softmax_scaling.bias"
 INDEX_QUERY_SCALE = tuple(f"indexer.{name}" for name in QUERY_SCALE)
 INDEX_INPUT_NORM = "indexer.q_input_norm.weight", "indexer.q_input_norm.bias"
-IN_FLOAT32 = SINKS, LEARNED_ROPE, *QUERY_SCALE, *INDEX_QUERY_SCALE
+POOL_LOGITS, POOL_BIAS = "indexer.index_kpool_compress_gate", "indexer.index_kpool_compress_ape"
+IN_FLOAT32 = POOL_BIAS, SINKS, LEARNED_ROPE, *QUERY_SCALE, *INDEX_QUERY_SCALE
 """Whatever a layer computes in."""
 
 
@@ -49,6 +50,7 @@ def optional_tensors(config: Config) -> dict[str, str]:
     family, indexes, of_family = config.family, config.has_indexer, f"model_type {config.model_type!r}"
     parts = [
         (INDEXER_TENSORS, "index_topk", indexes),
+        ((POOL_LOGITS, POOL_BIAS), "index_kpool", indexes and config.index_pool),
         ((GATE,), config.gate.setting if config.gate else "", config.gate),
         ((SINKS,), "learnable_sink", config.get("learnable_sink", bool)),
         (QUERY_SCALE, "ssmax_scaling", config.values.get("ssmax_scaling")),

@@ -158,6 +158,8 @@ class MLALayer:
 
         The `scale` of an fp8 cache defaults to the checkpoint's calibrated `k_scale`, or else to 1.
         """
+        if (indexer := self._attention.indexer) and indexer.pools:
+            indexer.pools.check_cache(index_format or self.dtype, checks.count(page_size, "page_size", 1))
         scale = calibrated(format, self._k_scale) if scale is None else scale
         return self._attention.caches.allocate(num_pages, page_size, format, scale, index_format, self.device)
 

@@ -19,8 +19,8 @@ _DOTS3_WINDOWS = {"num_attention_heads": 64, "q_lora_rank": 1024, "kv_lora_rank"
 _DOTS3_WINDOWS |= {"qk_nope_head_dim": 192, "v_head_dim": 128}
 
 
-def linear_but_every(key: str, usual: int) -> Rule:
-    """For a hybrid model in which the last layer of each run is MLA. That setting gives the length of a run."""
+def linear_but_every(usual: int, key: str = "") -> Rule:
+    """For a hybrid model in which the last layer of each run is MLA. That setting may give a run's length."""
 
     def rule(settings: Settings, layer: int) -> Changes:
         is_mla = (layer + 1) % settings.integer(key, usual) == 0 or draft_index(settings, layer) is not None

@@ -14,7 +14,6 @@ _OUTPUT_NORM, _UNTESTED = "a norm on the output", "an implementation in transfor
 FAMILY_NEEDS = {
     "deepseek_v4": f"{_COMPRESSED}, {_WINDOW}, {_SINKS} and a grouped output projection",
     "deepseek_v41": f"{_COMPRESSED} and selections shared between layers, an indexer in two stages, and {_UNTESTED}",
-    "glm5_next": f"{_POOLS} and latent norms that use rms_norm_eps",
     "hy_v4_flash": f"{_OUTPUT_NORM}, gated pools of index keys, and {_UNTESTED}",
     "hy_v4_vl": _MROPE,
     "kimi_k31": f"an indexer without RoPE, and {_UNTESTED}",
@@ -30,7 +29,6 @@ SETTING_NEEDS = {
     "o_groups": "a grouped output projection",
     "compress_ratios": _COMPRESSED,
     "compress_rates": _COMPRESSED,
-    "index_kpool": _POOLS,
     "dsa_config": "an indexer without RoPE",
     "dfly_external_topk": "the selection of another model",
     "full_nope": "RoPE in window layers only",
@@ -50,13 +48,11 @@ ROTARY_NEEDS = {
 }
 _OFF: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
-    "index_kpool": (0, 1),
     "o_groups": (0, 1),
 }
 """The values that ask for nothing, where those are not just the false, zero and empty ones."""
 
 TENSOR_NEEDS = {
-    **dict.fromkeys(("index_kpool_compress_ape", "index_kpool_compress_gate"), _POOLS),
     "compressor": _COMPRESSED,
 }
 """By a part of the name. Any tensor that nothing reads is refused: these only make the error say more."""
@@ -65,6 +61,7 @@ TENSOR_NEEDS = {
 SWITCHED_OFF = {
     **dict.fromkeys(("g_proj", "gate_proj", "linear_gate", "q_gate_proj"), "an output gate"),
     **dict.fromkeys(("sinks", "attn_sink", "learnable_sink_param"), _SINKS),
+    **dict.fromkeys(("index_kpool_compress_ape", "index_kpool_compress_gate"), _POOLS),
 }
 """Likewise, for the parts that a setting or another family would switch on."""
 

@@ -94,13 +94,14 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
         super().__init__(*arguments, **keywords)
         indexer = self._attention.indexer
         self._ticket, self._top_k = tickets.issue(self, self.device), indexer.top_k if indexer else 0
+        self._tail = indexer.tail if indexer else 0
 
     def new_cache(self, num_pages: int, page_size: int = 64, *arguments: Any, **keywords: Any) -> PagedCache:  # type: ignore[override]
         def enlarged(sample: cupymla.PagedCache) -> PagedCache:
             names = "latent_dim", "rope_dim", "format", "dtype", "scale", "device"
             return PagedCache(num_pages, page_size, **{name: getattr(sample, name) for name in names})
 
-        sample = super().new_cache(1, 1, *arguments, **keywords)
+        sample = super().new_cache(1, page_size, *arguments, **keywords)
         cache = enlarged(sample)
         cache.index_keys = sample.index_keys and enlarged(sample.index_keys)
         return cache
@@ -120,6 +121,6 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
             host_lens=step.host.seq_lens if may_prefill else None,
             host_totals=step.host.cu_q_lens if may_prefill else None,
         )  # fmt: skip
-        picks = min(self._top_k, given[0].shape[1] * cache.page_size) if return_selection else 0
+        picks = min(self._top_k, given[0].shape[1] * cache.page_size) + self._tail if return_selection else 0
         out, chosen = _layer(x, picks, self._ticket, *rows, *keys, *given, bool(fp8_queries), bool(batch_invariant))
         return (out, chosen if self._top_k else selection) if return_selection else out

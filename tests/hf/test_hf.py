@@ -13,7 +13,7 @@ from cupymla.hf import patch  # noqa: E402
 
 ATOL = 1e-3
 """Of float32 logits of unit size."""
-COUNT_PADDING = ("dots3",)
+COUNT_PADDING = "dots3", "GLM-5.3-Flash"
 every_family = pytest.mark.parametrize("name", MODELS | SPARSE_MODELS | NEWER_MODELS)
 
 

@@ -76,6 +76,13 @@ _FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_
 REAL_SIZES = {
     "A.X-K2": {"q_lora_rank": 384, "num_hidden_layers": 1},
     "Hy4": {"q_lora_rank": 1536, "num_hidden_layers": 2, "indexer_types": ["full", "shared"]},
+    "GLM-5.3-Flash": {
+        "q_lora_rank": 1536,
+        "num_hidden_layers": 1,
+        "layer_types": ["full_attention"],
+        "indexer_types": None,
+        "mlp_layer_types": ["dense"],
+    },
     "Mistral Large 4": {"num_hidden_layers": 2, "indexer_types": None, "no_rope_layers": [1, 0]},
     "dots3": {"num_hidden_layers": 2, "layer_types": ["indexed_attention", "sliding_attention"], "sliding_window": 512},
 }

@@ -105,7 +105,8 @@ REFUSED = [
     ({"layer_types": ["full_attention", "indexed_attention"]}, "layer_types .* no index_topk"),
     ({"is_causal": False}, "is_causal"),
     ({"index_topk": 8}, "indexer.wq_b.weight, which index_topk calls for"),
-    ({"index_kpool": 4}, "index_kpool .* pooled index keys"),
+    ({"index_kpool": 4}, "index_topk .* a multiple of index_kpool"),
+    ({"index_kpool": 4, "index_topk": 8}, "index_kpool .* not supported with RoPE"),
     ({"dsa_config": {"index_topk": 8}}, "dsa_config"),
     ({"no_rope_layers": [1]}, "no_rope_layers .* for layer 1"),
     ({"no_rope_layers": [1, 0]}, "kv_a_proj_with_mqa.weight: expected shape .* qk_rope_head_dim=0"),
@@ -135,7 +136,6 @@ REFUSED = [
             ({"model_type": name}, f"'{name}' .* needs .*an implementation in transformers")
             for name in ("deepseek_v41", "hy_v4_flash", "pangu_ultra_moe")
         ),
-        ({"model_type": "glm5_next_text"}, "'glm5_next_text' .* needs pooled index keys"),
         ({"model_type": "deepseek_v4", "kv_lora_rank": None}, "'deepseek_v4' .* needs compressed rows"),
         ({"model_type": None, "architectures": ["LlamaForCausalLM"]}, "no model_type.*LlamaForCausalLM"),
     ],
