@@ -13,7 +13,7 @@ THREADS = 256
 TILE = 32 * THREADS
 _ARGS = struct_named("AdjustArgs")
 _TABLES = "prompt_tokens", "output_tokens", "bias_tokens"
-_REALS = "bias_values", "repetition_penalty", "presence_penalty", "frequency_penalty"
+_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 
 
 def module(target: Target, dtype: str = "float32", out_dtype: str = "float32") -> Module:
@@ -41,7 +41,8 @@ def adjust_logits(ctx: ExecContext, logits: Array, adjustments: Adjustments, out
         out=views.tensor(aligned),
         bitmask=views.tensor(given["bitmask"] and clusters.rows(ctx, given["bitmask"])),
         **{name: views.table(given[name] and inputs.readable(ctx, given[name])) for name in _TABLES},
-        **{name: settings.reals(ctx, given[name]) for name in _REALS},
+        bias_values=settings.reals(ctx, given["bias_values"]),
+        penalties=[settings.reals(ctx, given[name]) for name in _PENALTIES],
         rows_each=rows_each,
         vocabulary=vocabulary,
     )

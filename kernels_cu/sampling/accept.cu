@@ -57,7 +57,7 @@ struct Residual {
     for (int rejection = 0; rejection < rejected; ++rejection) {
       const int draft = shared.drafts[rejection];
       if (args.draft_probs.data) {
-        const auto run = fetch_run<DRAFT_T, RUN>(draft_row(draft), first, row.logits.vocabulary, 0.f);
+        const auto run = fetch_run<DRAFT_T>(draft_row(draft), first, row.logits.vocabulary, 0.f);
 #pragma unroll
         for (int i = 0; i < RUN; ++i) values[i] = subtract(values[i], rejection, to_float(run.items[i]));
       } else {

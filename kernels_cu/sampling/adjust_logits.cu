@@ -12,13 +12,15 @@
 #include "sampling/values.cuh"
 
 constexpr int TILE = 32 * THREADS, RUN = 4, RUNS = TILE / (RUN * THREADS);  // a thread has RUNS runs of adjacent tokens
+constexpr int RESIDENT = ARCH == 900 ? 3 : 2;  // the most blocks that an SM's shared memory holds
 constexpr u32 IN_PROMPT = 1u << 31;
 
 struct AdjustArgs {
   Tensor logits, out;  // [requests, rows_each, vocabulary]
   Tensor bitmask;      // [requests, rows_each, words], or null
   Table prompt_tokens, output_tokens, bias_tokens;  // of width 0 if they are not given
-  Reals bias_values, repetition_penalty, presence_penalty, frequency_penalty;
+  Reals bias_values;
+  Reals penalties[3];  // for repetition, presence and frequency
   int rows_each, vocabulary;
 };
 
@@ -32,6 +34,13 @@ static_assert(sizeof(Notes) == SHARED_BYTES);
 struct Penalties {
   float repetition, inverse, presence, frequency;
 
+  // All lanes call this. They share the loads, which would otherwise wait for each other.
+  DEVICE Penalties(const AdjustArgs& args, int request) {
+    const float own = args.penalties[lane_id() % 3].at(request);
+    repetition = __shfl_sync(FULL_MASK, own, 0), inverse = 1.f / repetition;
+    presence = __shfl_sync(FULL_MASK, own, 1), frequency = __shfl_sync(FULL_MASK, own, 2);
+  }
+
   DEVICE float applied(float logit, u32 noted) const {
     const u32 count = noted & ~IN_PROMPT;
     if (noted) logit = __fmul_rn(logit, logit > 0.f ? inverse : repetition);
@@ -39,7 +48,9 @@ struct Penalties {
   }
 };
 
-// Calls note(place in the tile, column) for those of a request's first `count` entries that lie in the tile.
+DEVICE bool in_tile(TableEntry token, int start) { return token.high == 0 && token.low - start < TILE; }
+
+// Calls note(place in the tile) for those of a request's first `count` entries that lie in the tile.
 template <class Note> DEVICE void for_each_in_tile(const Table& tokens, int request, int count, int start, Note note) {
   constexpr int IN_FLIGHT = 8;
 #pragma unroll 1
@@ -49,10 +60,8 @@ template <class Note> DEVICE void for_each_in_tile(const Table& tokens, int requ
     for (int i = 0; i < IN_FLIGHT; ++i)
       entries[i] = tokens.fetch(request, first + i * THREADS, first + i * THREADS < count);
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT; ++i) {
-      const u32 place = entries[i].low - start;
-      if (entries[i].high == 0 && place < TILE) note(place, first + i * THREADS);
-    }
+    for (const TableEntry& token : entries)
+      if (in_tile(token, start)) note(token.low - start);
   }
 }
 
@@ -65,7 +74,7 @@ DEVICE void store_run(char* row, int first, int count, const float (&values)[RUN
     if (first + i < count) to[i] = from_float<OUT_T>(values[i]);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) adjust_logits(const __grid_constant__ AdjustArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) adjust_logits(const __grid_constant__ AdjustArgs args) {
   extern __shared__ uint4 memory[];
   Notes& notes = *reinterpret_cast<Notes*>(memory);
   const u32 tiles = ceil_div(args.vocabulary, TILE), row = blockIdx.x / tiles;
@@ -79,26 +88,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) adjust_logits(const __g
   __syncthreads();
   pdl_wait();
 
-  Vector<T, RUN, 16> logits[RUNS];
-#pragma unroll
-  for (int run = 0; run < RUNS; ++run)
-    logits[run] = fetch_run<T, RUN>(args.logits.at(request, position), start + place_of(run), args.vocabulary, 0.f);
+  const char* source = args.logits.at(request, position);
+  const Runs<T, RUN, RUNS, RUN * THREADS> logits(source, start + place_of(0), args.vocabulary, 0.f);
   const int word = start / 32 + threadIdx.x;
   const bool masked = args.bitmask.data && 32 * word < args.vocabulary;
   const u32 allowed = masked ? reinterpret_cast<const u32*>(args.bitmask.at(request, position))[word] : ~0u;
-  const float repetition = args.repetition_penalty.at(request), presence = args.presence_penalty.at(request);
-  const Penalties penalties = {repetition, 1.f / repetition, presence, float(args.frequency_penalty.at(request))};
+  const Penalties penalties(args, request);
 
-  for_each_in_tile(args.bias_tokens, request, args.bias_tokens.width, start, [&](u32 place, int column) {
-    atomicAdd(&notes.biases[place], float(args.bias_values.at(request, column)));
-  });
-  if (repetition != 1.f)
+  for (int column = threadIdx.x; column < args.bias_tokens.width; column += THREADS) {
+    const TableEntry token = args.bias_tokens.fetch(request, column, true);
+    const float value = args.bias_values.at(request, column);
+    if (in_tile(token, start)) atomicAdd(&notes.biases[token.low - start], value);
+  }
+  if (penalties.repetition != 1.f)
     for_each_in_tile(args.prompt_tokens, request, args.prompt_tokens.width, start,
-                     [&](u32 place, int) { atomicOr(&notes.counts[place], IN_PROMPT); });
+                     [&](u32 place) { atomicOr(&notes.counts[place], IN_PROMPT); });
   const int later_drafts = args.rows_each - 1 - position;
-  if (repetition != 1.f || presence != 0.f || penalties.frequency != 0.f)
+  if (penalties.repetition != 1.f || penalties.presence != 0.f || penalties.frequency != 0.f)
     for_each_in_tile(args.output_tokens, request, args.output_tokens.width - later_drafts, start,
-                     [&](u32 place, int) { atomicAdd(&notes.counts[place], 1u); });
+                     [&](u32 place) { atomicAdd(&notes.counts[place], 1u); });
   notes.allowed[threadIdx.x] = allowed;
   __syncthreads();
 
@@ -112,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) adjust_logits(const __g
     load_floats<float, 16>(values, reinterpret_cast<const char*>(notes.biases + place));
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
-      const float value = penalties.applied(to_float(logits[run].items[i]) + values[i], counts.items[i]);
+      const float value = penalties.applied(logits.at(run, i) + values[i], counts.items[i]);
       values[i] = bits >> i & 1 ? value : minus_infinity();
     }
     store_run(args.out.at(request, position), start + place, args.vocabulary, values);

@@ -6,11 +6,26 @@
 // Parameters: those of cluster.cuh; T (the logits' type); HELD_TURNS (how many iterations are kept in shared memory;
 // later ones are read again through L2).
 #pragma once
+#include "common/numbers.cuh"
 #include "sampling/cluster.cuh"
-#include "sampling/values.cuh"
 
 constexpr int RUN = 16 / sizeof(T);  // tokens per lane and iteration
 using Run = float[RUN];
+
+// Loads RUN values from token `first` of a row that need only be aligned to its elements, with `padding` past its end.
+template <class Item> DEVICE Vector<Item, RUN, 16> fetch_run(const char* row, int first, int count, float padding) {
+  using Items = Vector<Item, RUN, 16>;
+  Items run;
+  const Item* from = reinterpret_cast<const Item*>(row) + first;
+  if (first + RUN <= count && u64(row) % Items::WORD_BYTES == 0) {
+#pragma unroll
+    for (int i = 0; i < Items::WORDS; ++i) run.words[i] = reinterpret_cast<const typename Items::word*>(from)[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) run.items[i] = first + i < count ? from[i] : from_float<Item>(padding);
+  }
+  return run;
+}
 
 DEVICE float largest_of(const Run& values) {  // ignores NaN
   float maximum = minus_infinity();
@@ -33,7 +48,7 @@ struct Logits {
 
   DEVICE int first_of(int iter) const { return start + iter * 32 * RUN; }
   DEVICE float at(int token) const { return to_float(reinterpret_cast<const T*>(data)[token]); }
-  DEVICE Raw fetch(int iter) const { return fetch_run<T, RUN>(data, first_of(iter), vocabulary, not_a_number()); }
+  DEVICE Raw fetch(int iter) const { return fetch_run<T>(data, first_of(iter), vocabulary, not_a_number()); }
 
   DEVICE void load(const char* row) {
     data = row;

@@ -31,12 +31,9 @@ struct LaneLogits {
   DEVICE int token(int index) const { return first + index / RUN * 32 * RUN + index % RUN; }
 
   DEVICE LaneLogits(const char* row, int turn_start, int vocabulary) : first(turn_start + lane_id() * RUN) {
-    Vector<T, RUN, 16> runs[LANE_TOKENS / RUN];
+    const Runs<T, RUN, LANE_TOKENS / RUN, 32 * RUN> runs(row, first, vocabulary, minus_infinity());
 #pragma unroll
-    for (int i = 0; i < LANE_TOKENS; i += RUN)
-      runs[i / RUN] = fetch_run<T, RUN>(row, token(i), vocabulary, minus_infinity());
-#pragma unroll
-    for (int i = 0; i < LANE_TOKENS; ++i) values[i] = fmaxf(to_float(runs[i / RUN].items[i % RUN]), minus_infinity());
+    for (int i = 0; i < LANE_TOKENS; ++i) values[i] = fmaxf(runs.at(i / RUN, i % RUN), minus_infinity());
   }
 };
 

@@ -6,6 +6,7 @@
 // masses (see distribution.cuh) are integers, so the result does not depend on how the row is divided.
 #pragma once
 #include "sampling/logits.cuh"
+#include "sampling/values.cuh"
 
 DEVICE bool any_within(const Run& values, float low, float high) {
   bool any = false;

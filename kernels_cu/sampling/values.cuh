@@ -2,21 +2,41 @@
 #pragma once
 #include "common/numbers.cuh"
 
-// Loads N values from token `first` of a row that need only be aligned to its elements, with `padding` past its end.
-template <class Item, int N>
-DEVICE Vector<Item, N, 16> fetch_run(const char* row, int first, int count, float padding) {
-  using Items = Vector<Item, N, 16>;
-  Items run;
-  const Item* from = reinterpret_cast<const Item*>(row) + first;
-  if (first + N <= count && u64(row) % Items::WORD_BYTES == 0) {
+// COUNT runs of N adjacent values, each STEP tokens after the one before, from a row that need only be aligned to its
+// elements. Past its end they are `padding`. They stay packed in 32-bit words until they are used: with separate 16-bit
+// elements the compiler would unpack each load, and so wait for it, before it starts the next.
+template <class Item, int N, int COUNT, int STEP> struct Runs {
+  static constexpr int PER_WORD = 4 / sizeof(Item);
+  using Words = Vector<u32, N / PER_WORD, 16>;
+  static_assert(Words::WORDS == 1);
+  Words runs[COUNT];
+
+  DEVICE Runs(const char* row, int first, int count, float padding) {
+    const Item* from = reinterpret_cast<const Item*>(row) + first;
+    const bool aligned = u64(row) % sizeof(Words) == 0;
 #pragma unroll
-    for (int i = 0; i < Items::WORDS; ++i) run.words[i] = reinterpret_cast<const typename Items::word*>(from)[i];
-  } else {
+    for (int run = 0; run < COUNT; ++run) {
+      if (aligned && first + run * STEP + N <= count) {
+        runs[run].words[0] = *reinterpret_cast<const typename Words::word*>(from + run * STEP);
+        continue;
+      }
+      const auto bits = [&](int i) {
+        const Item item = first + run * STEP + i < count ? from[run * STEP + i] : from_float<Item>(padding);
+        if constexpr (PER_WORD == 1) return __float_as_uint(item);
+        else return u32(item.bits);
+      };
 #pragma unroll
-    for (int i = 0; i < N; ++i) run.items[i] = first + i < count ? from[i] : from_float<Item>(padding);
+      for (int i = 0; i < N; i += PER_WORD)
+        runs[run].items[i / PER_WORD] = PER_WORD == 1 ? bits(i) : bits(i) | bits(i + 1) << 16;
+    }
   }
-  return run;
-}
+
+  DEVICE float at(int run, int i) const {
+    const u32 word = runs[run].items[i / PER_WORD];
+    if constexpr (PER_WORD == 1) return __uint_as_float(word);
+    else return to_float(Item{u16(word >> i % 2 * 16)});
+  }
+};
 
 // Maps floats to integers of the same order. -0 and +0 get the same key.
 DEVICE int key_of(float value) {
