@@ -3,6 +3,7 @@
 from .kvcache.allocator import OutOfPages
 from .kvcache.cache import PagedCache
 from .kvcache.manager import BlockManager
+from .kvcache.saved import SequenceState
 from .kvcache.steps import Step
 from .models.layer import MLALayer
 from .ops import norm_rope as _norm_rope  # noqa: F401  # so that its kernels are modules after the import too
@@ -29,6 +30,7 @@ __all__ = [
     "PagedCache",
     "PrologWeights",
     "Queries",
+    "SequenceState",
     "Step",
     "TilePlan",
     "accept",

@@ -25,14 +25,13 @@ _WIDEST, _LARGEST_RANK = 1024, 4096
 
 
 def compress_module(
-    target: Target, row: RowType, dtype: str = "bfloat16", ratio: int = 4, overlaps: bool = True, rotated: int = 64,
-    given: tuple[str, str] = ("float32", "float32"),
-) -> Module:  # fmt: skip
+    target: Target, row: RowType, dtype: str = "bfloat16", ratio: int = 4, overlaps: bool = True, rotated: int = 64
+) -> Module:
     vecs = row.latent_dim // 8
     parts = min(-(-ratio * (1 + overlaps) // 2), _MOST_POOLING_THREADS // vecs)
     return loader.module(
-        "cache/compress.cu", target, **row.parameters(), T=dtype, VALUE_T=given[0], LOGIT_T=given[1], RATIO=ratio,
-        OVERLAP=int(overlaps), ROTATED=rotated, PARTS=parts, THREADS=-(-parts * vecs // 32) * 32,
+        "cache/compress.cu", target, **row.parameters(), T=dtype, RATIO=ratio, OVERLAP=int(overlaps),
+        ROTATED=rotated, PARTS=parts, THREADS=-(-parts * vecs // 32) * 32,
     )  # fmt: skip
 
 
@@ -62,12 +61,12 @@ def check_limits(pools: list[Pool], rotated: int, rank: int) -> None:
             raise ValueError(f"cache: expected under 2**31 rows on a GPU, got {pool.num_pages} x {pool.page_size}")
 
 
-def _rotated(rotary: Rotary | None) -> int:
-    return 2 * rotary.frequencies.shape[1] if rotary else 0
+def _rotated(rotary: Rotary) -> int:
+    return 2 * rotary.frequencies.shape[1]
 
 
-def _frequencies(rotary: Rotary | None) -> Value | None:
-    return rotary and _FREQUENCIES(values=rotary.frequencies, amplitude=rotary.amplitude)
+def _frequencies(rotary: Rotary) -> Value:
+    return _FREQUENCIES(values=rotary.frequencies, amplitude=rotary.amplitude)
 
 
 def _sequences(ctx: ExecContext, sequences: Sequences, page_tokens: int) -> Value:
@@ -104,7 +103,7 @@ def compress(
         values=views.matrix(inputs.rows(ctx, values)),
         logits=views.matrix(inputs.rows(ctx, logits)),
         bias=views.floats(inputs.rows(ctx, flat)),
-        gamma=views.floats(pooling.gamma and inputs.rows(ctx, pooling.gamma)),
+        gamma=views.floats(inputs.rows(ctx, pooling.gamma)),
         ring=views.tensor(ring.latent),
         sequences=_sequences(ctx, sequences, pool.page_tokens),
         frequencies=_frequencies(pooling.rotary),
@@ -113,7 +112,7 @@ def compress(
         eps=pooling.eps,
     )
     target = loader.target_of(ctx.device)
-    kernels = compress_module(target, RowType.of(pool), dtype, ratio, *settings, (values.dtype, logits.dtype))
+    kernels = compress_module(target, RowType.of(pool), dtype, ratio, *settings)
     kernels.kernel("compress", ctx.device).launch(ctx, values.shape[0], args=args, pool=views.pool(pool))
 
 

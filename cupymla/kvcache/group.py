@@ -91,7 +91,7 @@ class CacheGroup(NamedTuple):
         rows, keys = memory_of(cache), memory_of(cache.index_keys) if cache.index_keys else None
         found = CacheGroup(
             CacheSpec(rows.latent_dim, rows.rope_dim, self.rows.dtype, rows.tokens_per_row),
-            keys and CacheSpec(keys.latent_dim, keys.rope_dim, self.rows.dtype, keys.tokens_per_row),
+            CacheSpec(keys.latent_dim, keys.rope_dim, self.rows.dtype, keys.tokens_per_row) if keys else None,
             tuple(
                 RingSpec(ring.reach, spec.width and ring.pool.latent_dim)
                 for ring, spec in zip(cache._rings, self.rings, strict=False)

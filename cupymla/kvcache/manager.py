@@ -49,7 +49,7 @@ class BlockManager:
             for part in pool.parts:
                 checks.writable(part, "caches")
         self._pools, self._page_size = pools, pools[0].page_tokens
-        self._identity = ManagerIdentity(pools[0].num_pages, frozenset(), bool(rings))
+        self._identity = ManagerIdentity(pools[0].num_pages, frozenset())
         self._latest: Stamp | None = None
         """Of the step that holds until the next change."""
         self._sequences: dict[Hashable, Held] = {}
@@ -101,17 +101,21 @@ class BlockManager:
         plan = self._plan_states(*self._requests(new_tokens)[:2])
         return len(plan.fresh) + len(plan.moving) if plan else 0
 
-    def fixed_step(self, batch: int, tokens: int, max_length: int, *, trees: bool = False) -> Step:
+    def fixed_step(
+        self, batch: int, tokens: int, max_length: int, *, trees: bool = False, prefix_groups: bool = False
+    ) -> Step:
         """A step whose arrays stay where they are, for a CUDA graph. `advance(..., into=step)` fills them.
 
         It has room for `batch` sequences of up to `max_length` tokens, with `tokens` new ones among them and at
         most 64 in each. The rest is padding, which is all that it holds at first: sequences of length 0, and tokens
         with slot -1 past the last total. With `trees` it always has a `tree_mask`, and takes chains too.
+        With `prefix_groups` it always has those, so that a graph reads shared prefixes once.
         """
         sizes = {"batch": batch, "tokens": tokens, "max_length": max_length}
         batch, tokens, max_length = (checks.count(size, name, 1, checks.LONGEST) for name, size in sizes.items())
         with self._context("fixed_step") as ctx:
-            fixed = FixedStep(ctx, batch, tokens, max_length, Stamp(self._identity, self._page_size), bool(trees))
+            kinds = {"trees": bool(trees), "states": bool(self._states), "groups": bool(prefix_groups)}
+            fixed = FixedStep(ctx, batch, tokens, max_length, Stamp(self._identity, self._page_size), **kinds)
             step = fixed.new_step(ctx)
             ctx.synchronize()  # the graph may be captured and replayed on any stream
         self._fixed[step] = fixed
@@ -136,6 +140,7 @@ class BlockManager:
                 raise ValueError("parents: expected chains, since these caches keep one state a sequence, got a tree")
             self._states.require(len(plan.fresh) + len(plan.moving))
         growth = Growth(sequences, lengths, counts, shapes, self._page_size)
+        growth.has_copies = bool(self._prefixes and self._prefixes.has_copies)
         stamp = fixed.stamp if fixed else Stamp(self._identity, self._page_size)
         with self._context("advance") as ctx:
             self._changed()

@@ -50,6 +50,8 @@ class PrefixIndex:
         self._of_page: dict[int, set[int]] = {}
         self._of_state: dict[int, set[int]] = {}
         self._count = 0
+        self.has_copies = False
+        """Whether a prefix may consist of the pages of several sequences, which computed the same tokens apart."""
         pages.on_evict = self._evict_page
         if states:
             states.on_evict = self._evict_state
@@ -87,6 +89,7 @@ class PrefixIndex:
         number = self._roots.get(salt) or self._add(_NONE, salt, _NONE, 0)
         for depth, (key, page) in enumerate(zip(keys, pages, strict=False), 1):
             number = self._nodes[number].children.get(key) or self._add(number, key, page, depth)
+            self.has_copies |= self._nodes[number].page != page
             if not self._pages.references[self._nodes[number].page]:  # a second copy, which nobody holds
                 self._set_page(number, page)
         if has_state:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -13,7 +12,10 @@ import numpy as np
 from ..runtime import ExecContext
 from ..specs.pool import Pool
 from ..specs.trees import LARGEST_TREE, Tree
+from . import sharing
 from .mirror import PageList, Table, Vectors
+
+_NOTHING = np.zeros(0, np.int32)
 
 
 @dataclass(eq=False)
@@ -23,7 +25,6 @@ class ManagerIdentity:
     num_pages: int
     addresses: frozenset[int]
     """Of its caches."""
-    has_states: bool = False
     moved_rows: bool = False
     """Whether it has ever copied rows, which it does in its own caches only."""
 
@@ -82,6 +83,9 @@ class Step:
     states: Any = None
     """int32 [2 B], for layers that keep a state; otherwise None. For each sequence, the state in which they find its
     earlier tokens, and the one in which they leave the new ones."""
+    prefix_groups: Any = None
+    """For `decode`, where groups of sequences share enough leading pages; otherwise None. int32 [2 B]: for each
+    sequence, the first of its group or -1, and the tokens that the group shares."""
 
     @property
     def host(self) -> Step:
@@ -118,13 +122,11 @@ class Growth:
     trees: list[Tree] | None
     page_size: int
     states: list[int] | None = None
+    has_copies: bool = False
+    """As in `PrefixIndex`."""
 
-    def vectors(self, table: Table) -> list[np.ndarray]:
-        """The fields of a Step from `seq_lens` to `positions`; then `tree_mask` and `states`, if it has them."""
-        vectors = self._of_tokens(table)
-        return vectors if self.states is None else [*vectors, np.array(self.states, np.int32)]
-
-    def _of_tokens(self, table: Table) -> list[np.ndarray]:
+    def vectors(self, table: Table) -> dict[str, np.ndarray]:
+        """The arrays of a Step but its table and its groups, without those that are None."""
         seq_lens, counts = np.array(self.lengths, np.int32), np.array(self.counts, np.int32)
         cu_q_lens = np.zeros(len(counts) + 1, np.int32)
         counts.cumsum(out=cu_q_lens[1:])
@@ -132,38 +134,28 @@ class Growth:
         tokens = np.arange(len(rows), dtype=np.int64) + (seq_lens - cu_q_lens[1:])[rows]
         columns, slots = np.divmod(tokens, self.page_size)
         slots += table.pages_at(rows, columns) * np.int64(self.page_size)
-        if self.trees is None:
-            return [seq_lens, cu_q_lens, slots, tokens]
-        masks = np.concatenate([np.zeros(0, np.uint64), *(tree.masks for tree in self.trees)])
-        depths = np.concatenate([np.zeros(0, np.int64), *(tree.depths for tree in self.trees)])
-        return [seq_lens, cu_q_lens, slots, (seq_lens - counts)[rows] + depths, masks]
+        found = {"seq_lens": seq_lens, "cu_q_lens": cu_q_lens, "slots": slots, "positions": tokens}
+        if self.trees is not None:
+            depths = np.concatenate([np.zeros(0, np.int64), *(tree.depths for tree in self.trees)])
+            found["positions"] = (seq_lens - counts)[rows] + depths
+            found["tree_mask"] = np.concatenate([np.zeros(0, np.uint64), *(tree.masks for tree in self.trees)])
+        if self.states is not None:
+            found["states"] = np.array(self.states, np.int32)
+        return found
 
-    def shared_prefix(self, table: Table) -> int:
-        """Sequences that share a page share all before it too, so each that differs costs one bisection."""
-        if len(self.lists) < 2 or self.lists[0].pages[:1] != self.lists[-1].pages[:1]:
-            return 0
-        first, pages = self.lists[0].pages, min(map(int.__sub__, self.lengths, self.counts)) // self.page_size
-        rows = np.arange(len(self.lists))
-        while pages and (others := (table.pages_at(rows, pages - 1) != first[pages - 1]).nonzero()[0]).size:
-            other = self.lists[others[-1]].pages
-            pages = bisect_left(range(pages), True, key=lambda index: other[index] != first[index])
-        return pages * self.page_size
-
-
-def _step(kind: type[Step], table: Any, vectors: Sequence[Any], host: Step | None, prefix: int, stamp: Stamp) -> Step:
-    seq_lens, cu_q_lens, slots, positions, *rest = vectors
-    states = rest.pop() if stamp.manager.has_states else None
-    return kind(table, seq_lens, cu_q_lens, slots, positions, rest[0] if rest else None, host, prefix, stamp, states)
+    def sharing(self) -> sharing.Sharing:
+        return sharing.find(self.lists, self.lengths, self.counts, self.page_size, self.has_copies)
 
 
 def _new_step(
-    table: Table, shape: tuple[int, int], vectors: Sequence[Any], mirrored: Sequence[Any], prefix: int, stamp: Stamp
+    table: Table, shape: tuple[int, int], vectors: Mapping[str, Any], mirrored: Sequence[Any], prefix: int, stamp: Stamp
 ) -> Step:
     """`mirrored` is the table and the vectors in the caches' kind of array, or nothing if that is NumPy."""
+    others: dict[str, Any] = {"tree_mask": None, "shared_prefix": prefix, "_stamp": stamp}
     if not mirrored:
-        return _step(Step, table.on_host(shape), vectors, None, prefix, stamp)
-    host = _step(_HostStep, functools.partial(table.on_host, shape), vectors, None, prefix, stamp)
-    return _step(Step, mirrored[0], mirrored[1:], host, prefix, stamp)
+        return Step(table.on_host(shape), **{**others, **vectors})
+    host = _HostStep(functools.partial(table.on_host, shape), **{**others, **vectors})
+    return Step(mirrored[0], _host=host, **{**others, **dict(zip(vectors, mirrored[1:], strict=True))})
 
 
 def check_step(step: object, pool: Pool) -> Step:
@@ -194,8 +186,10 @@ class NewSteps:
         shape = len(growth.lists), max(-(-max(growth.lengths, default=0) // growth.page_size), 1)
         table = self._table.with_room(*shape)
         table.lay_out(growth.lists)
-        vectors, shared_prefix = growth.vectors(table), growth.shared_prefix(table)
-        step = _new_step(table, shape, vectors, table.publish(ctx, shape, vectors), shared_prefix, stamp)
+        vectors, (shared_prefix, groups) = growth.vectors(table), growth.sharing()
+        if groups is not None:
+            vectors["prefix_groups"] = groups
+        step = _new_step(table, shape, vectors, table.publish(ctx, shape, [*vectors.values()]), shared_prefix, stamp)
         # Work on another library's stream may read a step until the next one orders the streams.
         self._table, self._last = table, step
         return step
@@ -204,22 +198,27 @@ class NewSteps:
 class FixedStep:
     """Fills the same padded arrays at every step."""
 
-    def __init__(self, ctx: ExecContext, batch: int, tokens: int, max_length: int, stamp: Stamp, trees: bool) -> None:
+    def __init__(
+        self, ctx: ExecContext, batch: int, tokens: int, max_length: int, stamp: Stamp, *, trees: bool, states: bool,
+        groups: bool,
+    ) -> None:  # fmt: skip
         self.stamp, page_size = stamp, stamp.page_size
         self._limits, self.has_trees = (batch, tokens, LARGEST_TREE, max_length), trees
-        shape = batch, -(-max_length // page_size)
-        layout = [(batch, "int32"), (batch + 1, "int32"), (tokens, "int64"), (tokens, "int64"), (tokens, "uint64")]
-        has_states = stamp.manager.has_states
-        layout = [*(layout if trees else layout[:-1]), *[(2 * batch, "int32")] * has_states]
-        self._table, self._vectors = Table(*shape), Vectors(ctx, layout)
-        self._fill(ctx, Growth([], [], [], [] if trees else None, page_size, [] if has_states else None))
+        layout = {"seq_lens": (batch, "int32"), "cu_q_lens": (batch + 1, "int32")}
+        layout |= {"slots": (tokens, "int64"), "positions": (tokens, "int64")}
+        layout |= {"tree_mask": (tokens, "uint64")} if trees else {}
+        layout |= {name: (2 * batch, "int32") for name, has in (("states", states), ("prefix_groups", groups)) if has}
+        self._table, self._vectors = Table(batch, -(-max_length // page_size)), Vectors(ctx, [*layout.values()])
+        self._names = [*layout]
+        self._fill(ctx, Growth([], [], [], None, page_size))
 
     def new_step(self, ctx: ExecContext) -> Step:
         """A Step over these arrays."""
         shape = self._table.shape
         mirrored = self._table.publish(ctx, shape, [])
         mirrored += self._vectors.mirrored(ctx) if mirrored else []
-        return _new_step(self._table, shape, self._vectors.on_host(), mirrored, 0, self.stamp)
+        vectors = dict(zip(self._names, self._vectors.on_host(), strict=True))
+        return _new_step(self._table, shape, vectors, mirrored, 0, self.stamp)
 
     def check(self, lengths: list[int], counts: list[int], has_trees: bool) -> None:
         if has_trees and not self.has_trees:
@@ -237,4 +236,8 @@ class FixedStep:
     def _fill(self, ctx: ExecContext, growth: Growth) -> None:
         self._table.lay_out(growth.lists)
         vectors = growth.vectors(self._table)
-        self._vectors.fill(ctx, vectors, (0, vectors[1][-1], -1, 0, 0, 0))
+        if "prefix_groups" in self._names and (groups := growth.sharing().groups) is not None:
+            vectors["prefix_groups"] = groups
+        paddings = {"cu_q_lens": vectors["cu_q_lens"][-1], "slots": -1, "prefix_groups": -1}
+        values = [vectors.get(name, _NOTHING) for name in self._names]
+        self._vectors.fill(ctx, values, [paddings.get(name, 0) for name in self._names])

@@ -28,5 +28,5 @@ class Compressor(NamedTuple):
     def __call__(
         self, ctx: ExecContext, values: Array, logits: Array, ring: Pool, rows: Pool, sequences: Sequences
     ) -> None:
-        """`values` and `logits` are [T, the bias's columns], in any floating dtype."""
+        """`values` and `logits` are float32 [T, the bias's columns]."""
         rings.compress(ctx, values, logits, self.pooling, self.dtype, ring, rows, sequences)

@@ -17,7 +17,7 @@ from ..specs.projections import Projection, Rotary
 from ..specs.rings import AllPooled, Pooling, Sequences, Window, WindowInputs
 
 
-def check_limits(ctx: ExecContext, written: list[Pool], rotated: int = 0, rank: int = 0) -> None:
+def check_limits(ctx: ExecContext, written: list[Pool], rotated: int, rank: int) -> None:
     if not ctx.on_host:
         cuda.check_limits(written, rotated, rank)
 

@@ -79,7 +79,7 @@ def compress(
     def inputs(sequence: _Sequence, indices: np.ndarray) -> np.ndarray:
         """[..., values | logits] of these tokens, whether they are new or cached."""
         tokens = sequence.first_token + np.maximum(indices - sequence.cached, 0)
-        found = np.concatenate([values[tokens].astype(np.float32), logits[tokens].astype(np.float32)], -1)
+        found = np.concatenate([values[tokens], logits[tokens]], -1)
         found[indices < sequence.cached] = kept[sequence.source, indices[indices < sequence.cached] % ring.page_size]
         return found
 
@@ -91,9 +91,8 @@ def compress(
             scores = np.where(exists, scores + bias, -np.inf)
             weights = np.exp(scores - scores.max(1, keepdims=True))
             rows = (weights * np.where(exists, terms, 0)).sum(1) / weights.sum(1)
-            rows = _normalised(rows, pooling.gamma, pooling.eps) if pooling.gamma else rows
-            if pooling.rotary:
-                _rotate(rows, pooling.rotary, groups * ratio)
+            rows = _normalised(rows, pooling.gamma, pooling.eps)
+            _rotate(rows, pooling.rotary, groups * ratio)
             _write(pool, rows, dtype, pool.slots_of(each.pages, groups))
         for indices in _runs(max(each.cached, each.length - ring.page_size), each.length, ring.latent_dim):
             kept[each.target, indices % ring.page_size] = inputs(each, indices)

@@ -23,13 +23,13 @@ class Pooling(NamedTuple):
 
     bias: Array
     """Dense [tokens of a group, columns], added to the logits."""
-    overlaps: bool = False
+    overlaps: bool
     """Whether a token has twice a row's columns, of which the first half goes into the next group's row."""
-    gamma: Array | None = None
-    """Of the row's RMSNorm, if it has one."""
-    eps: float = 0.0
-    rotary: Rotary | None = None
-    """If the row's last columns are rotated, in adjacent pairs, by the position of its group's first token."""
+    gamma: Array
+    """Of the row's RMSNorm."""
+    eps: float
+    rotary: Rotary
+    """The row's last columns are rotated, in adjacent pairs, by the position of its group's first token."""
 
     @property
     def ratio(self) -> int:

@@ -7,14 +7,14 @@
 //
 // Shared memory: a mean and a log-sum for each part and column; the angles.
 // Limits: LATENT is a multiple of 8. The manager sees to it that no block writes a row of the ring that another reads.
-// Parameters: those of pool.cuh and row_norm_rope.cuh; T; VALUE_T and LOGIT_T; RATIO; OVERLAP; PARTS; THREADS.
+// Parameters: those of pool.cuh and row_norm_rope.cuh; T; RATIO; OVERLAP; PARTS; THREADS.
 #include "cache/rings.cuh"
 #include "common/row_norm_rope.cuh"
 
 struct CompressArgs {
-  Matrix values, logits;  // [tokens, WIDTH]
+  Matrix values, logits;  // float32 [tokens, WIDTH]
   Floats bias;            // [RATIO * WIDTH], added to the logits
-  Floats gamma;           // null for no norm
+  Floats gamma;
   Tensor ring;            // float32 [states, ring_length, values | logits]
   StepSequences sequences;
   Frequencies frequencies;
@@ -30,8 +30,8 @@ struct Inputs {
   Vec8 values, logits;
 
   DEVICE void load_new(const CompressArgs& args, int token, int column) {
-    load_vec8<VALUE_T, WIDTH, 16>(values, args.values.at(token), column);
-    load_vec8<LOGIT_T, WIDTH, 16>(logits, args.logits.at(token), column);
+    load_vec8<float, WIDTH, 16>(values, args.values.at(token), column);
+    load_vec8<float, WIDTH, 16>(logits, args.logits.at(token), column);
   }
   DEVICE void load_kept(const char* row, int column) {
     load_vec8<float, 2 * WIDTH, 16>(values, row, column);
@@ -108,7 +108,7 @@ compress(const __grid_constant__ CompressArgs args, const __grid_constant__ Pool
       row.values[run][i] = all.mean();
     }
   }
-  if (args.gamma.data) row.normalise(args.gamma, args.eps);
+  row.normalise(args.gamma, args.eps);
   row.rotate(angles);
   const RowLocation location =
       pool.find(args.sequences.pooled_slot(sequence.number, index, RATIO, pool.pages, pool.page_size));

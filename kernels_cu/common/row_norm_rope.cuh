@@ -1,6 +1,6 @@
 // RMSNorm of a row that one warp holds, and RoPE on adjacent pairs of its last columns, which keep their places.
 //
-// Parameters: ROTATED (the columns that RoPE applies to; it may be 0).
+// Parameters: ROTATED (the columns that RoPE applies to).
 #pragma once
 #include "common/numbers.cuh"
 
@@ -11,7 +11,7 @@ struct Frequencies {
 
 // The cos and sin of one position, in shared memory.
 struct PairAngles {
-  float2 pairs[max_of(ROTATED / 2, 1)];
+  float2 pairs[ROTATED / 2];
 
   // A whole warp calls this. A barrier must follow before they are used.
   DEVICE void fill(const Frequencies& frequencies, i64 position, float sign = 1.f) {

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from cupymla import BlockManager, OutOfPages, PagedCache
+from cupymla import BlockManager, OutOfPages, PagedCache, SequenceState
 from cupymla.kvcache.cache import cache_of, memory_of, rings_of
 from cupymla.kvcache.group import CacheGroup, CacheSpec, RingSpec
-from cupymla.kvcache.saved import SequenceState
 from tests.support import FORMATS, Place, get
 
 VERSION_1 = Path(__file__).with_name("sequence_v1.safetensors")
