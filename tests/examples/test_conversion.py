@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from cupymla.__main__ import main
+from tests.examples.test_serving import serve, serving
 from tests.support import assert_close
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -87,6 +88,19 @@ def test_the_trained_model(tmp_path, capsys):
     question = ["--prompt", "What is the capital of France?", "--max-new-tokens", "8"]
     assert main(["generate", "--model", str(folder), *question]) == 0
     assert "Paris" in capsys.readouterr().out
+
+    served = serving.Pretrained(folder, "cpu")
+    requests = [
+        serving.Request(
+            served.encode(
+                "You are a helpful assistant, and you answer each question briefly.", f"What is the capital of {each}?"
+            ),
+            8,
+        )
+        for each in ("France", "Italy")
+    ]
+    assert serve(served, requests).counts["tokens reused"] == 16
+    assert ["Paris" in served.decode(requests[0].output), "Rome" in served.decode(requests[1].output)] == [True, True]
 
     text = topics["compound"][:2000]
     assert text[:200] not in example.CALIBRATION_TEXT

@@ -1,97 +1,112 @@
-"""The example of a serving loop."""
+"""The example of a serving loop. test_conversion.py runs it on the trained model."""
 
 import ast
 import dataclasses
-import importlib.util
+import importlib
 import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import cupymla
 from cupymla import BlockManager, OutOfPages
-from tests.support import get
+from tests.support import assert_close, get
 
-PATH = Path(__file__).parents[2] / "examples" / "serving.py"
-_spec = importlib.util.spec_from_file_location("serving", PATH)
-serving = sys.modules["serving"] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(serving)
+FOLDER = Path(__file__).parents[2] / "examples"
+with mock.patch.object(sys, "path", [str(FOLDER), *sys.path]):
+    serving = importlib.import_module("serving")
+PAGES = 18
 
 
-def serve(model, system_prompt, requests, pages):
-    server = serving.Server(model, system_prompt, pages)
+def serve(model, requests, pages=PAGES):
+    server = serving.Server(model, pages)
     for request in requests:
-        server.submit(request)
+        server.waiting.append(request)
         server.step()
     server.run()
-    server.close()
     assert server.manager.free_pages == pages
     return server
 
 
-def likeliest(model, tokens):
-    """After each token, from one pass over all of them: no batch, fork, chunk or draft."""
-    caches = [layer.new_cache(8) for layer in model.layers]
-    return get(model(tokens, caches, BlockManager(*caches).advance({0: len(tokens)}))).argmax(1).tolist()
+def plain_logits(model, request):
+    """For each token of the output, from one pass over all: no batch, hit, chunk or draft."""
+    tokens, caches = request.tokens[:-1], model.new_caches(16, 16)
+    return get(model(tokens, caches, BlockManager(*caches).advance({0: len(tokens)})))[-len(request.output) :]
+
+
+def greedy(logits, request):
+    for index, row in enumerate(logits.astype(np.float64)):
+        seen, counts = (
+            [*{*request.prompt, *request.output[:index]}],
+            np.bincount(np.int64(request.output[:index]), None, len(row)),
+        )
+        row[seen] *= request.repetition_penalty ** -np.sign(row[seen])
+        yield int((row - request.frequency_penalty * counts).argmax())
 
 
 def test_each_request_gets_the_tokens_that_it_gets_alone(place):
-    model, (system_prompt, requests) = serving.Model(place.device), serving.workload()
-    assert serve(model, system_prompt, requests, 22).counts["pre-emptions"]
+    requests = serving.workload(model := serving.Random(place.device))
+    assert serve(model, requests).counts["pre-emptions"]
     for request in requests:
-        alone = dataclasses.replace(request, output=[])
-        assert not serve(model, system_prompt, [alone], 22).counts["pre-emptions"]
-        assert request.output == alone.output and len(request.output) == request.max_tokens
-        greedy = likeliest(model, system_prompt + request.prompt + request.output[:-1])[-request.max_tokens :]
-        assert (request.output == greedy) == (request.temperature == 0)
-
-    request = requests[1]  # the tokens do depend on the rows that were forked
-    assert likeliest(model, request.prompt + request.output[:-1])[-request.max_tokens :] != request.output
+        alone = dataclasses.replace(request, output=[], logprobs=[])
+        assert not serve(model, [alone]).counts["pre-emptions"] and len(request.output) == request.max_tokens
+        assert (request.output == alone.output) == (request.temperature == 0 or request.seed is not None)
+        logits = plain_logits(model, request)
+        assert (request.output == list(greedy(logits, request))) == (request.temperature == 0)
+        assert_close(np.array(request.logprobs), log_softmax(logits, 1)[range(len(logits)), request.output], 2e-3)
+        assert not {*request.logit_bias} & {*request.output}
 
 
 def test_every_feature_occurs():
     """As the block manager sees it."""
-    (system_prompt, requests), steps, refused, cuts = serving.workload(), [], [], []
+    requests, steps, computed = serving.workload(model := serving.Random("cpu")), [], {}
 
     class Watched(BlockManager):
         def advance(self, new_tokens):
-            outputs = {request: len(request.output) for request in new_tokens if request != serving.SYSTEM}
-            try:
-                step = super().advance(new_tokens)
-            except OutOfPages:
-                refused.append(outputs)
-                raise
-            steps.append((new_tokens, outputs, step.shared_prefix))
+            step = super().advance(new_tokens)
+            steps.append((new_tokens, step.shared_prefix))
+            for request, count in new_tokens.items():
+                computed[request] = computed.get(request, 0) + (count > 1 + serving.DRAFTS) * count
             return step
 
-        def truncate(self, seq_id, length):
-            cuts.extend([self.length(seq_id) - length] if length else [])
-            super().truncate(seq_id, length)
-
     with mock.patch.object(cupymla, "BlockManager", Watched):
-        serve(serving.Model("cpu"), system_prompt, requests, 22)
-    assert steps[0][0] == {serving.SYSTEM: len(system_prompt)}
-    verified, steps = 1 + serving.DRAFTS, steps[1:]
-    assert max(len(counts) for counts, *_ in steps) == serving.BATCH
-    assert any(max(outputs.values()) > 0 == min(outputs.values()) for _, outputs, _ in steps), "a late arrival"
-    assert any({verified, serving.CHUNK} <= {*counts.values()} for counts, *_ in steps), "a chunk beside drafts"
-    assert sum(counts.get(requests[1], 0) > verified for counts, *_ in steps) >= 3, "a prompt in several chunks"
-    assert {prefix for counts, _, prefix in steps if len(counts) > 1} == {32}, "the system prompt's whole pages"
-    assert {*cuts} == {*range(verified)}, "from none to all of the drafts are rolled back"
-    assert refused and any(
-        n > verified and outputs[each] for counts, outputs, _ in steps for each, n in counts.items()
-    ), "a request that had begun its output is pre-empted, and reads it again"
+        server = serve(model, requests)
+    assert max(len(counts) for counts, _ in steps) >= 3
+    assert any(min(counts.values()) <= 4 < max(counts.values()) for counts, _ in steps), "a chunk beside drafts"
+    assert {prefix for counts, prefix in steps if len(counts) > 1} >= {80}, "the system prompt's whole pages"
+    assert computed[requests[0]] == len(requests[0].prompt) - 1 > serving.CHUNK
+    assert all(computed[each] == len(each.prompt) - 81 for each in requests[1:]), "nothing is computed twice"
+    assert min(server.counts[name] for name in ("pre-emptions", "drafts kept", "drafts rolled back")) > 0
+
+    finished = max(requests, key=lambda request: max(at for at, (counts, _) in enumerate(steps) if request in counts))
+    assert server.manager.match("next turn", [*finished.tokens, 1]) == (len(finished.tokens) - 1) // 16 * 16
+
+
+def test_requests_have_drafts_of_unequal_number_and_stop_at_the_end_token():
+    model = serving.Random("cpu")
+    assert [len(serving.with_drafts(each)) for each in ([1, 2, 3], [1, 2, 1])] == [1, 4]
+    together, alone = ([serving.Request(prompt, 12) for prompt in ([1, 2, 3], [1, 2, 1] * 3)] for _ in range(2))
+    serve(model, together)
+    model.end = together[1].output[7]
+    for request, whole in zip(alone, together, strict=True):
+        serve(model, [request])
+        assert request.output == whole.output[: [*whole.output, model.end].index(model.end) + 1]
 
 
 def test_a_request_that_can_never_fit_is_refused():
     with pytest.raises(OutOfPages):
-        serve(serving.Model("cpu"), [1, 2], [serving.Request([3] * 100, 5)], 4)
+        serve(serving.Random("cpu"), [serving.Request([3] * 100, 5)], 4)
 
 
-def test_it_uses_only_public_names():
-    nodes = list(ast.walk(ast.parse(PATH.read_text(encoding="utf-8"))))
+@pytest.mark.parametrize("file", ["serving.py", "serving_models.py"])
+def test_it_uses_only_public_names(file):
+    nodes = list(ast.walk(ast.parse((FOLDER / file).read_text(encoding="utf-8"))))
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     assert {node.attr for node in attributes if getattr(node.value, "id", "") == "cupymla"} <= {*cupymla.__all__}
     assert not [node.attr for node in attributes if node.attr.startswith("_")]
-    assert not [node for node in nodes if isinstance(node, ast.ImportFrom) and "cupymla" in node.module]
+    assert {node.module for node in nodes if isinstance(node, ast.ImportFrom) and "cupymla" in node.module} <= {
+        "cupymla"
+    }
