@@ -77,6 +77,8 @@ _DOTS3 |= {"swa_num_attention_heads": 3, "swa_num_key_value_heads": 3, "swa_q_lo
 _SHARING = {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}
 _GLM_FLASH = {"num_hidden_layers": 3, "layer_types": ["linear_attention", *["full_attention"] * 2], "index_kpool": 4}
 _GLM_FLASH |= {"indexer_types": _SHARING["indexer_types"], "linear_num_heads": 2, "linear_head_dim": 16}
+_MISTRAL_SHARING = {"num_hidden_layers": 4, "no_rope_layers": [1, 0, 1, 0], "kv_source_layers": [0, 1, 0, 1]}
+_MISTRAL_SHARING |= {"q_lora_rank": None, "indexer_types": ["full", "full", "full", "shared"]}
 NEWER_MODELS = {
     "A.X-K1": ("AXK1", _SCALED | {"n_group": 1, "topk_group": 1}),
     "A.X-K2": ("AXK2", _INDEXER | _SCALED | {"attention_bias": True}),
@@ -85,6 +87,7 @@ NEWER_MODELS = {
     "Ling 3.0": ("BailingHybrid", {"q_lora_rank": None, "layer_group_size": 2, "num_local_experts": 8, "head_dim": 16}),
     "Sarvam": ("SarvamMLA", _SCALED | {"q_lora_rank": None}),
     "Mistral Large 4": ("MistralLarge4", _INDEXER | _SHARING | {"q_lora_rank": None, "no_rope_layers": [0, 1, 0]}),
+    "Mistral Large 4, shared caches": ("MistralLarge4", _INDEXER | _MISTRAL_SHARING),
     "dots3": ("Dots3NoteText", _INDEXER | _DOTS3 | {"shared_experts_intermediate_size": 16}),
 }
 """With gates, sinks or windows, or absent from the oldest transformers. All their attention modules are tested."""

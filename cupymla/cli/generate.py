@@ -84,7 +84,7 @@ def _load(source: str, architectures: Sequence[str], format: str | None) -> Any:
         if hasattr(module, "kv_b_proj") and any(key.startswith(f"{name}.") for key in report["unexpected_keys"]):
             layer = MLALayer.from_pretrained(source, module.layer_idx, device="cpu")  # refuses all but harmless ones
             if format == "fp8":  # transformers has dropped any calibrated scale, and `patch` looks for it here
-                module.register_buffer("k_scale", torch.tensor(layer.new_cache(1, 1, format).scale))
+                module.register_buffer("k_scale", torch.tensor(layer.new_cache(1, format=format).scale))
     return model
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kvcache.steps import Step
+from ..layers.attention import with_rows_of
 from ..models.modules import Contents, config_of
 from ..runtime import tickets
 from .batch import Batch
@@ -41,6 +42,8 @@ class Attention:
         self.replaced: Any = None
         """A `forward` of the module's own, such as accelerate gives it."""
         self.hands_on_selection = False
+        self.source: Attention | None = None
+        """Whose rows it reads, if it has none."""
         self._binding: Binding | None = None
         self._ticket: Tensor | None = None
         with self._bound():
@@ -106,6 +109,7 @@ class Attention:
             if binding.traits.rows != rows:
                 raise RuntimeError(f"{self._name} was offloaded and has changed its device or dtype: patch it again")
             cache, step, angles = batch.for_layer(self.index, self.traits.dtype, embeddings, positions)
+            cache = with_rows_of(batch.caches[self.source.index], cache) if self.source else cache
             options = self.options.of_layers._replace(absorbs=batch.absorbs)
             binding.weights.refill()
             out, selection = binding.layer(
@@ -128,6 +132,7 @@ class Attention:
         ]
         picks = min(self.traits.top_k, step.capacity) + self.traits.tail if self.hands_on_selection else 0
         memory, kind, tokens = step.for_layer(self.index, x, embeddings, positions)
+        memory = [*memory, *step.store.memory[self.source.index]] if self.source else memory
         out, chosen = _attend(
             x[:, 0], picks, self._ticket, weights, str(self._contents.switches()), memory, kind, *tokens, selection
         )
@@ -144,7 +149,9 @@ def _attend(
     attention: Attention = tickets.holder(ticket)
     if not (binding := attention.bind()) or repr(binding.traits.rows) != kind:
         raise ValueError("past_key_values: expected a cache of this model's layers, device, dtype and format")
-    cache, step = binding.traits.rows.cache(memory), Step(block_table, seq_lens, cu_q_lens, slots, positions, None)
+    own, step = len(binding.traits.rows.parts), Step(block_table, seq_lens, cu_q_lens, slots, positions, None)
+    cache = binding.traits.rows.cache(memory[:own])
+    cache = with_rows_of(attention.source.traits.rows.cache(memory[own:]), cache) if attention.source else cache
     binding.weights.refill()
     options = attention.options.of_layers._replace(absorbs=True)
     out, chosen = binding.layer(x, cache, step, selection, bool(picks), (cos, sin), options)

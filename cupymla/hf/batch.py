@@ -48,7 +48,7 @@ class Batch:
 
     def __init__(self, caches: Mapping[int, PagedCache], steps: Mapping[str, Step], absorbs: bool = False) -> None:
         """By layer, and by device."""
-        self._caches, self._steps, self.absorbs = caches, steps, absorbs
+        self.caches, self._steps, self.absorbs = caches, steps, absorbs
         self._by_place: dict[Hashable, tuple[Step, Sequence[Any], object]] = {}
 
     def finish(self) -> None:
@@ -64,14 +64,14 @@ class Batch:
         self, index: int, dtype: torch.dtype, embeddings: Any, positions: torch.Tensor | None
     ) -> tuple[PagedCache, Step, Sequence[Any]]:
         """Types of layers may have their own `embeddings`, or none."""
-        device = self._caches[index].device
+        device = self.caches[index].device
         if (key := (device, dtype, _addresses(embeddings), positions is None)) not in self._by_place:
             step = self._steps[device]
             if positions is not None:
                 step = replace(step, positions=self.pack(positions.to(device, torch.int64)))
             angles = cos_and_sin(embeddings, lambda each: self.pack(each.to(device, dtype)))
             self._by_place[key] = step, angles, embeddings  # which keeps their addresses from being reused
-        return self._caches[index], *self._by_place[key][:2]
+        return self.caches[index], *self._by_place[key][:2]
 
 
 class Rows(Protocol):

@@ -31,6 +31,8 @@ _SPARSE_LAYER, _STATIC_SPARSE_LAYER = (
     for kind in ("Dynamic", "Static")
 )
 """Up to transformers 5.25, and from 5.26 on."""
+_EMPTY_LAYER = vars(cache_utils).get("DummyLayer")
+"""Of a module that reads another's cache, in the versions that have such."""
 
 
 class Store:
@@ -234,18 +236,22 @@ def store_of(cache: object, kinds: Mapping[int, RowKind], rows: int) -> Store | 
         layers += [cache.layer_class_to_replicate() for _ in range(len(layers), max(kinds) + 1)]
     if len(layers) <= max(kinds):
         raise ValueError(f"past_key_values: expected a cache of {max(kinds) + 1} layers, got {len(layers)}")
-    static = StaticLayer, StaticSlidingWindowLayer, _STATIC_SPARSE_LAYER, StaticPagedLayer
-    dynamic = DynamicLayer, DynamicSlidingWindowLayer, _SPARSE_LAYER, PagedLayer
+    static = StaticSlidingWindowLayer, StaticLayer, _STATIC_SPARSE_LAYER, StaticPagedLayer
+    dynamic = DynamicSlidingWindowLayer, DynamicLayer, _SPARSE_LAYER, PagedLayer
     is_static = type(layers[first]) in static
-    for index in kinds:
-        if type(layers[index]) not in (static if is_static else dynamic):
+    filled = [index for index in kinds if type(layers[index]) is not _EMPTY_LAYER]
+    for index in filled:
+        sliding, *others = static if is_static else dynamic
+        if type(layers[index]) not in others and not (type(layers[index]) is sliding and kinds[index].has_window):
             raise ValueError(
                 f"past_key_values: expected a DynamicCache or StaticCache, got one of {type(layers[index]).__name__}s. "
                 "patch(model, format=...) quantises the pages"
             )
         if layers[index].get_seq_length():
             raise ValueError("past_key_values: expected an empty cache or a patched model's, got an unpatched model's")
-    store = StaticStore(kinds, rows, max(layers[index].max_cache_len for index in kinds)) if is_static else Store(kinds)
+    store = (
+        StaticStore(kinds, rows, max(layers[index].max_cache_len for index in filled)) if is_static else Store(kinds)
+    )
     for index in kinds:
         layers[index] = (StaticPagedLayer if is_static else PagedLayer)(store, index == first)
     cache.layers = layers

@@ -46,6 +46,9 @@ class Patch:
         takes_selection = [each.traits.needs_selection for each in self._attentions.values()]
         for each, wanted in zip(self._attentions.values(), takes_selection[1:], strict=False):
             each.hands_on_selection = wanted
+        by_index = {each.index: each for each in self._attentions.values()}
+        for each in by_index.values():
+            each.source = None if each.traits.cache_source is None else by_index[each.traits.cache_source]
         self._first = next(iter(self._attentions.values()))
         kinds = set(getattr(decoder.config, "layer_types", None) or ())
         self._is_hybrid = "linear_attention" in kinds

@@ -26,14 +26,15 @@ class RowKind(NamedTuple):
     """The bytes and the settings of its row, and of its indexer's key if it has one."""
     pools_keys: bool
     """Whether an index key depends on the tokens before it, which therefore cannot be dropped."""
+    has_window: bool
 
     @classmethod
-    def of(cls, sample: PagedCache) -> RowKind:
+    def of(cls, sample: PagedCache, has_window: bool = False) -> RowKind:
         for each in group_of(sample):
             if pool_of(each).format.scales_apart:  # `thin` moves each row in one piece
                 raise ValueError(f"format: expected one that stores a row in one piece, got {each.format!r}")
         pools_keys = bool(sample.index_keys and sample.index_keys.rope_dim)
-        return cls(sample.device, [fused_row(each) for each in group_of(sample)], pools_keys)
+        return cls(sample.device, [fused_row(each) for each in group_of(sample)], pools_keys, has_window)
 
     def memory(self, pages: int, page_size: int = PAGE_SIZE) -> list[torch.Tensor]:
         return [torch.empty((pages, page_size, size), dtype=torch.uint8, device=self.device) for size, _ in self.parts]

@@ -33,9 +33,10 @@ class Binding:
         self.weights = weights = ModuleWeights(contents, f"{name}.", config)
         self.layer = assemble(config, weights.tensors, extras=weights.extras)
         scale = calibrated(options.format, weights.k_scale) if options.scale is None else options.scale
+        format, scale = (options.format, scale) if config.cache_source is None else (None, 1.0)
         indexer = self.layer.indexer
         self.traits = Traits(
-            RowKind.of(self.layer.caches.allocate(1, 1, options.format, scale, None, self.layer.device)),
+            RowKind.of(self.layer.caches.allocate(1, 1, format, scale, None, self.layer.device), bool(config.window)),
             weights.dtype,
             config.rotates,
             bool(self.layer.rotary.growth or self.layer.optional.query_scale or (indexer and indexer.query_scale)),
@@ -43,6 +44,7 @@ class Binding:
             indexer.top_k if indexer else 0,
             indexer.tail if indexer else 0,
             config.family.passes_selections,
+            config.cache_source,
         )
 
 
@@ -58,6 +60,7 @@ class Traits(NamedTuple):
     tail: int
     """The columns of a selection beyond `top_k`."""
     returns_selection: bool
+    cache_source: int | None
 
 
 def offloaded(contents: Contents) -> list[torch.nn.Module]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import runtime
-from ..kvcache.cache import PagedCache, pool_of
+from ..kvcache.cache import PagedCache, cache_of, pool_of
 from ..kvcache.group import CacheGroup, CacheSpec
 from ..kvcache.steps import Step, check_step
 from ..ops import decode, internal, row_ops
@@ -23,6 +23,17 @@ from .indexer import Indexer
 from .inputs import USUAL, Inputs, LayerOptions, Lengths, plainly_few, prompt_lengths
 from .parts import Linear, arrays_of
 from .prologs import FusedProlog, Projections, StepwiseProlog
+
+_UNUSED_ROW = 8
+"""The width of the rows of a layer that reads another's. Its index keys must have a cache to go with."""
+
+
+def with_rows_of(source: PagedCache, own: PagedCache) -> PagedCache:
+    """What a layer that reads another's rows is called on: those, with its own index keys."""
+    pool_of(own)  # which refuses what is no cache
+    joined = cache_of(pool_of(source, "source_cache"), source.scale)
+    joined.index_keys = own.index_keys
+    return joined
 
 
 class OptionalParts(NamedTuple):
@@ -63,10 +74,12 @@ class LatentAttention:
         self._w_uv, self._out_proj, self._query_factor = parts.w_uv, parts.out_proj, parts.query_factor
         self.rotary, self.indexer, self.scale, self.optional = parts.rotary, parts.indexer, parts.scale, parts.optional
         self.needs_selection = parts.is_sparse and not parts.indexer
-        self.hidden_size, self.dtype = own.kv_down.weight.shape[1], own.w_uk.dtype
-        self.device = runtime.place_name(parts.w_uv.device)
+        self.hidden_size, self.dtype = parts.out_proj.weight.shape[0], own.w_uk.dtype
+        self.device, self._rope = runtime.place_name(parts.w_uv.device), own.rope
         self.caches = CacheGroup(
-            CacheSpec(own.w_uk.shape[2], own.rope, self.dtype),
+            CacheSpec(own.w_uk.shape[2], own.rope, self.dtype)
+            if own.kv_down
+            else CacheSpec(_UNUSED_ROW, 0, self.dtype),
             parts.indexer.cache_spec(self.dtype) if parts.indexer else None,
         )
         self._take_weights()
@@ -104,7 +117,7 @@ class LatentAttention:
         self, cache: PagedCache, keys: Pool | None, kept: dict[str, Array], step: Step, selects: bool,
         options: LayerOptions, *sources: Any,
     ) -> tuple[Any, Any]:  # fmt: skip
-        given = Inputs.checked(sources, self.hidden_size, self.caches.rows.rope_dim, self.dtype)
+        given = Inputs.checked(sources, self.hidden_size, self._rope, self.dtype)
         self._check_sparse(keys, given)
         with ExecContext({"x": given.x, **kept, **given._asdict()}) as ctx:
             self._check_limits(ctx, pool_of(cache), keys, given)

@@ -17,11 +17,12 @@ class Projections(NamedTuple):
     """None, with `q_norm`, where queries are not compressed."""
     q_norm: Norm | None
     q_up: Linear
-    kv_down: Linear
-    """To the latent and the rope."""
-    kv_norm: Norm
+    kv_down: Linear | None
+    """To the latent and the rope. None, with `kv_norm`, in a layer that reads another's rows."""
+    kv_norm: Norm | None
     w_uk: Array
     """[heads, nope, latent]"""
+    rope: int
     rope_pairs: str
     latent_factor: float = 1.0
     """Multiplies the normalised latent."""
@@ -31,11 +32,7 @@ class Projections(NamedTuple):
 
     @property
     def can_be_fused(self) -> bool:
-        return not (self.rope_key_norm or self.gate_in_query)
-
-    @property
-    def rope(self) -> int:
-        return self.kv_down.weight.shape[0] - self.w_uk.shape[2]
+        return bool(self.kv_down) and not (self.rope_key_norm or self.gate_in_query)
 
 
 class Projected(NamedTuple):
@@ -49,6 +46,7 @@ class Projected(NamedTuple):
 
 class FusedProlog:
     def __init__(self, own: Projections) -> None:
+        assert own.kv_down and own.kv_norm
         given: dict[str, Any] = {"w_dq": None, **own.q_up.for_prolog("uq"), **own.kv_down.for_prolog("dkv")}
         given |= own.q_down.for_prolog("dq") if own.q_down else {}
         prolog = PrologWeights(
@@ -99,16 +97,19 @@ class StepwiseProlog:
         if absorb:
             internal.gemm(ctx, q, self.w_uk, absorbed := ctx.empty((count, heads, latent), q.dtype))
             q = absorbed
-
-        kv = own.kv_down(ctx, tokens.x).split(1, 1)
-        rows, key = (
-            row_ops.norm(ctx, kv.narrowed(2, 0, latent), own.kv_norm, own.latent_factor),
-            kv.narrowed(2, latent, own.rope),
-        )
-        key = row_ops.norm(ctx, key, own.rope_key_norm) if own.rope_key_norm else key
-        internal.write(ctx, pool, rows.at(1, 0), row_ops.rope(ctx, key, tokens, interleaved).at(1, 0), slots)
+        self._write_rows(ctx, tokens, pool, slots)
         gates = whole.narrowed(2, nope + own.rope, whole.shape[2] - nope - own.rope) if own.gate_in_query else None
         return Projected(q, q_rope, c, gates)
+
+    def _write_rows(self, ctx: ExecContext, tokens: Tokens, pool: Pool, slots: Integers) -> None:
+        own, latent = self._own, self.w_uk.shape[2]
+        if own.kv_down and own.kv_norm:
+            kv = own.kv_down(ctx, tokens.x).split(1, 1)
+            rows = row_ops.norm(ctx, kv.narrowed(2, 0, latent), own.kv_norm, own.latent_factor)
+            key = kv.narrowed(2, latent, own.rope)
+            key = row_ops.norm(ctx, key, own.rope_key_norm) if own.rope_key_norm else key
+            rotated = row_ops.rope(ctx, key, tokens, own.rope_pairs == "interleaved")
+            internal.write(ctx, pool, rows.at(1, 0), rotated.at(1, 0), slots)
 
     def _compressed(self, ctx: ExecContext, x: Array) -> tuple[Array, Array]:
         """c, and what `q_up` reads."""

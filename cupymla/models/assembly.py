@@ -83,9 +83,10 @@ def assemble(
         q_down=own.linear("q_a_proj") if q_rank else None,
         q_norm=own.norm("q_a_layernorm") if q_rank else None,
         q_up=own.linear("q_b_proj" if q_rank else "q_proj"),
-        kv_down=own.linear("kv_a_proj_with_mqa"),
-        kv_norm=own.norm("kv_a_layernorm"),
+        kv_down=own.linear("kv_a_proj_with_mqa") if config.cache_source is None else None,
+        kv_norm=own.norm("kv_a_layernorm") if config.cache_source is None else None,
         w_uk=keys_and_values.narrowed(1, 0, nope),
+        rope=rope,
         rope_pairs=config.rope_pairs,
         latent_factor=math.sqrt(hidden / latent) if config.rescales_latent else 1.0,
         rope_key_norm=own.norm("k_rope_only_layernorm") if ROPE_KEY_NORM in tensors else None,
@@ -110,7 +111,9 @@ def assemble(
 def _check_prolog(config: Config, projections: Projections, int8: str | None, rotary: Rotary) -> None:
     """Refuses what only the fused prolog does, for a family that cannot use it."""
     if not projections.can_be_fused and int8:
-        raise ValueError(f'int8: expected None for {config.model_type}, got {int8!r}. It takes weights="fp8"')
+        raise ValueError(
+            f'int8: expected None for this layer of {config.model_type}, got {int8!r}. It takes weights="fp8"'
+        )
     if not projections.can_be_fused and rotary.growth:
         raise ValueError(f"llama_4_scaling in {config.name}: that is not supported for {config.model_type}")
     if projections.gate_in_query and config.rescales_query:

@@ -34,6 +34,8 @@ class Config(Settings):
         self.model_type = model_type_of(self, outer)
         self.family = FAMILIES[self.model_type]
         self.values = {**self.family.defaults, **self.values}
+        self.cache_source = None if layer is None else per_layer.cache_source(self, layer)
+        """The earlier layer whose cached rows this one reads, if it makes none."""
         self.window = None if layer is None else self._narrow_to(layer)
 
         refuse(self, SETTING_NEEDS)
@@ -67,11 +69,6 @@ class Config(Settings):
         self._change({"layer_type": stated})
         for rule in (*self.family.rules, per_layer.listed, per_layer.rope_by_type, per_layer.without_rope):
             self._change(rule(self, layer))
-        if (sources := self.get("kv_source_layers", list, []))[layer:] and sources[layer] != layer:
-            raise ValueError(
-                f"kv_source_layers in {self.name} has layer {layer} read the cache of layer {sources[layer]!r}, which "
-                "needs caches shared between layers: that is not supported"
-            )
         self._refuse_windows()
         kind = self.get("layer_type", str, FULL)
         if kind == LINEAR:

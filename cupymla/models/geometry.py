@@ -65,7 +65,7 @@ def geometry_of(config: Config, shapes: Mapping[str, tuple[int, ...]]) -> Geomet
     """From the config, and from the tensors where that is silent. The two must agree."""
 
     def size(key: str, tensor: str, axis: int, parts: int = 1, less: int = 0) -> int:
-        if key in config:
+        if key in config or f"{tensor}.weight" not in shapes:
             return config.integer(key, may_be_zero=key == "qk_rope_head_dim")
         return (*shapes[f"{tensor}.weight"], 0, 0)[axis] // parts - less
 

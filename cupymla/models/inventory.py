@@ -38,7 +38,8 @@ def weight_names(config: Config, present: Collection[str]) -> dict[str, str]:
     compressed = "q_lora_rank" in config or _spelt(config, "q_proj.weight", present) not in present
     biases, gated = config.get("attention_bias", bool, False), config.family.gate_in_query
     names = Geometry(1, 1, 1 if compressed or gated else None, 1, 1, 1, 1).shapes(biases)
-    return {name: _spelt(config, name, present) for name in (*names, *optional_tensors(config))}
+    needed = [name for name in names if config.cache_source is None or not name.startswith("kv_a_")]
+    return {name: _spelt(config, name, present) for name in (*needed, *optional_tensors(config))}
 
 
 def scale_name(weight: str, present: Collection[str]) -> str:

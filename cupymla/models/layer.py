@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .. import runtime
 from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
+from ..layers.attention import with_rows_of
 from ..layers.inputs import LayerOptions
 from ..runtime import Array, ExecContext
 from ..specs import checks
@@ -53,6 +54,8 @@ class MLALayer:
     dtype: str
     needs_selection: bool
     """Whether this is a sparse layer without an indexer, which must be handed an earlier layer's selection."""
+    cache_source: int | None
+    """If this layer makes no rows: the index of the earlier layer whose cache it must be handed."""
     _module: ModuleWeights | None = None
 
     @classmethod
@@ -112,7 +115,7 @@ class MLALayer:
         self._attention, self._k_scale = assemble(config, tensors, int8, extras), k_scale
         self._geometry = geometry_of_arrays(config, tensors)
         self.hidden_size, self.dtype = self._attention.hidden_size, self._attention.dtype
-        self.needs_selection = self._attention.needs_selection
+        self.needs_selection, self.cache_source = self._attention.needs_selection, config.cache_source
 
     def __copy__(self) -> MLALayer:
         """As for an array, a copy has memory of its own."""
@@ -160,12 +163,22 @@ class MLALayer:
         """
         if (indexer := self._attention.indexer) and indexer.pools:
             indexer.pools.check_cache(index_format or self.dtype, checks.count(page_size, "page_size", 1))
+        if self.cache_source is not None:  # the format is that of the rows, which are not in this cache
+            format = scale = None
         scale = calibrated(format, self._k_scale) if scale is None else scale
         return self._attention.caches.allocate(num_pages, page_size, format, scale, index_format, self.device)
 
+    def _check_source(self, source_cache: PagedCache | None) -> None:
+        if source_cache is None and self.cache_source is not None:
+            raise ValueError(
+                f"source_cache: expected that of layer {self.cache_source}, whose rows this reads, got None"
+            )
+        if source_cache is not None and self.cache_source is None:
+            raise ValueError("source_cache: expected None, since this layer has its own rows, got a cache")
+
     def __call__(
         self, x: Any, cache: PagedCache, step: Step, *, selection: Any = None, return_selection: bool = False,
-        fp8_queries: bool = False, batch_invariant: bool = False,
+        source_cache: PagedCache | None = None, fp8_queries: bool = False, batch_invariant: bool = False,
     ) -> Any:  # fmt: skip
         """Cache the step's tokens `x [T, hidden]`, attend, and return [T, hidden].
 
@@ -174,10 +187,13 @@ class MLALayer:
 
         With `return_selection` the result is (output, selection): the slots [T, k] that a sparse layer attended
         to, or None for a dense one. A later layer on the same manager that `needs_selection` takes them.
+        A layer with a `cache_source` takes that layer's cache as `source_cache`, once that one has run the step.
 
         `fp8_queries` and `batch_invariant` are as in `decode`, for attention in the steps that decode.
         """
         self._follow_module()
+        self._check_source(source_cache)
+        cache = cache if source_cache is None else with_rows_of(source_cache, cache)
         options = LayerOptions(bool(fp8_queries), bool(batch_invariant))
         out, chosen = self._attention(x, cache, step, selection, bool(return_selection), options=options)
         return (out, chosen) if return_selection else out

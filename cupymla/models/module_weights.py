@@ -23,6 +23,8 @@ from .settings import Settings
 _KEPT_IN_FLOAT32 = "indexer.weights_proj.weight"
 """By transformers, in some 16-bit models."""
 _ABSORBED = "kv_b_proj"
+_IN_THE_LAYERS_DTYPE = "o_proj.weight", "kv_a_layernorm.weight", "softmax_scaling.scale"
+"""Unless they are in fp8."""
 
 
 def _check_tensor(tensor: torch.Tensor, name: str) -> None:
@@ -66,7 +68,10 @@ class ModuleWeights:
         """Those that could have gradients."""
         for name in (*names.values(), *scale_names.values()):
             _check_tensor(present[name], prefix + name)
-        self._first = "kv_a_layernorm.weight" if "o_proj.weight" in scale_names else "o_proj.weight"
+        plain = [name for name in _IN_THE_LAYERS_DTYPE if name in present and name not in scale_names]
+        if not plain:
+            raise ValueError(f"{prefix}o_proj.weight: expected it in a floating dtype, since no other tensor has one")
+        self._first = plain[0]
         self.dtype, self.device = present[self._first].dtype, present[self._first].device
         self.k_scale = inventory.calibrated_scale(
             prefix, present, lambda name: present[name].detach().cpu().float().numpy()

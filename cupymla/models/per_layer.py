@@ -93,3 +93,19 @@ def without_rope(settings: Settings, layer: int) -> Changes:
         settings.integer(key, may_be_zero=True) for key in ("qk_nope_head_dim", "qk_rope_head_dim") if key in settings
     ]
     return {"mla_use_nope": True, "qk_rope_head_dim": 0, "qk_nope_head_dim": sum(parts) if len(parts) == 2 else None}
+
+
+def cache_source(settings: Settings, layer: int) -> int | None:
+    """The earlier layer whose cached rows this one reads, if it makes none."""
+    sources = settings.get("kv_source_layers", list, [])
+    if layer >= len(sources) or (source := sources[layer]) == layer:
+        return None
+    # transformers would read the last such layer whatever the list says, and vLLM the one that it names.
+    lenders = [index for index in range(layer) if sources[index] == index and index in sources[index + 1 :]]
+    alike = [index for index in lenders if bool(without_rope(settings, index)) == bool(without_rope(settings, layer))]
+    if [source] != alike[-1:]:
+        raise ValueError(
+            f"kv_source_layers in {settings.name}: expected layer {layer} to read the nearest earlier layer that "
+            f"shares its own cache and has the same RoPE, got {source!r}"
+        )
+    return alike[-1]

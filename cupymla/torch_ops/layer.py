@@ -80,8 +80,10 @@ def _layer(
     step = cupymla.Step(block_table, seq_lens, cu_q_lens, slots, positions, tree_mask)
     if host_lens is not None and host_totals is not None:
         step = replace(step, _host=replace(step, seq_lens=host_lens.numpy(), cu_q_lens=host_totals.numpy()))
+    own = tickets.holder(layer)
     results = cupymla.MLALayer.__call__(
-        tickets.holder(layer), x, rows, step, selection=selection, return_selection=bool(picks),
+        own, x, rows, step, selection=selection, return_selection=bool(picks),
+        source_cache=None if own.cache_source is None else rows,
         fp8_queries=fp8_queries, batch_invariant=batch_invariant,
     )  # fmt: skip
     return results if picks else (results, x.new_empty(x.shape[0], 0, dtype=torch.int32))
@@ -108,10 +110,12 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
 
     def __call__(
         self, x: Any, cache: Any, step: cupymla.Step, *, selection: Any = None, return_selection: bool = False,
-        fp8_queries: bool = False, batch_invariant: bool = False,
+        source_cache: Any = None, fp8_queries: bool = False, batch_invariant: bool = False,
     ) -> Any:  # fmt: skip
         require_tensors(x=x)
-        rows, keys = shown(cache), ([], None) if cache.index_keys is None else shown(cache.index_keys)
+        self._check_source(source_cache)
+        rows = shown(cache) if source_cache is None else shown(source_cache, "source_cache")
+        keys = ([], None) if cache.index_keys is None else shown(cache.index_keys)
         check_step(step, pool_of(cache))
         may_prefill = x.is_cuda and step.tree_mask is None and x.shape[0] > LARGEST_TREE
         may_prefill = may_prefill and isinstance(step.host.cu_q_lens, np.ndarray)  # a Step made by hand has no host

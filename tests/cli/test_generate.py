@@ -44,7 +44,7 @@ def generate(folder, *options):
     return main(["generate", "--model", str(folder), "--prompt", "the a of", "--max-new-tokens", "6", *options])
 
 
-@pytest.mark.parametrize("name", checkpoints.MODELS | checkpoints.SPARSE_MODELS)
+@pytest.mark.parametrize("name", checkpoints.MODELS | checkpoints.SPARSE_MODELS | checkpoints.NEWER_MODELS)
 def test_every_family_gives_the_unpatched_answer(place, tmp_path, capsys, name):
     wanted = unpatched_answer(save(tmp_path, name), "the a of")
     capsys.readouterr()

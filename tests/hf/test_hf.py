@@ -128,7 +128,8 @@ def test_assisted_generation(device, name):
     widths = []
     ours.register_forward_hook(lambda module, arguments, output: widths.append(output.logits.shape[1]))
     got = generate(ours, 12, **given, assistant_model=patch(assistants[0]))
-    assert_same(got, generate(theirs, 12, **given, assistant_model=assistants[1]))
+    drafts = {} if "shared caches" in name else {"assistant_model": assistants[1]}  # which theirs rolls back wrongly
+    assert_same(got, generate(theirs, 12, **given, **drafts))
     assert len(widths) < 12 < sum(widths), "some drafts are accepted, and some rolled back"
 
 
@@ -187,6 +188,9 @@ def test_the_cache_is_copied_repeated_cropped_masked_and_grown(device, name):
         ("DeepSeek-V2-Lite", "bfloat16", None, 2),
         ("Mistral Small 4", "bfloat16", None, 2),
         ("GLM-5", "bfloat16", None, 2),
+        ("Hy4", "bfloat16", None, 2),
+        ("GLM-5.3-Flash", "bfloat16", None, 2),
+        ("dots3", "bfloat16", None, 2),
         ("DeepSeek-V3", "float16", None, 2),
         ("DeepSeek-V2-Lite", "bfloat16", "int8_grouped", 3),
     ],

@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from cupymla import BlockManager, hf
-from tests.checkpoints import MODELS, SPARSE_MODELS, whole
+from tests.checkpoints import MODELS, NEWER_MODELS, SPARSE_MODELS, whole
 from tests.hf.test_hf import ATOL, device, one_thread, pair, prompts, torch, transformers  # noqa: F401
 from tests.support import assert_close
 
@@ -96,7 +96,14 @@ def test_models_that_transformers_cannot_batch():
         generate_batch(hf.patch(whole("GLM-5")))
 
 
-@pytest.mark.parametrize("name", [each for each in MODELS | SPARSE_MODELS if each not in ("Kimi Linear", "MiniCPM3")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        each
+        for each in MODELS | SPARSE_MODELS | NEWER_MODELS
+        if each not in ("Kimi Linear", "MiniCPM3", "Ling 3.0", "GLM-5.3-Flash")
+    ],
+)
 def test_a_model_on_a_step(device, name):
     (ours, theirs), ids = pair(name, device), prompts(device, 90, 90, 90)["input_ids"]
     want, caches, lengths = theirs(ids).logits, hf.new_caches(ours, 20, 16), [0, 0, 0]

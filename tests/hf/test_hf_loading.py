@@ -40,6 +40,8 @@ def fp8_pair(name, device, block=(128, 128), dtype=torch.float32, scale_fmt="flo
         ("V3, biases, half-split", None, "float"),
         ("DeepSeek-V2-Lite", (32, 16), "float"),
         ("DeepSeek-V3.2", (128, 128), "ue8m0"),
+        ("Hy4", (128, 128), "float"),
+        ("A.X-K2", (32, 16), "float"),
     ],
 )
 def test_fp8_weights(device, name, block, scale_fmt):
@@ -77,10 +79,17 @@ def adapted(model, targets, **settings):
     return wrapped.eval().requires_grad_(False)
 
 
-@pytest.mark.parametrize("target", PROJECTIONS + OF_INDEXER)
-def test_lora_on_each_projection(device, target):
-    ours, theirs = (adapted(whole("DeepSeek-V3.2", device), [target]) for _ in range(2))
-    given, base = prompts(device, 70, 9), whole("DeepSeek-V3.2", device)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *(("DeepSeek-V3.2", each) for each in PROJECTIONS + OF_INDEXER),
+        ("Hy4", "self_attn.gate_proj"),
+        ("A.X-K2", "q_gate_proj"),
+    ],
+)
+def test_lora_on_each_projection(device, name, target):
+    ours, theirs = (adapted(whole(name, device), [target]) for _ in range(2))
+    given, base = prompts(device, 70, 9), whole(name, device)
     assert_same(generate(patch(ours), **given), generate(theirs, **given))
     assert (ours(**given).logits - base(**given).logits)[0].abs().max() > 20 * ATOL
 

@@ -57,7 +57,12 @@ def replayed(place, layers, seen, turns=TURNS, **cache_settings):
             )
             given = selection if layer.needs_selection else None
             got, selection = layer(
-                place.put(x, layer.dtype), caches[index], step, selection=given, return_selection=True
+                place.put(x, layer.dtype),
+                caches[index],
+                step,
+                selection=given,
+                return_selection=True,
+                source_cache=caches.get(layer.cache_source),
             )
             yield got, want
 
@@ -111,10 +116,10 @@ def test_in_bfloat16(place, saved, name, weights, format, allowed):
 @every_family
 def test_from_a_module(name):
     modules, place = checkpoints.attention_modules(checkpoints.build(name)[0]), Place("cpu")
-    if name == "Mistral Large 4":
+    for index in [index for index, each in modules.items() if getattr(each, "use_rope", False)]:  # Mistral Large 4's
         with pytest.raises(ValueError, match="RoPE frequencies are learned"):
-            MLALayer.from_module(modules[1])
-        modules = {0: modules[0]}  # which has no RoPE
+            MLALayer.from_module(modules.pop(index))
+    modules = {index: each for index, each in modules.items() if len(modules) == len(theirs(name)) or each.indexer}
     check(
         place, {index: MLALayer.from_module(each) for index, each in modules.items()}, theirs(name), [(70, 5), (1, 1)]
     )
@@ -139,8 +144,41 @@ def test_each_branch_of_a_tree_is_a_sequence_of_its_own(place, saved, name):
     assert_close(get(got)[[0, 2, 4]], want[0, 40:43], 2e-4 * max(rms(want), 1))
 
 
+@pytest.mark.parametrize("name", ["Hy4", "A.X-K2", "Mistral Large 4", "dots3"])
+def test_the_ranks_of_a_sharded_layer_add_up(saved, name):
+    from cupymla.distributed import ShardedLayer
+
+    (x, want), total = theirs(name)[1], 0
+    for rank in range(2):
+        with mock.patch("cupymla.distributed.heads.place_in", return_value=(rank, 2)):
+            layer = ShardedLayer.from_pretrained(saved(name), 1, device="cpu")
+        step = BlockManager(cache := layer.new_cache(1)).advance({0: 50})
+        total += MLALayer.__call__(layer, x[0, :50], cache, step)
+    assert_close(total, want[0, :50], 2e-4 * max(rms(want), 1))
+
+
+def test_a_layer_that_reads_anothers_cache(saved):
+    from cupymla import torch_ops
+
+    folder, seen = saved("Mistral Large 4, shared caches"), theirs("Mistral Large 4, shared caches")
+    for kind in (MLALayer, torch_ops.MLALayer):
+        first, other, reader = (kind.from_pretrained(folder, index, device="cpu") for index in range(3))
+        caches = [each.new_cache(4, 16) for each in (first, other, reader)]
+        step, x = BlockManager(*caches).advance({0: 50}), [torch.from_numpy(seen[i][0][0, :50]) for i in range(3)]
+        assert (first.cache_source, reader.cache_source) == (None, 0) and caches[2].latent_dim < 16
+        first(x[0], caches[0], step)
+        assert_close(reader(x[2], caches[2], step, source_cache=caches[0]), seen[2][1][0, :50], 2e-4)
+        for layer, own, source, message in (
+            (reader, caches[2], None, "source_cache: expected that of layer 0"),
+            (reader, caches[2], caches[1], r"expected rows of 512 \+ 64, got 512 \+ 0"),
+            (first, caches[0], caches[0], "source_cache: expected None"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                layer(x[2], own, step, source_cache=source)
+
+
 def test_int8_needs_the_fused_prolog(saved):
-    with pytest.raises(ValueError, match="int8: expected None for axk2"):
+    with pytest.raises(ValueError, match="int8: expected None for this layer of axk2"):
         MLALayer.from_pretrained(saved("A.X-K2"), device="cpu", int8="w_uq")
 
 
