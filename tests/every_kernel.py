@@ -18,8 +18,10 @@ import cupymla
 from cupymla.cuda.jit import compiler
 from cupymla.ops import norm_rope
 from cupymla.runtime import toolkit
+from tests.families import family_layer
 from tests.prologs import Model
 from tests.support import Batch, Place, every_prefix_shared, get, launched_kernels, random_layer
+from tests.v4 import v4_layer
 
 
 def kernels_of_the_sources():
@@ -171,6 +173,30 @@ def top_k(place, rng):
         yield cupymla.select_top_k(_normal(place, rng, 2, width, dtype="float32"), 40, lens=[width, 30])
 
 
+def optional_parts(place, rng, family):
+    """All keys are selected, so that rounding cannot change the choice."""
+    layer = family_layer(family, place.device, top_k=64)
+    manager = cupymla.BlockManager(cache := layer.new_cache(2))
+    for count in (30, 1, 1, 1):
+        yield layer(_normal(place, rng, count, layer.hidden_size), cache, manager.advance({0: count}))
+
+
+def deepseek_v4(place, rng, ratio):
+    """Likewise. Then the sequence goes on in a copy of itself."""
+    layer = v4_layer(ratio, place.device, "float16", index_topk=64)
+    manager = cupymla.BlockManager(cache := layer.new_cache(8, num_states=3))
+    for count in (60, 66, 3):
+        if count == 3:
+            manager.restore(1, manager.export(0))
+        yield layer(_normal(place, rng, count, 128, dtype="float16"), cache, manager.advance({int(count == 3): count}))
+
+
+def prefix_groups(place, rng):
+    batch = Batch(place, rng, [200, 140, 130], 2)
+    batch.table[2, :2] = batch.table[0, :2]
+    yield from batch.decode(prefix_groups=[0, 128, -1, 0, 0, 128])
+
+
 class Job(NamedTuple):
     calls: Callable
     portable: bool
@@ -217,6 +243,13 @@ JOBS = [
     _job(engine_prolog, "norm_rope norm_rope_absorb head_gemm index_norm_rope"),
     _job(sparse_layer, "rope_angles indexer index_scores_sm90 top_k"),
     _job(fp8_layer, "linear_fp8 quantise_groups linear_fp8_sm90"),
+    _job(optional_parts, "indexer gate_rows", family="hy_v4"),
+    _job(optional_parts, "norm_rows rope_rows gate_rows window_slots decode_float32", family="dots3_note"),
+    _job(optional_parts, "scale_rows norm_rows", family="mistral_large4"),
+    _job(optional_parts, "close_pools list_pools", family="glm5_next"),
+    _job(deepseek_v4, "ring_rows compress normalise_heads rotate_heads transfer_rows index_scores_sm90", ratio=4),
+    _job(deepseek_v4, "ring_rows compress", ratio=128),
+    _job(prefix_groups, "split_groups join_groups"),
     _job(sampling, "softmax sample"),
     _job(accept, "accept"),
     _job(adjust_logits, "adjust_logits"),

@@ -39,6 +39,7 @@ def test_the_signatures_are_the_same(name):
 def test_every_keyword_that_is_no_array_is_an_option(function, options):
     keywords = [name for name, kind, _ in parameters(function) if kind is inspect.Parameter.KEYWORD_ONLY]
     arrays = "cu_q_lens", "tree_mask", "out", "lens", "sinks", "extra_cache", "extra_slots", "extra_lens"
+    arrays += ("prefix_groups",)
     assert tuple(name for name in keywords if name not in arrays) == options._fields
 
 
@@ -56,7 +57,7 @@ def test_decodes_options_reach_the_launcher(name, option):
         q = convert(np.zeros((1, 1, 16), np.float32))
         with mock.patch("cupymla.ops.decode.run", wraps=cupymla.ops.decode.run) as run:
             np.asarray(adapter.decode(q, q, cache, [[0, 1]], [3], scale=0.5, **option)[0])
-    assert run.call_args.args[-1] == DecodeOptions(0.5, **option)
+    assert run.call_args.args[-2] == DecodeOptions(0.5, **option)
 
 
 def test_the_sparse_options_reach_the_launcher():

@@ -14,6 +14,7 @@ import transformers
 from .. import MLALayer, hf, runtime
 from ..models.checkpoint import Checkpoint
 from ..models.config import Config
+from ..models.modules import is_attention
 from ..runtime import toolkit
 
 
@@ -50,7 +51,7 @@ def main(source: str, prompt: str, device_name: str | None, format: str | None, 
     hf.patch(model.to(runtime.place_name(device)), format=format)
     inputs, streamer = torch.tensor([tokens], device=model.device), _Streamer(tokenizer)
     settings = {"max_new_tokens": max_new_tokens, "num_beams": 1, "streamer": streamer}
-    if device != runtime.HOST:
+    if device != runtime.HOST and not config.family.compresses:  # whose state has no static cache
         print("Compiling the decoding step, so the second token takes a while", file=sys.stderr)
         settings["cache_implementation"] = "static"
     model.generate(inputs, attention_mask=torch.ones_like(inputs), **settings)
@@ -81,7 +82,7 @@ def _load(source: str, architectures: Sequence[str], format: str | None) -> Any:
     for name, got, wanted in sorted(report["mismatched_keys"]):
         raise ValueError(f"{name}: expected shape {tuple(wanted)}, as config.json says, got {tuple(got)}")
     for name, module in model.named_modules():
-        if hasattr(module, "kv_b_proj") and any(key.startswith(f"{name}.") for key in report["unexpected_keys"]):
+        if is_attention(module) and any(key.startswith(f"{name}.") for key in report["unexpected_keys"]):
             layer = MLALayer.from_pretrained(source, module.layer_idx, device="cpu")  # refuses all but harmless ones
             if format == "fp8":  # transformers has dropped any calibrated scale, and `patch` looks for it here
                 module.register_buffer("k_scale", torch.tensor(layer.new_cache(1, format=format).scale))

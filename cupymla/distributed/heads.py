@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import os
 from typing import Any, NoReturn
@@ -38,13 +37,14 @@ class ShardedLayer(MLALayer):
         """As `MLALayer.from_pretrained`, for the ranks of `group`; by default all. "cuda" is the current GPU."""
         rank, ranks = place_in(group)
         number, config, whole = read_layer(path_or_hub_id, layer, dtype, device, int8, weights, revision)
+        if config.family.compresses:
+            raise ValueError(f"{config.model_type} cannot be sharded by heads: use MLALayer")
         total = geometry_of(config, {name: each.shape for name, each in whole.tensors.items()}).num_attention_heads
         if ranks > total:
             raise ValueError(f"group: expected at most {total} ranks, one for each head, got {ranks}")
         heads = range(*(each * (total // ranks) + min(each, total % ranks) for each in (rank, rank + 1)))
-        config = copy.copy(config)
-        config.values = config.values | {"num_attention_heads": len(heads)}
-        made = cls(config, *placed(_share(whole, heads, total), number), int8, whole.k_scale)
+        config = config.with_values({"num_attention_heads": len(heads)})
+        made = cls(config, *placed(config, _share(whole, heads, total), number), int8, whole.k_scale)
         made.heads, made.group = heads, group
         return made
 
@@ -71,7 +71,7 @@ def _share(whole: Stored, heads: range, total: int) -> Stored:
             share[name] = share[name].take(span, axis)
             if (projection := name.removesuffix(".weight")) in scales:
                 scales[projection] = _scales_of(scales[projection], span, axis)
-    return Stored(share, scales, whole.k_scale)
+    return whole._replace(tensors=share, scales=scales)
 
 
 def _scales_of(whole: Scales, span: range, axis: int) -> Scales:

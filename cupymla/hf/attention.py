@@ -14,6 +14,7 @@ from ..layers.attention import with_rows_of
 from ..models.modules import Contents, config_of
 from ..runtime import tickets
 from .batch import Batch
+from .pages import RowKind
 from .static import StaticStep
 from .weights import Binding, PatchOptions, Traits, fetched, offloaded
 
@@ -147,11 +148,12 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """One new token for each sequence: the output, and the `picks` slots that the indexer chose, or none."""
     attention: Attention = tickets.holder(ticket)
-    if not (binding := attention.bind()) or repr(binding.traits.rows) != kind:
+    if not (binding := attention.bind()) or repr(rows := binding.traits.rows) != kind or not isinstance(rows, RowKind):
         raise ValueError("past_key_values: expected a cache of this model's layers, device, dtype and format")
-    own, step = len(binding.traits.rows.parts), Step(block_table, seq_lens, cu_q_lens, slots, positions, None)
-    cache = binding.traits.rows.cache(memory[:own])
-    cache = with_rows_of(attention.source.traits.rows.cache(memory[own:]), cache) if attention.source else cache
+    own, step = len(rows.parts), Step(block_table, seq_lens, cu_q_lens, slots, positions, None)
+    cache = rows.cache(memory[:own])
+    if attention.source and isinstance(shared := attention.source.traits.rows, RowKind):
+        cache = with_rows_of(shared.cache(memory[own:]), cache)
     binding.weights.refill()
     options = attention.options.of_layers._replace(absorbs=True)
     out, chosen = binding.layer(x, cache, step, selection, bool(picks), (cos, sin), options)

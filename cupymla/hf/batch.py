@@ -46,6 +46,9 @@ def _addresses(embeddings: Any) -> tuple[int, ...]:
 class Batch:
     """Sequences that lie end to end in one row. It travels to the attention modules among the call's keywords."""
 
+    ignores_positions = False
+    """Whether the model's are made up, and count padding, which its groups of tokens leave out."""
+
     def __init__(self, caches: Mapping[int, PagedCache], steps: Mapping[str, Step], absorbs: bool = False) -> None:
         """By layer, and by device."""
         self.caches, self._steps, self.absorbs = caches, steps, absorbs
@@ -64,7 +67,7 @@ class Batch:
         self, index: int, dtype: torch.dtype, embeddings: Any, positions: torch.Tensor | None
     ) -> tuple[PagedCache, Step, Sequence[Any]]:
         """Types of layers may have their own `embeddings`, or none."""
-        device = self.caches[index].device
+        device, positions = self.caches[index].device, None if self.ignores_positions else positions
         if (key := (device, dtype, _addresses(embeddings), positions is None)) not in self._by_place:
             step = self._steps[device]
             if positions is not None:

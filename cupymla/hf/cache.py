@@ -22,8 +22,9 @@ from transformers.cache_utils import (
 )
 
 from ..kvcache.cache import PagedCache
+from ..kvcache.group import ROLLBACK
 from ..kvcache.steps import Step
-from .pages import Pages, RowKind
+from .pages import Kind, Pages, RowKind, StatefulKind
 from .static import StaticStore
 
 _SPARSE_LAYER, _STATIC_SPARSE_LAYER = (
@@ -38,7 +39,7 @@ _EMPTY_LAYER = vars(cache_utils).get("DummyLayer")
 class Store:
     """What all the layers of one cache hold. A call's tokens count only from `commit` on."""
 
-    def __init__(self, kinds: Mapping[int, RowKind]) -> None:
+    def __init__(self, kinds: Mapping[int, Kind]) -> None:
         self.kinds = kinds
         self.clear()
 
@@ -50,6 +51,8 @@ class Store:
         self.cached = np.zeros((0, 0), bool)
         """[rows, columns]"""
         self._ids: list[int] = []
+        self._backups: list[int] = []
+        """Forks from before a call that adds more tokens than a state can take back."""
         self._next_id, self._uncommitted = 0, False
 
     @property
@@ -67,13 +70,30 @@ class Store:
     def _truncate(self, columns: int) -> None:
         if not columns:
             return self.clear()
+        self._check_lengths(self.cached[:, :columns])
         self.cached, self._uncommitted = self.cached[:, :columns], False
         for seq_id, row in zip(self._ids, self.cached, strict=True):
             for pages in self.pages.values():
                 pages.manager.truncate(seq_id, int(np.count_nonzero(row)))
 
+    def _check_lengths(self, mask: np.ndarray) -> None:
+        lengths = list(zip(self._ids, mask.sum(1).tolist(), strict=True))
+        if not all(pages.can_truncate(*each) for pages in self.pages.values() for each in lengths):
+            raise ValueError(
+                f"this model's cache can drop only the last {ROLLBACK} tokens that it has held, or all of them. "
+                "Use a copy of the cache from before, or hf.new_caches with a larger rollback"
+            )
+
+    def _free(self, ids: Sequence[int]) -> None:
+        for seq_id in ids:
+            for pages in self.pages.values():
+                pages.manager.free(seq_id)
+
     def _settle(self) -> None:
         """Forgets the tokens of a call that failed."""
+        if self._backups:
+            self._free(self._ids)
+            self._ids, self._backups = self._backups, []
         if self._uncommitted:
             self._truncate(self.columns)
 
@@ -95,6 +115,7 @@ class Store:
                 "attention_mask: expected it to hide only the last of a sequence's cached tokens, since this model "
                 "pools the keys of adjacent ones"
             )
+        self._check_lengths(mask)
         for row in np.flatnonzero((mask != self.cached).any(1)):
             for pages in self.pages.values():
                 pages.thin(self._ids[row], np.flatnonzero(mask[row, self.cached[row]]))
@@ -103,13 +124,24 @@ class Store:
     def advance(self, counts: Sequence[int]) -> dict[str, Step]:
         """By device. Every device's manager is told the same, so a token has the same slot on all."""
         self._ids, self._uncommitted = self._ids or [self._new_id() for _ in counts], True
+        if (
+            self.columns
+            and max(counts) > ROLLBACK
+            and any(isinstance(each, StatefulKind) for each in self.kinds.values())
+        ):
+            self._backups = [self._new_id() for _ in self._ids]
+            for pages in self.pages.values():
+                for seq_id, backup in zip(self._ids, self._backups, strict=True):
+                    pages.manager.fork(seq_id, backup)
         new_tokens = dict(zip(self._ids, counts, strict=True))
         return {device: pages.advance(new_tokens) for device, pages in self.pages.items()}
 
     def commit(self, mask: np.ndarray) -> None:
-        self.cached, self._uncommitted = mask, False
+        self._free(self._backups)
+        self.cached, self._uncommitted, self._backups = mask, False, []
 
     def crop(self, columns: int) -> None:
+        self._settle()
         if columns < self.columns:
             self._truncate(max(columns, 0))
 
@@ -125,9 +157,7 @@ class Store:
             for pages in () if source in unused else self.pages.values():
                 pages.manager.fork(source, ids[-1])
             unused.discard(source)
-        for seq_id in sorted(unused):
-            for pages in self.pages.values():
-                pages.manager.free(seq_id)
+        self._free(sorted(unused))
         self._ids, self.cached = ids, self.cached[chosen]
 
 
@@ -218,7 +248,7 @@ def static_store(cache: object, index: int) -> StaticStore | None:
     return layer.store if isinstance(layer, StaticPagedLayer) else None
 
 
-def store_of(cache: object, kinds: Mapping[int, RowKind], rows: int) -> Store | StaticStore:
+def store_of(cache: object, kinds: Mapping[int, Kind], rows: int) -> Store | StaticStore:
     """The store behind a cache. An empty one is given a new store, in place of its attention layers."""
     if not isinstance(cache, Cache) or cache.offloading:
         got = "one that offloads" if isinstance(cache, Cache) else type(cache).__name__
@@ -240,9 +270,17 @@ def store_of(cache: object, kinds: Mapping[int, RowKind], rows: int) -> Store | 
     dynamic = DynamicSlidingWindowLayer, DynamicLayer, _SPARSE_LAYER, PagedLayer
     is_static = type(layers[first]) in static
     filled = [index for index in kinds if type(layers[index]) is not _EMPTY_LAYER]
+    plain = {index: kind for index, kind in kinds.items() if isinstance(kind, RowKind)}
+    if len(plain) < len(kinds) and any(layers[index].is_compileable for index in filled):
+        raise ValueError("past_key_values: expected a DynamicCache, since this model keeps a state, got a static one")
     for index in filled:
         sliding, *others = static if is_static else dynamic
-        if type(layers[index]) not in others and not (type(layers[index]) is sliding and kinds[index].has_window):
+        slides = (
+            type(layers[index]) is sliding and plain[index].has_window
+            if index in plain
+            else isinstance(layers[index], sliding)
+        )
+        if type(layers[index]) not in others and not slides:
             raise ValueError(
                 f"past_key_values: expected a DynamicCache or StaticCache, got one of {type(layers[index]).__name__}s. "
                 "patch(model, format=...) quantises the pages"
@@ -250,7 +288,7 @@ def store_of(cache: object, kinds: Mapping[int, RowKind], rows: int) -> Store | 
         if layers[index].get_seq_length():
             raise ValueError("past_key_values: expected an empty cache or a patched model's, got an unpatched model's")
     store = (
-        StaticStore(kinds, rows, max(layers[index].max_cache_len for index in filled)) if is_static else Store(kinds)
+        StaticStore(plain, rows, max(layers[index].max_cache_len for index in filled)) if is_static else Store(kinds)
     )
     for index in kinds:
         layers[index] = (StaticPagedLayer if is_static else PagedLayer)(store, index == first)

@@ -18,16 +18,22 @@ from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
 from ..specs.trees import LARGEST_TREE
 from .batch import Batch
-from .pages import RowKind
+from .pages import Kind, RowKind
 
-Kinds = Mapping[int, RowKind]
+Kinds = Mapping[int, Kind]
 _caches: weakref.WeakKeyDictionary[Any, dict[tuple[int, int, str], PagedCache]] = weakref.WeakKeyDictionary()
 """For each of transformers' caches, by layer, address and kind of row."""
 
 
+def _plain(kind: Kind) -> RowKind:
+    if not isinstance(kind, RowKind):
+        raise ValueError("transformers' continuous batching has no cache for layers that keep a state: use a Step")
+    return kind
+
+
 def _elements(kinds: Kinds, dtype: torch.dtype) -> int:
     """Of a key that can hold our row, and keeps it aligned."""
-    return int(-(-max(kind.parts[0][0] for kind in kinds.values()) // 16) * 16 // dtype.itemsize)
+    return int(-(-max(_plain(kind).parts[0][0] for kind in kinds.values()) // 16) * 16 // dtype.itemsize)
 
 
 class _Resized:
@@ -107,7 +113,7 @@ def _from_slots(read: Tensor, totals: Tensor, page_size: int) -> Tensor:
 
 def batch_of(given: dict[str, Any], kinds: Kinds) -> Batch:
     """From the keywords that the manager gives the model."""
-    caches = {index: _our_cache(given["cache"], index, kind) for index, kind in kinds.items()}
+    caches = {index: _our_cache(given["cache"], index, _plain(kind)) for index, kind in kinds.items()}
     first, totals, cu_q_lens = caches[min(caches)], given["cu_seq_lens_k"], given["cu_seq_lens_q"]
     totals = totals["full_attention"] if isinstance(totals, dict) else totals
     seq_lens, positions, size = totals.diff(), given["position_ids"][0], first.page_size

@@ -11,12 +11,12 @@ from transformers.masking_utils import create_recurrent_attention_mask
 
 from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
-from ..models.modules import config_of
+from ..models.modules import config_of, is_attention
 from . import continuous
 from .attention import Attention
 from .batch import Batch, PaddedBatch, packed_lengths, read_mask
 from .cache import Store, static_store, store_of
-from .pages import RowKind
+from .pages import Kind
 from .static import StaticStep, StaticStore
 from .versions import check_attention, decoder_arguments
 from .weights import PatchOptions
@@ -30,14 +30,14 @@ _NO_MASKS = dict.fromkeys(("full_attention", "sliding_attention", "deepseek_spar
 def attention_modules(decoder: torch.nn.Module) -> dict[str, torch.nn.Module]:
     layers = decoder._modules.get("layers")
     named = () if layers is None else layers.named_modules(prefix="layers")
-    return {name: module for name, module in named if "kv_b_proj" in module._modules}
+    return {name: module for name, module in named if is_attention(module)}
 
 
 class Patch:
     """Of one stack of layers. Making it checks the model and changes nothing."""
 
     def __init__(self, decoder: PreTrainedModel, options: PatchOptions) -> None:
-        config_of(decoder.config)
+        self._compresses = config_of(decoder.config).family.compresses
         modules = attention_modules(decoder)
         self._argument_names = decoder_arguments(decoder)
         for module in modules.values():
@@ -53,6 +53,7 @@ class Patch:
         kinds = set(getattr(decoder.config, "layer_types", None) or ())
         self._is_hybrid = "linear_attention" in kinds
         self._masks_by_type = any("indexer" in vars(each) or "indexer" in each._modules for each in modules.values())
+        self._masks_by_type |= self._compresses
         self._drops_out = any(getattr(module, "attention_dropout", 0) for module in modules.values())
 
     def apply(self, decoder: PreTrainedModel) -> None:
@@ -75,7 +76,7 @@ class Patch:
         for hook in self._hooks:
             hook.remove()
 
-    def kinds(self, layers: int | None = None) -> dict[int, RowKind]:
+    def kinds(self, layers: int | None = None) -> dict[int, Kind]:
         """Of the attention modules below that index, as their weights are now."""
         running = [each for each in self._attentions.values() if layers is None or each.index < layers]
         for each in running:
@@ -148,7 +149,7 @@ class Patch:
         given: dict[str, Any],
         name: str,
         tokens: torch.Tensor,
-        kinds: dict[int, RowKind],
+        kinds: dict[int, Kind],
     ) -> tuple[Batch, Any]:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
@@ -167,6 +168,7 @@ class Patch:
             elif "flash" in str(decoder.config._attn_implementation) and len(packed_lengths(positions, rows)) > rows:
                 raise ValueError("use_cache: expected False for sequences that position_ids packs into a row, got True")
         batch = PaddedBatch(store, read_mask(mask, rows, columns), lengths)
+        batch.ignores_positions = self._compresses and positions is None
         if mask is None or not self._is_hybrid:
             return batch, None
         return batch, create_recurrent_attention_mask(decoder.config, tokens, mask[:, :columns], cache)

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from .. import runtime
 from ..kvcache.borrowed import fused_row
 from ..kvcache.cache import PagedCache, group_of, pool_of
+from ..kvcache.group import CacheGroup, CacheSettings
 from ..kvcache.manager import BlockManager, Ledger
 from ..kvcache.steps import Step
+from ..specs.pool import Memory
 
 PAGE_SIZE = 64
+_COMPRESSED_PAGE_SIZE = 256
+"""In tokens, of which 64 index keys are made."""
 _SPARE_SHARE, _SPARE_PAGES = 1 / 8, 2
 """What growing leaves free: a share of the pages in use, or so many for each sequence if that is more."""
 
@@ -45,13 +51,69 @@ class RowKind(NamedTuple):
         cache.index_keys = keys[0] if keys else None
         return cache
 
+    def new_cache(self, num_pages: int, page_size: int, num_states: int | None, rollback: int) -> PagedCache:
+        return self.cache(self.memory(num_pages, page_size))
+
+    def resized(self, memory: list[torch.Tensor], pages: int, states: int) -> PagedCache:
+        """On `memory`, whose tensors are made or replaced one at a time, and keep what they hold."""
+        memory[:] = memory or self.memory(0)
+        for place in range(len(memory)):
+            memory[place] = _resized(memory[place], pages)
+        return self.cache(memory)
+
+
+class StatefulKind(NamedTuple):
+    """What an attention module caches that keeps a state for each sequence."""
+
+    device: str
+    group: CacheGroup
+    settings: CacheSettings
+    """All but the numbers of pages and states."""
+    pools_keys: bool = True
+
+    def allocate(self, settings: CacheSettings, provide: Callable[[int, int], torch.Tensor]) -> PagedCache:
+        memory = Memory(runtime.parse_device(self.device), lambda *shape: runtime.view(provide(*shape), "cache"))
+        return self.group.allocate(settings, memory)
+
+    def empty(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.uint8, device=self.device)
+
+    def new_cache(self, num_pages: int, page_size: int, num_states: int | None, rollback: int) -> PagedCache:
+        sizes = self.settings._replace(
+            num_pages=num_pages, page_size=page_size, num_states=num_states, rollback=rollback
+        )
+        return self.allocate(sizes, self.empty)
+
+    def resized(self, memory: list[torch.Tensor], pages: int, states: int) -> PagedCache:
+        places = itertools.count()
+
+        def provide(count: int, size: int) -> torch.Tensor:
+            if (place := next(places)) == len(memory):
+                memory.append(self.empty(count, size))
+            memory[place] = _resized(memory[place], count)
+            return memory[place]
+
+        return self.allocate(self.settings._replace(num_pages=pages, num_states=states), provide)
+
+
+Kind = RowKind | StatefulKind
+
+
+def kind_of(group: CacheGroup, format: str | None, scale: float, device: str, has_window: bool) -> Kind:
+    settings = CacheSettings(1, _COMPRESSED_PAGE_SIZE, format, scale, num_states=1)
+    if group.rings:
+        group.allocate(settings, Memory(runtime.HOST))  # which refuses a format that does not suit
+        return StatefulKind(device, group, settings)
+    sample = group.allocate(settings._replace(page_size=PAGE_SIZE), Memory(runtime.HOST))
+    return RowKind.of(sample, has_window)._replace(device=device)
+
 
 class Pages:
     """Caches and a manager hold addresses. They are made anew whenever the memory moves, by growing or in a copy."""
 
-    def __init__(self, kinds: Mapping[int, RowKind]) -> None:
+    def __init__(self, kinds: Mapping[int, Kind]) -> None:
         self._kinds = kinds
-        self._memory = {index: kind.memory(0) for index, kind in kinds.items()}
+        self._memory: dict[int, list[torch.Tensor]] = {index: [] for index in kinds}
         self.caches: dict[int, PagedCache] = {}
         self._manager: BlockManager | None = None
         self._ledger = Ledger()
@@ -61,29 +123,36 @@ class Pages:
 
     @property
     def manager(self) -> BlockManager:
-        return self._manager or self._resize(max(self._ledger.allocator.num_pages, 1))
+        return self._manager or self._resize(
+            max(self._ledger.allocator.num_pages, 1), max(self._ledger.states.num_pages, 1)
+        )
 
-    def _resize(self, count: int) -> BlockManager:
+    def _resize(self, pages: int, states: int) -> BlockManager:
         """One layer at a time, so that only that one exists twice. If memory runs out, nothing is lost."""
         self.caches, self._manager = {}, None
-        for parts in self._memory.values():
-            for place in range(len(parts)):
-                if len(parts[place]) != count:
-                    parts[place] = _resized(parts[place], count, self._ledger.allocator.num_pages)
-        self.caches = {index: self._kinds[index].cache(parts) for index, parts in self._memory.items()}
+        self.caches = {index: self._kinds[index].resized(parts, pages, states) for index, parts in self._memory.items()}
         self._manager = self._ledger.manager(*self.caches.values())
         return self._manager
 
     def advance(self, new_tokens: Mapping[Any, int]) -> Step:
-        if (missing := self.manager.pages_needed(new_tokens) - self.manager.free_pages) > 0:
-            count = self._ledger.allocator.num_pages + missing
-            self._resize(count + max(int(count * _SPARE_SHARE), _SPARE_PAGES * len(new_tokens)))
+        missing = self.manager.pages_needed(new_tokens) - self.manager.free_pages
+        missing_states = self.manager.states_needed(new_tokens) - (self.manager.free_states or 0)
+        pages, states = self._ledger.allocator.num_pages, self._ledger.states.num_pages
+        if missing > 0:
+            pages += missing + max(int((pages + missing) * _SPARE_SHARE), _SPARE_PAGES * len(new_tokens))
+        if missing > 0 or missing_states > 0:
+            self._resize(pages, states + max(missing_states, 0))
         return self.manager.advance(new_tokens)
+
+    def can_truncate(self, seq_id: Hashable, length: int) -> bool:
+        return not 0 < length < self._ledger.sequences[seq_id].earliest
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def thin(self, seq_id: Hashable, kept: np.ndarray) -> None:
         """Keep only these of a sequence's tokens, and move them together."""
         in_place, thinned = int((kept == np.arange(len(kept))).sum()), object()
+        if in_place == len(kept):
+            return self.manager.truncate(seq_id, in_place)
         self.manager.fork(seq_id, thinned)
         try:
             self.manager.truncate(thinned, in_place)
@@ -99,7 +168,9 @@ class Pages:
             self.manager.free(thinned)
 
 
-def _resized(rows: torch.Tensor, count: int, used: int) -> torch.Tensor:
+def _resized(rows: torch.Tensor, count: int) -> torch.Tensor:
+    if len(rows) == count:
+        return rows
     made = rows.new_empty((count, *rows.shape[1:]))
-    made[:used] = rows[:used]
+    made[: len(rows)] = rows[:count]
     return made

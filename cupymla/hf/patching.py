@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from ..kvcache.cache import PagedCache
+from ..kvcache.group import ROLLBACK
 from ..layers.inputs import LayerOptions
 from ..models.config import Config
 from ..specs import checks
@@ -78,13 +79,18 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-def new_caches(model: object, num_pages: int, page_size: int = 64) -> list[PagedCache]:
-    """An empty cache for each MLA layer of a patched model, for `model(ids, step=step, caches=caches)`."""
+def new_caches(
+    model: object, num_pages: int, page_size: int = 64, *, num_states: int | None = None, rollback: int = ROLLBACK
+) -> list[PagedCache]:
+    """An empty cache for each MLA layer of a patched model, for `model(ids, step=step, caches=caches)`.
+
+    The arguments are as in `MLALayer.new_cache`.
+    """
     patches = [vars(each)[_PATCH] for each in _modules(model) if _PATCH in vars(each)]
     if len(patches) != 1:
         raise ValueError(f"model: expected a patched model with one stack of layers, got {len(patches)} patched stacks")
     sizes = checks.count(num_pages, "num_pages", 1), checks.count(page_size, "page_size", 1)
-    return [kind.cache(kind.memory(*sizes)) for kind in patches[0].kinds().values()]
+    return [kind.new_cache(*sizes, num_states, rollback) for kind in patches[0].kinds().values()]
 
 
 def _modules(model: object) -> list[torch.nn.Module]:

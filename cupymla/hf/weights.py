@@ -13,7 +13,7 @@ from ..models.assembly import assemble, calibrated
 from ..models.config import Config
 from ..models.module_weights import ModuleWeights
 from ..models.modules import Contents
-from .pages import RowKind
+from .pages import Kind, kind_of
 
 
 class PatchOptions(NamedTuple):
@@ -34,15 +34,13 @@ class Binding:
         self.layer = assemble(config, weights.tensors, extras=weights.extras)
         scale = calibrated(options.format, weights.k_scale) if options.scale is None else options.scale
         format, scale = (options.format, scale) if config.cache_source is None else (None, 1.0)
-        indexer = self.layer.indexer
         self.traits = Traits(
-            RowKind.of(self.layer.caches.allocate(1, 1, format, scale, None, self.layer.device), bool(config.window)),
+            kind_of(self.layer.caches, format, scale, self.layer.device, bool(config.window)),
             weights.dtype,
-            config.rotates,
-            bool(self.layer.rotary.growth or self.layer.optional.query_scale or (indexer and indexer.query_scale)),
+            config.rotates and not config.family.compresses,
+            self.layer.reads_positions,
             self.layer.needs_selection,
-            indexer.top_k if indexer else 0,
-            indexer.tail if indexer else 0,
+            *self.layer.picks,
             config.family.passes_selections,
             config.cache_source,
         )
@@ -51,9 +49,10 @@ class Binding:
 class Traits(NamedTuple):
     """What the rest of a patched model knows of a layer. It holds no weights, which may be offloaded."""
 
-    rows: RowKind
+    rows: Kind
     dtype: torch.dtype
     rotates: bool
+    """By the cos and sin that the model makes."""
     reads_positions: bool
     needs_selection: bool
     top_k: int

@@ -20,6 +20,7 @@ from ..kvcache.cache import pool_of
 from ..ops import attention as attention_op
 from ..ops import decode as decode_op
 from ..runtime import Array
+from ..specs.metadata import read_prefix_groups
 from ..specs.options import AttentionOptions, DecodeOptions
 from . import callbacks
 from .cache import PagedCache, joined, model_of
@@ -51,17 +52,19 @@ def decode(
     q_latent: Any, q_rope: Any, cache: PagedCache, block_table: Any, seq_lens: Any, *, scale: float,
     cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None, shared_prefix: int = 0,
     batch_invariant: bool = False, fp8_queries: bool = False, sinks: Any = None, window: int | None = None,
+    prefix_groups: Any = None,
 ) -> tuple[jax.Array, jax.Array]:  # fmt: skip
     """`cupymla.decode`. `tree_mask` may also be uint32 [T, 2], with the low word first."""
-    q_latent, q_rope, table, lens, totals, words, sinks = callbacks.operands(
+    q_latent, q_rope, table, lens, totals, words, sinks, groups = callbacks.operands(
         q_latent=q_latent, q_rope=q_rope, block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens,
-        tree_mask=_words(tree_mask), sinks=sinks,
+        tree_mask=_words(tree_mask), sinks=sinks, prefix_groups=prefix_groups,
     )  # fmt: skip
     options = DecodeOptions.checked(scale, causal, shared_prefix, batch_invariant, fp8_queries, window)
     masks = None if words is None else np.zeros(len(words), np.uint64)
     stand_ins = [*map(callbacks.stand_in, (q_latent, q_rope, table, lens, totals)), masks, callbacks.stand_in(sinks)]
     shape = decode_op.check_shapes(pool_of(model_of(cache)), options, *stand_ins).out_shape
-    return _decode(q_latent, q_rope, cache, table, lens, totals, words, sinks, options=options, shape=shape)  # type: ignore[no-any-return]
+    read_prefix_groups(callbacks.stand_in(groups), len(lens))
+    return _decode(q_latent, q_rope, cache, table, lens, totals, words, sinks, groups, options=options, shape=shape)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnames=("options", "shape"))
@@ -69,11 +72,11 @@ def _decode(
     q_latent: Any, q_rope: Any, cache: PagedCache, *step: Any, options: DecodeOptions, shape: tuple[int, ...]
 ) -> Any:
     def run(results: Sequence[Array], memory: Sequence[Array], *given: Any) -> None:
-        q_latent, q_rope, table, lens, totals, words, sinks = given
+        q_latent, q_rope, table, lens, totals, words, sinks, groups = given
         masks = words and replace(words, shape=words.shape[:1], strides=(8,), dtype="uint64")
         _, lse = cupymla.decode(
             q_latent, q_rope, joined(memory, layout), table, lens, cu_q_lens=totals, tree_mask=masks, out=results[0],
-            sinks=sinks, **options._asdict(),
+            sinks=sinks, prefix_groups=groups, **options._asdict(),
         )  # fmt: skip
         callbacks.copy(lse, results[1])
 

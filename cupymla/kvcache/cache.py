@@ -57,7 +57,8 @@ class PagedCache:
         if rope_dim is _ROPE_DIM and not stored.has_rope:
             rope_dim = 0
         widths = checks.count(latent_dim, "latent_dim", 1), checks.count(rope_dim, "rope_dim")
-        self._pool = pools.allocate(shape, *widths, stored, dtype, self._scale, runtime.parse_device(device))
+        memory = pools.Memory(runtime.parse_device(device))
+        self._pool = pools.allocate(shape, *widths, stored, dtype, self._scale, memory)
 
     @classmethod
     def from_rows(

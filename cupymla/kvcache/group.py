@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..runtime import parse_device
 from ..specs import checks
 from ..specs import pool as pools
 from ..specs.formats import FLOATS
+from ..specs.pool import Memory
 from ..specs.trees import LARGEST_TREE
 from .cache import PagedCache, cache_of, memory_of
 from .recent import Ring
@@ -15,6 +15,27 @@ from .recent import Ring
 ROLLBACK = LARGEST_TREE
 """By default. It covers the drafts of any speculative step."""
 _LEAST_STATES, _TOKENS_FOR_A_STATE = 64, 16384
+
+
+class CacheSettings(NamedTuple):
+    """The arguments of `MLALayer.new_cache`."""
+
+    num_pages: int
+    page_size: int
+    format: str | None = None
+    scale: float = 1.0
+    index_format: str | None = None
+    num_states: int | None = None
+    rollback: int = ROLLBACK
+
+    def checked(self) -> CacheSettings:
+        most = checks.LONGEST
+        return self._replace(
+            num_pages=checks.count(self.num_pages, "num_pages", 1, most),
+            page_size=checks.count(self.page_size, "page_size", 1, most),
+            num_states=None if self.num_states is None else checks.count(self.num_states, "num_states", 1, most),
+            rollback=checks.count(self.rollback, "rollback", 0, most // 2),
+        )
 
 
 class CacheSpec(NamedTuple):
@@ -27,17 +48,13 @@ class CacheSpec(NamedTuple):
     tokens_per_row: int = 1
     """0 if the layer keeps no rows beyond its rings."""
 
-    def allocate(self, num_pages: int, page_size: int, format: str | None, scale: float, device: str) -> PagedCache:
-        own = self.dtype if format is None else format
-        settings: dict[str, Any] = {"latent_dim": self.latent_dim, "rope_dim": self.rope_dim, "format": own}
-        settings |= {"dtype": None if format in FLOATS else self.dtype, "scale": scale}
-        if self.tokens_per_row == 1:
-            return PagedCache(num_pages, page_size, **settings, device=device)
-        num_pages = checks.count(num_pages, "num_pages", 1, checks.LONGEST)
-        page_size = checks.count(page_size, "page_size", 1, checks.LONGEST)
-        sample = memory_of(PagedCache(1, 1, **settings, device="cpu"))
+    def allocate(self, num_pages: int, page_size: int, format: str | None, scale: float, memory: Memory) -> PagedCache:
+        sample = PagedCache(
+            1, 1, latent_dim=self.latent_dim, rope_dim=self.rope_dim, format=self.dtype if format is None else format,
+            dtype=None if format in FLOATS else self.dtype, scale=scale, device="cpu",
+        )  # fmt: skip
         return cache_of(
-            pools.compressed(sample, num_pages, page_size, self.tokens_per_row, parse_device(device)), scale
+            pools.another(memory_of(sample), num_pages, page_size, self.tokens_per_row, memory), sample.scale
         )
 
 
@@ -61,25 +78,18 @@ class CacheGroup(NamedTuple):
     index_keys: CacheSpec | None = None
     rings: tuple[RingSpec, ...] = ()
 
-    def allocate(
-        self, num_pages: int, page_size: int, format: str | None, scale: float, index_format: str | None, device: str,
-        num_states: int | None = None, rollback: int = ROLLBACK,
-    ) -> PagedCache:  # fmt: skip
+    def allocate(self, settings: CacheSettings, memory: Memory) -> PagedCache:
         """The rows' cache, which holds the others."""
-        rollback = checks.count(rollback, "rollback", 0, checks.LONGEST // 2)
-        num_states = None if num_states is None else checks.count(num_states, "num_states", 1, checks.LONGEST)
-        if self.index_keys and checks.count(page_size, "page_size", 1) % self.index_keys.tokens_per_row:
-            ratio = self.index_keys.tokens_per_row
-            raise ValueError(f"page_size: expected a multiple of the {ratio} tokens of an index key, got {page_size}")
-        cache = self.rows.allocate(num_pages, page_size, format, scale, device)
+        num_pages, page_size, format, scale, index_format, num_states, rollback = settings.checked()
+        cache = self.rows.allocate(num_pages, page_size, format, scale, memory)
         if self.index_keys:
-            cache.index_keys = self.index_keys.allocate(num_pages, page_size, index_format, 1.0, device)
-        usual = min(2 * cache.num_pages, max(_LEAST_STATES, cache.num_pages * cache.page_size // _TOKENS_FOR_A_STATE))
+            cache.index_keys = self.index_keys.allocate(num_pages, page_size, index_format, 1.0, memory)
+        usual = min(2 * num_pages, max(_LEAST_STATES, num_pages * page_size // _TOKENS_FOR_A_STATE))
 
         def ring(spec: RingSpec) -> Ring:
             rows = CacheSpec(spec.width, 0, "float32") if spec.width else self.rows._replace(tokens_per_row=1)
             made = rows.allocate(
-                num_states or usual, spec.length(rollback), None if spec.width else format, scale, device
+                num_states or usual, spec.length(rollback), None if spec.width else format, scale, memory
             )
             return Ring(memory_of(made), spec.reach, rollback)
 

@@ -93,6 +93,20 @@ class LatentAttention:
         vars(self).update(state)
         self._take_weights()
 
+    @property
+    def reads_positions(self) -> bool:
+        """Even when it is given `angles`."""
+        return bool(self.rotary.growth or self.optional.query_scale or (self.indexer and self.indexer.query_scale))
+
+    @property
+    def picks(self) -> tuple[int, int]:
+        """The tokens that its indexer chooses, and the columns of a selection beyond those."""
+        return (self.indexer.top_k, self.indexer.tail) if self.indexer else (0, 0)
+
+    def check_new_cache(self, index_format: str, page_size: int) -> None:
+        if self.indexer and self.indexer.pools:
+            self.indexer.pools.check_cache(index_format, page_size)
+
     def __call__(
         self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool,
         angles: Sequence[Any] = (None, None), options: LayerOptions = USUAL,
@@ -181,7 +195,7 @@ class LatentAttention:
                 )
             else:
                 chosen = DecodeOptions(scale, True, 0, options.batch_invariant, options.fp8_queries, window)
-                decode.run(ctx, in_place, pool, given.metadata, chosen)
+                decode.run(ctx, in_place, pool, given.metadata, chosen, given.prefix_groups)
             internal.gemm(ctx, made.q, self._w_uv, values)
         gates = gate(ctx, given.x).split(1, heads) if gate else made.gates
         row_ops.gate(ctx, values, lse, lse and sinks, gates)  # prefill has taken the sinks in already

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import runtime
@@ -22,7 +22,7 @@ from ..specs.projections import Rotary
 from ..specs.rings import Sequences, WindowInputs
 from .compressor import Compressor
 from .inputs import USUAL, LayerOptions, plainly_few
-from .parts import Linear
+from .parts import Linear, arrays_of
 from .stacked import Grouped, Stacked
 
 
@@ -66,17 +66,11 @@ class _Caches(NamedTuple):
         return [*self.paged, self.window, *self.open_groups]
 
 
-def _arrays(parts: object) -> Iterator[Array]:
-    if isinstance(parts, Array):
-        yield parts
-    elif isinstance(parts, tuple):
-        yield from (array for each in parts for array in _arrays(each))
-
-
 class CompressedAttention:
     """A row is both key and value of all heads, so nothing is absorbed, and prompts take the same path as drafts."""
 
-    needs_selection = False
+    needs_selection, reads_positions, picks = False, True, (0, 0)
+    """No later layer takes its selection."""
 
     def __init__(self, parts: CompressedParts) -> None:
         self._parts, self.rotary, self.top_k = parts, parts.rotary, parts.top_k
@@ -88,11 +82,15 @@ class CompressedAttention:
         self._lease_weights()
 
     def _lease_weights(self) -> None:
-        self._sinks, self._identity = runtime.leased(self._parts.sinks, *_arrays(self._parts)), object()
+        self._sinks, self._identity = runtime.leased(self._parts.sinks, *arrays_of(self._parts)), object()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._lease_weights()
+
+    def check_new_cache(self, index_format: str, page_size: int) -> None:
+        if self.top_k and page_size % (ratio := self._parts.compressors[1].pooling.ratio):
+            raise ValueError(f"page_size: expected a multiple of the {ratio} tokens of an index key, got {page_size}")
 
     def __call__(
         self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool,

@@ -11,7 +11,7 @@ from .. import runtime
 from ..kvcache.steps import Step
 from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
-from ..specs.metadata import AttentionMetadata
+from ..specs.metadata import AttentionMetadata, read_prefix_groups
 from ..specs.trees import LARGEST_TREE
 
 
@@ -33,6 +33,7 @@ class Inputs(NamedTuple):
     seq_lens: Integers
     cu_q_lens: Integers
     tree_mask: Integers | None
+    prefix_groups: Integers | None
     selection: Integers | None
     cos: Array | None
     sin: Array | None
@@ -41,7 +42,7 @@ class Inputs(NamedTuple):
     def sources(x: object, step: Step, selection: object, angles: Sequence[object]) -> tuple[Any, ...]:
         """The caller's arrays, in the order of the fields."""
         metadata = step.block_table, step.seq_lens, step.cu_q_lens, step.tree_mask
-        return x, step.slots, step.positions, *metadata, selection, *angles
+        return x, step.slots, step.positions, *metadata, step.prefix_groups, selection, *angles
 
     @classmethod
     def checked(cls, sources: Sequence[Any], hidden: int, rope: int, dtype: str) -> Inputs:
@@ -65,6 +66,7 @@ class Inputs(NamedTuple):
             seq_lens,
             cu_q_lens,
             tree_mask,
+            read_prefix_groups(given.prefix_groups, seq_lens.shape[0]),
             selection,
             None if given.cos is None else checks.floats(given.cos, "cos", (count, rope), dtype),
             None if given.sin is None else checks.floats(given.sin, "sin", (count, rope), dtype),

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..ops import internal, rings
+from ..ops import internal
 from ..runtime import Array, ExecContext
 from ..specs.projections import Blocks, LowRank
 from .parts import Linear
@@ -48,7 +48,7 @@ class Stacked(NamedTuple):
         outs = [ctx.empty((x.shape[0], sum(widths)), dtype or x.dtype) for widths in self.widths]
         for first in range(0, len(outs), 2):  # two in fp8 share a launch
             pair = slice(first, first + 2)
-            rings.linears(ctx, x, [each.projection for each in self.gemms[pair]], outs[pair])
+            internal.linears(ctx, x, [each.projection for each in self.gemms[pair]], outs[pair])
         return [
             out.narrowed(1, end - width, width)
             for out, widths in zip(outs, self.widths, strict=True)

@@ -8,12 +8,14 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from ..layers.attention import LatentAttention, OptionalParts, Parts
+from ..layers.compressed_attention import CompressedAttention
 from ..layers.indexer import Indexer, PooledKeys, SingleKeys
 from ..layers.parts import Linear, Norm
 from ..layers.prologs import Projections
 from ..runtime import Array, ExecContext
 from ..specs.formats import format_named
 from ..specs.projections import Blocks, LowRank, PositionScale, Rotary
+from . import v4
 from .config import Config
 from .geometry import (
     GATE,
@@ -41,12 +43,18 @@ class Extras(NamedTuple):
 
     blocks: Mapping[str, Blocks] = MappingProxyType({})
     low_ranks: Mapping[str, LowRank] = MappingProxyType({})
+    dtype: str = "bfloat16"
+    """Of the layer, for one whose matrices may all be in fp8."""
 
 
 PLAIN = Extras()
 
 
-def geometry_of_arrays(config: Config, tensors: Mapping[str, Array]) -> Geometry:
+def geometry_of_arrays(config: Config, tensors: Mapping[str, Array]) -> Geometry | v4.Geometry:
+    return config.compressed if config.family.compresses else _latent_geometry(config, tensors)
+
+
+def _latent_geometry(config: Config, tensors: Mapping[str, Array]) -> Geometry:
     return geometry_of(config, {name: each.shape for name, each in tensors.items()})
 
 
@@ -72,10 +80,30 @@ class _Tensors(NamedTuple):
 
 def assemble(
     config: Config, tensors: Mapping[str, Array], int8: str | None = None, extras: Extras = PLAIN
-) -> LatentAttention:
+) -> LatentAttention | CompressedAttention:
     """The config is one layer's. The tensors, by our names within the attention module, are used in place."""
-    hidden, heads, q_rank, latent, nope, rope, value = geometry_of_arrays(config, tensors)
-    own, keys_and_values = _Tensors(config, tensors, int8, extras), tensors["kv_b_proj.weight"].split(0, heads)
+    return (_compressed if config.family.compresses else _latent)(_Tensors(config, tensors, int8, extras))
+
+
+def _compressed(own: _Tensors) -> CompressedAttention:
+    config, geometry = own.config, own.config.compressed
+    if own.int8:
+        raise ValueError(f'int8: expected None for {config.model_type}, got {own.int8!r}. It takes weights="fp8"')
+    settings = {"rope_scaling": None, "rope_parameters": v4.rope_settings(config, geometry)}
+    embedding = rope_of(config.with_values(settings), 0, geometry.qk_rope_head_dim)
+    if embedding.growth or embedding.score_factor != 1:
+        raise ValueError(
+            f"mscale_all_dim and llama_4_scaling in {config.name} are not supported for {config.model_type}"
+        )
+    with ExecContext({"weights": own.arrays["sinks"]}) as ctx:
+        rotary = Rotary(ctx.adopt(embedding.frequencies), embedding.amplitude, embedding.original, 0.0)
+    return v4.assemble(geometry, own.arrays, own.linear, rotary, config.eps_of("kv_norm"), own.extras.dtype)
+
+
+def _latent(own: _Tensors) -> LatentAttention:
+    config, tensors, int8, _ = own
+    hidden, heads, q_rank, latent, nope, rope, value = _latent_geometry(config, tensors)
+    keys_and_values = tensors["kv_b_proj.weight"].split(0, heads)
     with ExecContext({"weights": keys_and_values}) as ctx:
         embedding = rope_of(config, nope, rope, ctx.fetch(tensors[LEARNED_ROPE]) if LEARNED_ROPE in tensors else None)
         rotary = Rotary(ctx.adopt(embedding.frequencies), embedding.amplitude, embedding.original, embedding.growth)

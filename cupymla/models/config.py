@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from . import per_layer
+from . import per_layer, v4
 from .families import FAMILIES, model_type_of
 from .per_layer import FULL, INDEXED, LINEAR, SLIDING
 from .settings import Settings, is_positive
-from .unsupported import SETTING_NEEDS, WINDOW_NEEDS, refuse
+from .unsupported import NOT_IN_V4_NEEDS, ONLY_V4_NEEDS, SETTING_NEEDS, WINDOW_NEEDS, refuse
 
 NORM_EPS = 1e-6
 """Of the norms within attention, but for those to which a family passes its `rms_norm_eps`."""
@@ -34,17 +35,20 @@ class Config(Settings):
         self.model_type = model_type_of(self, outer)
         self.family = FAMILIES[self.model_type]
         self.values = {**self.family.defaults, **self.values}
+        self._layer = layer
+        if self.family.compresses:  # whose layers `compressed` tells apart
+            layer = None
         self.cache_source = None if layer is None else per_layer.cache_source(self, layer)
         """The earlier layer whose cached rows this one reads, if it makes none."""
         self.window = None if layer is None else self._narrow_to(layer)
 
-        refuse(self, SETTING_NEEDS)
+        refuse(self, SETTING_NEEDS | (NOT_IN_V4_NEEDS if self.family.compresses else ONLY_V4_NEEDS))
         self.rotates = not self.get("mla_use_nope", bool, False)
         if self.rotates and self.family.defaults.get("mla_use_nope"):
             raise ValueError(f"mla_use_nope in {self.name}: expected true, since {self.model_type} defines no RoPE")
         self.rope_pairs = "interleaved" if self.get("rope_interleave", bool, True) else "half"
         self.learns_rope = self.rotates and bool(self.values.get("lerope"))
-        self.is_sparse = "index_topk" in self and not self.window
+        self.is_sparse = "index_topk" in self and not self.window and not self.family.compresses
         self.has_indexer = self.is_sparse and (layer is None or self._selects(layer))
         """A sparse layer without one uses the selection of the layer before."""
         self.index_pool, self.gate = self._index_pool(), self._gate()
@@ -56,9 +60,21 @@ class Config(Settings):
     def for_layer(self, layer: int) -> Config:
         return Config(self._given, layer)
 
+    @property
+    def compressed(self) -> v4.Geometry:
+        """Of this layer, in a family that `compresses`."""
+        assert self._layer is not None
+        return v4.geometry_of(self, self._layer)
+
+    def with_values(self, changes: per_layer.Changes) -> Config:
+        made = copy.copy(self)
+        made._change(changes)
+        return made
+
     def eps_of(self, norm: str) -> float:
         """By the norm's name within the attention module."""
-        return self.number("rms_norm_eps") if norm in self.family.rms_norm_eps_for else NORM_EPS
+        is_given = norm in self.family.rms_norm_eps_for or self.family.compresses
+        return self.number("rms_norm_eps") if is_given else NORM_EPS
 
     def _change(self, changes: per_layer.Changes) -> None:
         self.values = Settings(self.values | changes).values

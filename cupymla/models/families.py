@@ -25,6 +25,8 @@ class Family:
     """Whether transformers hands each layer's selection to the next."""
 
     # What no setting says:
+    compresses: bool = False
+    """Whether its attention is DeepSeek-V4's, which v4.py describes."""
     rms_norm_eps_for: tuple[str, ...] = ()
     rotary_share_of: Literal["rope", "head"] | None = "rope"
     """What `partial_rotary_factor` is a share of. None if the family's MLA does not read it."""
@@ -80,6 +82,9 @@ FAMILIES = {
     "deepseek_v2": Family(),
     "deepseek_v3": Family(),
     "deepseek_v32": Family({"index_topk": 2048}),
+    "deepseek_v4": Family(
+        {"rms_norm_eps": 1e-6}, spellings={"self_attn": ("attn",)}, compresses=True, rotary_share_of=None
+    ),
     "dots3_note": Family(
         _SPARSE | _EPS | _DOTS3 | {"apply_mla_qkv_lora_rescale": True},
         rules=(per_layer.dots3,),

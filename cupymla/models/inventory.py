@@ -16,7 +16,7 @@ _K_SCALE = re.compile(r"(\w+\.)*(k_scale|kv_scale)|k_cache\.scale|k_proj\.output
 _ZERO_POINT = re.compile(r"(\w+\.)*(weight|input|output|[qkv])_zero_point")
 _HARMLESS = re.compile(
     r"(\w+\.)*("
-    r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)"  # they follow from the settings
+    r"rotary_emb\.((main_|compress_)?(original_)?inv_freq|cos_cached|sin_cached)"  # they follow from the settings
     r"|(input|activation|output|prob|prob_output|[qv])_scale|input_scale_ub"  # for rounding that we do not do
     r"|_extra_state"  # Transformer Engine's, from training
     r")|q\.scale|v_cache\.scale|indexer\.(\w+\.)*k_scale"

@@ -7,15 +7,20 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .. import runtime
 from ..kvcache.cache import PagedCache
+from ..kvcache.group import ROLLBACK, CacheSettings
 from ..kvcache.steps import Step
 from ..layers.attention import with_rows_of
 from ..layers.inputs import LayerOptions
 from ..runtime import Array, ExecContext
 from ..specs import checks
+from ..specs.pool import Memory
 from ..specs.projections import Blocks
 from . import tensors as layer_tensors
+from .architectures import architecture_of
 from .assembly import INT8, PLAIN, Extras, assemble, calibrated, geometry_of_arrays
 from .checkpoint import Checkpoint
 from .config import Config
@@ -41,10 +46,17 @@ def read_layer(
     return number, config, layer_tensors.read(checkpoint, config, layer, dtype, bool(weights))
 
 
-def placed(stored: layer_tensors.Stored, device: int) -> tuple[dict[str, Array], Extras]:
+def placed(config: Config, stored: layer_tensors.Stored, device: int) -> tuple[dict[str, Array], Extras]:
+    left, arrays = dict(stored.tensors), {}
     with ExecContext.on(device) as ctx:
+        for stack in architecture_of(config).stacks:
+            names = [f"{name}.weight" for name in stack if f"{name}.weight" in left and name not in stored.scales]
+            if len({left[name].shape[1:] for name in names}) == 1 and left[names[0]].ndim == 2:  # else it is refused
+                whole, first = ctx.adopt(np.concatenate([left[name] for name in names])), 0
+                for name in names:
+                    arrays[name] = whole[first : (first := first + len(left.pop(name)))]
         blocks = {name: Blocks(ctx.adopt(scales), *sizes) for name, (scales, *sizes) in stored.scales.items()}
-        return {name: ctx.adopt(values) for name, values in stored.tensors.items()}, Extras(blocks)
+        return arrays | {name: ctx.adopt(values) for name, values in left.items()}, Extras(blocks, dtype=stored.dtype)
 
 
 class MLALayer:
@@ -82,7 +94,7 @@ class MLALayer:
             revision: a branch, tag or commit on the hub.
         """
         number, config, stored = read_layer(path_or_hub_id, layer, dtype, device, int8, weights, revision)
-        return cls(config, *placed(stored, number), int8, stored.k_scale)
+        return cls(config, *placed(config, stored, number), int8, stored.k_scale)
 
     @classmethod
     def from_module(cls, attention: Any) -> MLALayer:
@@ -92,9 +104,9 @@ class MLALayer:
         adapter, they raise `RuntimeError`: make a new layer then.
         """
         from .module_weights import ModuleWeights  # these import torch
-        from .modules import Contents, config_of
+        from .modules import Contents, config_of, is_attention
 
-        if "kv_b_proj" not in getattr(attention, "_modules", ()) or not hasattr(attention, "config"):
+        if not is_attention(attention) or not hasattr(attention, "config"):
             raise TypeError(f"attention: expected an MLA module of transformers, got {type(attention).__name__}")
         config = config_of(attention.config).for_layer(attention.layer_idx)
         if config.learns_rope:
@@ -156,17 +168,22 @@ class MLALayer:
         scale: float | None = None,
         *,
         index_format: str | None = None,
+        num_states: int | None = None,
+        rollback: int = ROLLBACK,
     ) -> PagedCache:
         """An empty cache for this layer, with its indexer's keys if it has one. Formats default to its dtype.
 
         The `scale` of an fp8 cache defaults to the checkpoint's calibrated `k_scale`, or else to 1.
+
+        A DeepSeek-V4 layer also keeps a state for each sequence, of which there is room for `num_states`. With it, a
+        sequence can be truncated by up to `rollback` tokens. Other layers need no state, and have no such limit.
         """
-        if (indexer := self._attention.indexer) and indexer.pools:
-            indexer.pools.check_cache(index_format or self.dtype, checks.count(page_size, "page_size", 1))
+        self._attention.check_new_cache(index_format or self.dtype, checks.count(page_size, "page_size", 1))
         if self.cache_source is not None:  # the format is that of the rows, which are not in this cache
             format = scale = None
         scale = calibrated(format, self._k_scale) if scale is None else scale
-        return self._attention.caches.allocate(num_pages, page_size, format, scale, index_format, self.device)
+        given = CacheSettings(num_pages, page_size, format, scale, index_format, num_states, rollback)
+        return self._attention.caches.allocate(given, Memory(runtime.parse_device(self.device)))
 
     def _check_source(self, source_cache: PagedCache | None) -> None:
         if source_cache is None and self.cache_source is not None:

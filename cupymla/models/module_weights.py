@@ -13,17 +13,15 @@ from ..runtime import Array, ExecContext
 from ..specs import checks
 from ..specs.projections import Blocks, LowRank, Projection
 from . import inventory, lora
+from .architectures import architecture_of
 from .assembly import Extras
 from .config import Config
-from .geometry import IN_FLOAT32
 from .modules import Contents, Part
 from .quantisation import block_of
 from .settings import Settings
 
-_KEPT_IN_FLOAT32 = "indexer.weights_proj.weight"
-"""By transformers, in some 16-bit models."""
 _ABSORBED = "kv_b_proj"
-_IN_THE_LAYERS_DTYPE = "o_proj.weight", "kv_a_layernorm.weight", "softmax_scaling.scale"
+_IN_THE_LAYERS_DTYPE = "o_proj.weight", "kv_a_layernorm.weight", "softmax_scaling.scale", "o_b_proj.weight"
 """Unless they are in fp8."""
 
 
@@ -59,7 +57,8 @@ class ModuleWeights:
         self._contents, self._fingerprint, self._prefix = contents, contents.fingerprint(), prefix
         self._refills: list[Callable[[], object]] = []
         present, scale_names = contents.tensors(), {}
-        names = inventory.weight_names(config, present)
+        self._architecture = architecture_of(config)
+        names = self._architecture.weight_names(config, present)
         for name in names.values():
             if name in present and present[name].dtype == torch.float8_e4m3fn:
                 scale_names[name] = inventory.scale_name(name, present)
@@ -69,10 +68,14 @@ class ModuleWeights:
         for name in (*names.values(), *scale_names.values()):
             _check_tensor(present[name], prefix + name)
         plain = [name for name in _IN_THE_LAYERS_DTYPE if name in present and name not in scale_names]
-        if not plain:
-            raise ValueError(f"{prefix}o_proj.weight: expected it in a floating dtype, since no other tensor has one")
-        self._first = plain[0]
-        self.dtype, self.device = present[self._first].dtype, present[self._first].device
+        self._first = plain[0] if plain else "the config's dtype"
+        self.device = (present[plain[0]] if plain else self.parameters[0]).device
+        self.dtype = getattr(
+            torch,
+            checks.float_dtype(
+                present[plain[0]].dtype if plain else config.get("dtype", str, "bfloat16"), prefix + self._first
+            ),
+        )
         self.k_scale = inventory.calibrated_scale(
             prefix, present, lambda name: present[name].detach().cpu().float().numpy()
         )
@@ -85,10 +88,10 @@ class ModuleWeights:
                 blocks[projection] = self._blocks(part, scale, present[scale], config)
             if pair := part and part.wrapper is not None and self._pair(part):
                 low_ranks[projection] = pair
-        self._absorb(present[f"{_ABSORBED}.weight"], blocks.pop(_ABSORBED, None), low_ranks.pop(_ABSORBED, None))
-        self.extras = Extras(
-            blocks, {name: LowRank(*(runtime.view(each, name) for each in pair)) for name, pair in low_ranks.items()}
-        )
+        if _ABSORBED in blocks or _ABSORBED in low_ranks:
+            self._absorb(present[f"{_ABSORBED}.weight"], blocks.pop(_ABSORBED, None), low_ranks.pop(_ABSORBED, None))
+        adapters = {name: LowRank(*(runtime.view(each, name) for each in pair)) for name, pair in low_ranks.items()}
+        self.extras = Extras(blocks, adapters, runtime.dtype_name(self.dtype))
 
     def _new(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -105,9 +108,9 @@ class ModuleWeights:
         if name in in_fp8:
             return self._readable(name, tensor, tensor.dtype)
         checks.float_dtype(tensor.dtype, self._prefix + name)
-        if name in IN_FLOAT32:
+        if name in self._architecture.in_float32:
             return self._readable(name, tensor, torch.float32)
-        is_converted = name == _KEPT_IN_FLOAT32 or name.replace(".bias", ".weight") in in_fp8
+        is_converted = name in self._architecture.kept_wide or name.replace(".bias", ".weight") in in_fp8
         if "norm" not in name and not is_converted and tensor.dtype != self.dtype:
             raise ValueError(
                 f"{self._prefix}{name}: expected {self.dtype} on {self.device}, as {self._first} is, "
@@ -136,8 +139,6 @@ class ModuleWeights:
 
     def _absorb(self, stored: torch.Tensor, blocks: Blocks | None, pair: tuple[torch.Tensor, ...] | None) -> None:
         """Attention multiplies by each head of this matrix, so it must be one plain matrix."""
-        if not (blocks or pair):
-            return
         name, plain = f"{_ABSORBED}.weight", self._new(*stored.shape)
         source, self.tensors[name] = Projection(self.tensors[name], blocks=blocks), runtime.view(plain, name)
         widen = functools.partial(_dequantise, source, self.tensors[name])

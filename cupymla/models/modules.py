@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from . import lora
-from .config import NORM_EPS, Config
+from .config import Config
 
-_FP8_LINEARS = {"FP8Linear", "FbgemmFp8Linear"}
+_FP8_LINEARS = {"FP8Linear", "FP8GroupedLinear", "FbgemmFp8Linear"}
 """In `transformers.integrations`."""
-_OWN_CLASSES = "RMSNorm", "Indexer", "SoftmaxScaling"
+_OWN_CLASSES = "RMSNorm", "Indexer", "IndexerScorer", "SoftmaxScaling", "Compressor", "GroupedLinear", "RotaryEmbedding"
 """How the names end of a family's classes whose arithmetic we know."""
+
+
+def is_attention(module: object) -> bool:
+    return not {"kv_b_proj", "o_b_proj"}.isdisjoint(getattr(module, "_modules", ()))
 
 
 def config_of(config: Any) -> Config:
@@ -67,7 +71,7 @@ def _parts(children: Mapping[str, Any], prefix: str) -> list[Part]:
 
 
 def _epsilon(module: torch.nn.Module) -> object:
-    return vars(module).get("variance_epsilon", vars(module).get("eps", NORM_EPS))
+    return vars(module).get("variance_epsilon", vars(module).get("eps"))
 
 
 def _is_known(kind: type) -> bool:
@@ -127,5 +131,5 @@ class Contents(NamedTuple):
                 lora.prepare(part.wrapper, name)
             if any(each._forward_hooks or each._forward_pre_hooks for each in part.modules()):
                 raise ValueError(f"{name}: expected no forward hook, since cupymla never calls the module, got one")
-            if (eps := _epsilon(part.module)) != (usual := config.eps_of(part.name)):
+            if (eps := _epsilon(part.module)) not in (None, usual := config.eps_of(part.name)):
                 raise ValueError(f"{name}: expected the epsilon that its family gives it, {usual}, got {eps}")

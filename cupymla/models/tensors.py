@@ -10,9 +10,10 @@ import numpy as np
 from ..runtime import DTYPES
 from ..specs.formats import E4M3, FLOATS
 from . import inventory
+from .architectures import architecture_of
 from .checkpoint import Checkpoint
 from .config import Config
-from .geometry import GATE, IN_FLOAT32, LEARNED_ROPE
+from .geometry import GATE, LEARNED_ROPE
 from .quantisation import Scales, checked_scales, dequantised, quantised
 
 _STACKS = (
@@ -23,10 +24,11 @@ _STACKS = (
     "language_model.layers.",
     "language_model.model.blocks.",  # Kimi K2.5, from save_pretrained
 )
-_DRAFTS = "model.mtp.layers."
-"""LongCat's, which we count on from its last block. The other families' are further blocks of the same stack."""
-FP8 = "q_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa", "g_proj", "o_proj", "indexer.wq_b", "indexer.wk"
-"""The projections that a layer can hold in fp8. Attention multiplies by each head of kv_b_proj in 16 bits."""
+_DRAFTS = "model.mtp.layers.", "mtp."
+"""LongCat's and DeepSeek-V4's, which we count on from the last block.
+
+The other families' are further blocks of the same stack.
+"""
 
 
 class Stored(NamedTuple):
@@ -36,10 +38,11 @@ class Stored(NamedTuple):
     """By the names of the projections that are in fp8."""
     k_scale: float
     """The calibrated scale of an fp8 cache."""
+    dtype: str
 
 
 def _blocks(checkpoint: Checkpoint, *stacks: str) -> int:
-    pattern = re.compile(rf"(?:{'|'.join(map(re.escape, stacks))})(\d+)\.(self_attn|attention)\.")
+    pattern = re.compile(rf"(?:{'|'.join(map(re.escape, stacks))})(\d+)\.(self_attn|attention|attn)\.")
     return max((int(found[1]) + 1 for found in map(pattern.match, checkpoint.files) if found), default=0)
 
 
@@ -48,10 +51,11 @@ def _prefix(checkpoint: Checkpoint, config: Config, layer: int) -> str:
     (block, index), own = divmod(layer, len(modules)), _blocks(checkpoint, *_STACKS) * len(modules)
     spellings = modules[index], *config.family.spellings.get(modules[index], ())
     prefixes = [f"{stack}{block}.{module}." for stack in _STACKS for module in spellings]
-    for prefix in [f"{_DRAFTS}{layer - own}.self_attn."] if 0 < own <= layer else prefixes:
+    drafts = [f"{stack}{layer - own}.{module}." for stack in _DRAFTS for module in ("self_attn", *spellings)]
+    for prefix in drafts if 0 < own <= layer else prefixes:
         if any(name.startswith(prefix) for name in checkpoint.files):
             return prefix
-    if 0 < (count := own + _blocks(checkpoint, _DRAFTS)) <= layer:
+    if 0 < (count := own + _blocks(checkpoint, *_DRAFTS)) <= layer:
         raise ValueError(f"layer: expected 0 to {count - 1}, the attention modules of {checkpoint.name}, got {layer}")
     raise ValueError(f"{checkpoint.name} has no tensor of layers.{block}.{modules[index]}")
 
@@ -88,7 +92,8 @@ def read(checkpoint: Checkpoint, config: Config, layer: int, dtype: str | None, 
     def tensor(name: str) -> np.ndarray:
         return checkpoint.tensor(prefix + name)
 
-    names = inventory.weight_names(config, present)
+    architecture = architecture_of(config)
+    names = architecture.weight_names(config, present)
     tensors = {name: tensor(theirs) for name, theirs in names.items() if theirs in present}
     scales = {}
     for name, values in tensors.items():
@@ -98,12 +103,12 @@ def read(checkpoint: Checkpoint, config: Config, layer: int, dtype: str | None, 
             raise ValueError(f"{prefix}{names[name]}: expected float32, float16, bfloat16 or fp8, got {values.dtype}")
     inventory.check(config, prefix, present, [*names.values(), *scales.values()])
 
-    stored = tensors["kv_b_proj.weight"].dtype.name
+    stored = tensors[architecture.dtype_of].dtype.name
     dtype = dtype or (stored if stored in FLOATS else "bfloat16")
     kept, small = {}, GATE if config.gate and config.gate.per_head else None
     for name, values in tensors.items():
         projection = name.removesuffix(".weight")
-        is_kept = in_fp8 and projection in FP8 and name != small
+        is_kept = in_fp8 and projection in architecture.fp8 and name != small
         if scale := scales.get(name):
             found = checked_scales(values.shape, tensor(scale), config.section("quantization_config"), prefix + scale)
             if is_kept:
@@ -113,7 +118,7 @@ def read(checkpoint: Checkpoint, config: Config, layer: int, dtype: str | None, 
         elif is_kept and values.ndim == 2 and not scales:
             tensors[name], kept[projection] = quantised(values, prefix + names[name])
         elif "norm" not in name:
-            tensors[name] = values.astype(DTYPES["float32" if name in IN_FLOAT32 else dtype], copy=False)
+            tensors[name] = values.astype(DTYPES["float32" if name in architecture.in_float32 else dtype], copy=False)
     if config.learns_rope:
         tensors[LEARNED_ROPE] = _learned_rope(checkpoint)
-    return Stored(tensors, kept, inventory.calibrated_scale(prefix, present, tensor))
+    return Stored(tensors, kept, inventory.calibrated_scale(prefix, present, tensor), dtype)

@@ -12,7 +12,6 @@ _POOLS, _COMPRESSED, _MROPE = "pooled index keys", "compressed rows", "multimoda
 _OUTPUT_NORM, _UNTESTED = "a norm on the output", "an implementation in transformers to be tested against"
 
 FAMILY_NEEDS = {
-    "deepseek_v4": f"{_COMPRESSED}, {_WINDOW}, {_SINKS} and a grouped output projection",
     "deepseek_v41": f"{_COMPRESSED} and selections shared between layers, an indexer in two stages, and {_UNTESTED}",
     "hy_v4_flash": f"{_OUTPUT_NORM}, gated pools of index keys, and {_UNTESTED}",
     "hy_v4_vl": _MROPE,
@@ -26,13 +25,22 @@ SETTING_NEEDS = {
     "attn_logit_softcapping": "a soft cap on the scores",
     "qk_norm": "norms on each head's query and key",
     "attn_post_proj_norm": _OUTPUT_NORM,
-    "o_groups": "a grouped output projection",
-    "compress_ratios": _COMPRESSED,
-    "compress_rates": _COMPRESSED,
     "dsa_config": "an indexer without RoPE",
     "dfly_external_topk": "the selection of another model",
     "full_nope": "RoPE in window layers only",
     "mtp_per_layer_config": "settings that differ by draft layer",
+}
+ONLY_V4_NEEDS = {
+    "o_groups": "a grouped output projection",
+    "compress_ratios": _COMPRESSED,
+    "compress_rates": _COMPRESSED,
+}
+NOT_IN_V4_NEEDS = {
+    **dict.fromkeys(("attention_gate_type", "gated_mla", "mla_use_output_gate"), "an output gate"),
+    **dict.fromkeys(("kv_source_layer_ids", "index_source_layer_ids"), "DeepSeek-V4.1's sharing between layers"),
+    **dict.fromkeys(("index_topk_pattern", "use_index_cache"), "selections shared between layers"),
+    "attention_bias": "biases",
+    "per_layer_config": "settings that differ by layer",
 }
 WINDOW_NEEDS = {
     **dict.fromkeys(("sliding_window", "sliding_window_size"), f"{_WINDOW} on layers that layer_types does not name"),

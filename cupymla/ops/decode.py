@@ -10,9 +10,9 @@ import numpy as np
 from ..cuda import decode as cuda
 from ..kvcache.cache import PagedCache, pool_of
 from ..reference import decode as reference
-from ..runtime import Array, ExecContext
+from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
-from ..specs.metadata import AttentionMetadata, DecodeArrays
+from ..specs.metadata import AttentionMetadata, DecodeArrays, read_prefix_groups
 from ..specs.options import DecodeOptions
 from ..specs.pool import Pool
 from . import row_ops
@@ -35,6 +35,7 @@ def decode(
     fp8_queries: bool = False,
     sinks: Any = None,
     window: int | None = None,
+    prefix_groups: Any = None,
 ) -> tuple[Any, Any]:
     """softmax(scale * (q_latent . latent + q_rope . rope)) . latent over each sequence's cached rows.
 
@@ -57,6 +58,8 @@ def decode(
         fp8_queries: on an `fp8` cache, lets the queries be rounded to fp8 where that is quicker.
         sinks: float32 [H], an unscaled logit for each head that joins the softmax's denominator, and so `lse`.
         window: a query sees only so many of its keys, the latest ones. Its own counts.
+        prefix_groups: `step.prefix_groups`, so that each group of sequences reads the prefix that it shares once. It
+            replaces `shared_prefix`, and is not used beside `batch_invariant` or a `window`.
 
     Returns:
         `out` in the queries' dtype, and float32 `lse [T, H]`, the natural log of the sum of
@@ -64,7 +67,7 @@ def decode(
     """
     pool = pool_of(cache)
     options = DecodeOptions.checked(scale, causal, shared_prefix, batch_invariant, fp8_queries, window)
-    sources = q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, sinks, out
+    sources = q_latent, q_rope, block_table, seq_lens, cu_q_lens, tree_mask, sinks, out, prefix_groups
     return pool.launches.call(
         functools.partial(_decode, pool, options), sources, ("decode", options), pool.parts, out=7
     )
@@ -111,19 +114,25 @@ def check_shapes(
 
 
 def _decode(pool: Pool, options: DecodeOptions, *sources: Any) -> tuple[Any, Any]:
-    q, rope, metadata, sinks, given = checked = check_shapes(pool, options, *sources)
-    inputs = {"q_latent": q, "q_rope": rope, "sinks": sinks, **metadata._asdict()}
+    q, rope, metadata, sinks, given = checked = check_shapes(pool, options, *sources[:-1])
+    groups = read_prefix_groups(sources[-1], metadata.seq_lens.shape[0])
+    inputs = {"q_latent": q, "q_rope": rope, "sinks": sinks, "prefix_groups": groups, **metadata._asdict()}
     checks.apart("out", given, inputs | pool.named, ["q_latent"])
     with ExecContext({**inputs, "cache": pool.latent, "out": given}) as ctx:
         metadata.check_values(ctx, pool, q.shape[0])
         if options.shared_prefix:
             metadata.check_prefix(ctx, pool, q.shape[0], options.shared_prefix)
+        if groups is not None:
+            metadata.check_groups(ctx, pool, q.shape[0], groups)
         out, lse = given or ctx.empty(checked.out_shape, q.dtype), ctx.empty(q.shape[:2], "float32")
-        run(ctx, DecodeArrays(q, rope, out, lse, sinks), pool, metadata, options)
-        return sources[-1] if given else ctx.result(out), ctx.result(lse)
+        run(ctx, DecodeArrays(q, rope, out, lse, sinks), pool, metadata, options, groups)
+        return sources[-2] if given else ctx.result(out), ctx.result(lse)
 
 
-def run(ctx: ExecContext, call: DecodeArrays, pool: Pool, metadata: AttentionMetadata, options: DecodeOptions) -> None:
+def run(
+    ctx: ExecContext, call: DecodeArrays, pool: Pool, metadata: AttentionMetadata, options: DecodeOptions,
+    groups: Integers | None = None,
+) -> None:  # fmt: skip
     """On arguments that have been checked."""
     if metadata.tree_mask is not None:
         options = options._replace(causal=False)
@@ -133,5 +142,5 @@ def run(ctx: ExecContext, call: DecodeArrays, pool: Pool, metadata: AttentionMet
         if call.as_flash_mla:
             lse[lse == -np.inf] = np.inf
     else:
-        cuda.decode(ctx, call._replace(sinks=None), pool, metadata, options)
+        cuda.decode(ctx, call._replace(sinks=None), pool, metadata, options, groups)
     row_ops.gate(ctx, call.out, call.lse, call.sinks)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..cuda import cache as cuda_cache
 from ..cuda import cublas, inputs, linear_fp8, window
 from ..cuda import decode as cuda_decode
@@ -79,10 +81,16 @@ def gemm(ctx: ExecContext, rows: Array, matrices: Array, out: Array) -> None:
 
 def linear(ctx: ExecContext, x: Array, projection: Projection, out: Array) -> None:
     """out [tokens, outer], in the dtype of x [tokens, inner] or in float32. The projection is not int8."""
+    linears(ctx, x, [projection], [out])
+
+
+def linears(ctx: ExecContext, x: Array, projections: Sequence[Projection], outs: Sequence[Array]) -> None:
+    """`linear` by one projection or two."""
     if ctx.on_host:
-        reference_linear.linear(x.numpy(), projection, out.numpy())
-    elif out.shape[0]:
-        cuda_linear.linear(ctx, x, [projection], [out])
+        for projection, out in zip(projections, outs, strict=True):
+            reference_linear.linear(x.numpy(), projection, out.numpy())
+    elif x.shape[0]:
+        cuda_linear.linear(ctx, x, projections, outs)
 
 
 def dequantise(ctx: ExecContext, projection: Projection, out: Array) -> None:

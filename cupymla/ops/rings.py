@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from ..cuda import linear as cuda_linear
 from ..cuda import rings as cuda
-from ..reference import linear as reference_linear
 from ..reference import rings as reference
 from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
 from ..specs import pool as pools
 from ..specs.metadata import Selection
 from ..specs.pool import Pool
-from ..specs.projections import Projection, Rotary
+from ..specs.projections import Rotary
 from ..specs.rings import AllPooled, Pooling, Sequences, Window, WindowInputs
 
 
@@ -68,12 +64,3 @@ def window_rows(
 def selection(ctx: ExecContext, pool: Pool, slots: Array, lens: Array | None = None) -> Selection:
     """Of arrays that this call made."""
     return Selection(pool, slots.numpy(), lens and lens.numpy()) if ctx.on_host else Selection(pool, slots, lens)
-
-
-def linears(ctx: ExecContext, x: Array, projections: Sequence[Projection], outs: Sequence[Array]) -> None:
-    """`linear` by one projection or two."""
-    if ctx.on_host:
-        for projection, out in zip(projections, outs, strict=True):
-            reference_linear.linear(x.numpy(), projection, out.numpy())
-    elif x.shape[0]:
-        cuda_linear.linear(ctx, x, projections, outs)

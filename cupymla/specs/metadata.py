@@ -91,12 +91,40 @@ class AttentionMetadata(NamedTuple):
             for column, row in np.argwhere((pages != pages[0]).T)[:1]:
                 at_most(column * pool.page_size, f"where sequences 0 and {rows[row]} part")
 
+    def check_groups(self, ctx: ExecContext, pool: Pool, tokens: int, groups: Integers) -> None:
+        """Each sequence must start with the same older tokens as its group's leader, which leads itself."""
+        if (values := checks.known(ctx, groups, "prefix_groups")) is None:
+            return
+        leaders, shared = values.reshape(-1, 2).T
+        checks.within(leaders, "prefix_groups", -1, len(leaders) - 1, "a row of the batch, for a leader")
+        new, lengths = self._new_tokens(ctx, tokens), checks.known(ctx, self.seq_lens, "seq_lens")
+        table = checks.known(ctx, self.block_table, "block_table")
+        for row in np.flatnonzero(leaders >= 0):
+            leader, pages = leaders[row], slice(max(shared[row], 0) // pool.page_size)
+            if (leaders[leader], shared[leader]) != (leader, shared[row]) or shared[row] < 0:
+                raise ValueError(
+                    f"prefix_groups: expected the same entry for sequence {row} as for its leader {leader}"
+                )
+            if new is not None and lengths is not None and shared[row] > (older := lengths[row] - new[row]):
+                raise ValueError(
+                    f"prefix_groups: expected at most the {older} older tokens of sequence {row}, got {shared[row]}"
+                )
+            if table is not None and (table[row, pages] != table[leader, pages]).any():
+                raise ValueError(f"prefix_groups: expected sequences {leader} and {row} to share {shared[row]} tokens")
+
     def _new_tokens(self, ctx: ExecContext, tokens: int) -> np.ndarray | None:
         if self.cu_q_lens is None:
             batch = self.seq_lens.shape[0]
             return np.full(batch, tokens // max(batch, 1))
         totals = checks.known(ctx, self.cu_q_lens, "cu_q_lens")
         return None if totals is None else checks.totals(totals, "cu_q_lens", tokens)
+
+
+def read_prefix_groups(groups: object, batch: int) -> Integers | None:
+    if groups is None:
+        return None
+    checks.shape(values := runtime.integers(groups, "prefix_groups"), "prefix_groups", (2 * batch,))
+    return values
 
 
 def _check_tree(new_tokens: int) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,27 +107,43 @@ def _split(rows: Array, format: Format, latent_dim: int, dtype: str, scale: floa
     return Pool(format, parts["latent"], parts["rope"], parts["scales"], dtype, scale)
 
 
+class Memory(NamedTuple):
+    """Where a new pool lies."""
+
+    device: int
+    provide: Callable[[int, int], Array] | None = None
+    """Gives uint8 [pages, bytes], for an owner that holds the memory itself."""
+
+    def pages(self, count: int, size: int) -> Array:
+        if self.provide:
+            return self.provide(count, size)
+        leases.end_leases()
+        with ExecContext.on(self.device) as ctx:
+            pages = ctx.zeros((count, size), "uint8")
+            ctx.synchronize()  # the first write may come on any stream
+        return pages
+
+
 def allocate(
-    shape: tuple[int, int], latent_dim: int, rope_dim: int, format: Format, dtype: object, scale: float, device: int
+    shape: tuple[int, int], latent_dim: int, rope_dim: int, format: Format, dtype: object, scale: float, memory: Memory
 ) -> Pool:
-    """Fused rows of zeros."""
+    """Fused rows, of zeros unless the memory is provided."""
     format.check_widths(latent_dim, rope_dim)
     read_dtype = _read_dtype(format, dtype)
     row_bytes = format.row_bytes(latent_dim, rope_dim, read_dtype)
     page_bytes = format.page_bytes(shape[1], row_bytes)
-    leases.end_leases()
-    with ExecContext.on(device) as ctx:
-        pages = ctx.zeros((shape[0], page_bytes), "uint8")
-        ctx.synchronize()  # the first write may come on any stream
+    pages = memory.pages(shape[0], page_bytes)
     rows = replace(pages, shape=(*shape, row_bytes), strides=(page_bytes, row_bytes, 1))
     return _split(rows, format, latent_dim, read_dtype, scale)
 
 
-def compressed(like: Pool, num_pages: int, page_tokens: int, tokens_per_row: int, device: int) -> Pool:
-    """For rows of another pool's kind that each pool several tokens. Pages are small, so they are hardly padded."""
-    format = replace(like.format, page_multiple=min(like.format.page_multiple, 64))
+def another(like: Pool, num_pages: int, page_tokens: int, tokens_per_row: int, memory: Memory) -> Pool:
+    """For rows of that pool's kind. Pages of rows that pool several tokens are small, so they are hardly padded."""
+    format = (
+        like.format if tokens_per_row == 1 else replace(like.format, page_multiple=min(like.format.page_multiple, 64))
+    )
     shape = (num_pages, -(-page_tokens // tokens_per_row)) if tokens_per_row else (1, 1)
-    parts = allocate(shape, like.latent_dim, like.rope_dim, format, like.dtype, like.scale, device).parts
+    parts = allocate(shape, like.latent_dim, like.rope_dim, format, like.dtype, like.scale, memory).parts
     latent, rope, scales = (
         parts if tokens_per_row else (replace(each, shape=(num_pages, 0, each.shape[2])) for each in parts)
     )

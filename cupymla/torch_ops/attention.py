@@ -26,13 +26,14 @@ def _output(out: Tensor | None, q: Tensor, values: Tensor) -> Tensor:
 @operator(_lse, mutates=("out",))
 def _decode(
     q_latent: Tensor, q_rope: Tensor | None, memory: list[Tensor], cache: Tensor, block_table: Tensor, seq_lens: Tensor,
-    cu_q_lens: Tensor | None, tree_mask: Tensor | None, sinks: Tensor | None, scale: Number, causal: bool,
-    shared_prefix: int, batch_invariant: bool, fp8_queries: bool, window: int | None, out: Tensor,
+    cu_q_lens: Tensor | None, tree_mask: Tensor | None, prefix_groups: Tensor | None, sinks: Tensor | None,
+    scale: Number, causal: bool, shared_prefix: int, batch_invariant: bool, fp8_queries: bool, window: int | None,
+    out: Tensor,
 ) -> Tensor:  # fmt: skip
     return cupymla.decode(
         q_latent, q_rope, joined(memory, cache), block_table, seq_lens, scale=scale, cu_q_lens=cu_q_lens,
         causal=causal, tree_mask=tree_mask, out=out, shared_prefix=shared_prefix, batch_invariant=batch_invariant,
-        fp8_queries=fp8_queries, sinks=sinks, window=window,
+        fp8_queries=fp8_queries, sinks=sinks, window=window, prefix_groups=prefix_groups,
     )[1]  # fmt: skip
 
 
@@ -40,11 +41,17 @@ def decode(
     q_latent: Tensor, q_rope: Tensor | None, cache: PagedCache, block_table: Any, seq_lens: Any, *, scale: float,
     cu_q_lens: Any = None, causal: bool = True, tree_mask: Any = None, out: Tensor | None = None,
     shared_prefix: int = 0, batch_invariant: bool = False, fp8_queries: bool = False, sinks: Tensor | None = None,
-    window: int | None = None,
+    window: int | None = None, prefix_groups: Any = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`cupymla.decode`."""
     require_tensors(q_latent=q_latent, q_rope=q_rope, out=out, sinks=sinks)
-    step = metadata(block_table=block_table, seq_lens=seq_lens, cu_q_lens=cu_q_lens, tree_mask=tree_mask)
+    step = metadata(
+        block_table=block_table,
+        seq_lens=seq_lens,
+        cu_q_lens=cu_q_lens,
+        tree_mask=tree_mask,
+        prefix_groups=prefix_groups,
+    )
     out = _output(out, q_latent, q_latent)
     options = DecodeOptions(scale, causal, shared_prefix, batch_invariant, fp8_queries, window)
     return out, _decode(q_latent, q_rope, *shown(cache), *step, sinks, *options, out)

@@ -71,13 +71,13 @@ def _layer(
     x: Tensor, picks: int, layer: Tensor, memory: list[Tensor], cache: Tensor, index_memory: list[Tensor],
     index_keys: Tensor | None,
     block_table: Tensor, seq_lens: Tensor, cu_q_lens: Tensor, slots: Tensor, positions: Tensor,
-    tree_mask: Tensor | None, selection: Tensor | None, host_lens: Tensor | None, host_totals: Tensor | None,
-    fp8_queries: bool, batch_invariant: bool,
+    tree_mask: Tensor | None, prefix_groups: Tensor | None, selection: Tensor | None, host_lens: Tensor | None,
+    host_totals: Tensor | None, fp8_queries: bool, batch_invariant: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output, and the `picks` slots that its indexer chose for each token, or none."""
     rows = joined(memory, cache)
     rows.index_keys = None if index_keys is None else joined(index_memory, index_keys)
-    step = cupymla.Step(block_table, seq_lens, cu_q_lens, slots, positions, tree_mask)
+    step = cupymla.Step(block_table, seq_lens, cu_q_lens, slots, positions, tree_mask, prefix_groups=prefix_groups)
     if host_lens is not None and host_totals is not None:
         step = replace(step, _host=replace(step, seq_lens=host_lens.numpy(), cu_q_lens=host_totals.numpy()))
     own = tickets.holder(layer)
@@ -94,9 +94,11 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        indexer = self._attention.indexer
-        self._ticket, self._top_k = tickets.issue(self, self.device), indexer.top_k if indexer else 0
-        self._tail = indexer.tail if indexer else 0
+        if self._attention.caches.rings:
+            raise ValueError(
+                "torch_ops has no caches for DeepSeek-V4: use cupymla.MLALayer, in a CUDA graph if need be"
+            )
+        self._ticket, (self._top_k, self._tail) = tickets.issue(self, self.device), self._attention.picks
 
     def new_cache(self, num_pages: int, page_size: int = 64, *arguments: Any, **keywords: Any) -> PagedCache:  # type: ignore[override]
         def enlarged(sample: cupymla.PagedCache) -> PagedCache:
@@ -121,7 +123,7 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
         may_prefill = may_prefill and isinstance(step.host.cu_q_lens, np.ndarray)  # a Step made by hand has no host
         given = metadata(
             block_table=step.block_table, seq_lens=step.seq_lens, cu_q_lens=step.cu_q_lens, slots=step.slots,
-            positions=step.positions, tree_mask=step.tree_mask, selection=selection,
+            positions=step.positions, tree_mask=step.tree_mask, prefix_groups=step.prefix_groups, selection=selection,
             host_lens=step.host.seq_lens if may_prefill else None,
             host_totals=step.host.cu_q_lens if may_prefill else None,
         )  # fmt: skip

@@ -24,7 +24,9 @@ from cupymla.specs.metadata import DecodeArrays, Selection
 from cupymla.specs.options import SparseOptions
 from cupymla.specs.projections import Blocks, LowRank, Projection
 from tests.cuda.recording_gpu import RecordingGpu
+from tests.families import FAMILIES, HIDDEN, family_layer
 from tests.support import every_prefix_shared, random_layer
+from tests.v4 import v4_layer
 
 FOLDER = Path(__file__).with_name("recorded")
 CALLS = {}
@@ -281,6 +283,42 @@ def accept(gpu):
     settings |= {"uniforms": gpu.array("uniforms", 3, 5, dtype="f"), "parents": gpu.array("parents", 3, 5, dtype="i")}
     cupymla.accept(candidates, logits, **settings)
     cupymla.accept(candidates, logits, seeds=7, offsets=9, verify_lens=2)
+
+
+@on(90)
+def optional_parts(gpu):
+    for name in FAMILIES:
+        layer = family_layer(name, gpu.device)
+        cache = layer.new_cache(50)
+        layer(gpu.array("x", 7, HIDDEN), cache, cupymla.BlockManager(cache).advance({0: 4, 1: 3}))
+
+
+@on(90)
+def window_and_sinks(gpu):
+    given = *queries(gpu, 11, 5), new_cache(gpu), *metadata(gpu)
+    with mock.patch("cupymla.cuda.window.SLOTS", 600):
+        cupymla.decode(*given, scale=0.5, window=100, sinks=gpu.array("sinks", 5, dtype="f"), **ragged(gpu, 11))
+
+
+@on(90)
+def prefix_groups(gpu):
+    given, groups = (*queries(gpu, 14, 5), new_cache(gpu), *metadata(gpu)), gpu.array("groups", 6, dtype="int32")
+    cupymla.decode(*given, scale=0.5, prefix_groups=groups, **ragged(gpu, 14))
+
+
+@on(90)
+def deepseek_v4(gpu):
+    for ratio, weights, count in ((4, "fp8", 4), (128, None, 300), (0, None, 4)):
+        layer = v4_layer(ratio, gpu.device, "bfloat16", weights)
+        cache = layer.new_cache(50, 256, "fp8_v4", index_format="fp8_index", num_states=6)
+        layer(gpu.array("x", count + 3, 128), cache, cupymla.BlockManager(cache).advance({0: count, 1: 3}))
+
+
+@on(90)
+def saved_sequences(gpu):
+    manager = cupymla.BlockManager(new_cache(gpu, format="fp8_grouped"))
+    manager.advance({0: 70})
+    manager.restore(1, manager.export(0))
 
 
 def record(name):

@@ -14,18 +14,24 @@ from cupymla.cuda import (
     head_gemm,
     indexer,
     inputs,
+    key_pools,
     linear_fp8,
     logprobs,
     merge,
     norm_rope,
     plans,
+    prefix_groups,
     prolog,
     prolog_sm90,
     quantise,
+    rings,
     rope,
+    row_ops,
     sampling,
     sparse,
     sparse_decode,
+    transfer,
+    window,
 )
 from cupymla.cuda.decode_kernels import Kind
 from cupymla.cuda.jit import compiler
@@ -75,7 +81,27 @@ def norm_rope_modules(target):
     yield from (norm_rope.index_module(target, row_of("fp8_index", 128, 0), each) for each in (usual, other))
 
 
+def optional_modules(target):
+    yield from (window.module(target), row_ops.module(target), row_ops.module(target, "float32", 1))
+    yield from (key_pools.module(target), key_pools.module(target, "float32"))
+    yield from (
+        indexer.module(target, row_of("bfloat16", 128, 0), **own) for own in ({"rope": 0}, {"first_rotated": 64})
+    )
+    yield from (prefix_groups.module(target), prefix_groups.module(target, "float32", 80, 0, 4))
+    yield from (transfer.module(target, row) for row in (row_of("fp8_v4", 512, 0), row_of("int8_grouped", 261, 7)))
+
+
+def v4_modules(target):
+    rows, keys = row_of("fp8_v4", 512, 0), row_of("fp8_index", 128, 0)
+    yield from (rings.compress_module(target, row) for row in (rows, keys))
+    yield rings.compress_module(target, rows, ratio=128, overlaps=False)
+    yield from (rings.window_module(target, rows, rank=1536), rings.head_module(target))
+    yield from (sparse.scores_module(target, keys, fp8_queries=each, tokens_per_key=4) for each in (False, True))
+    yield sparse.scores_module(target, row_of("bfloat16", 128, 0), tokens_per_key=4)
+
+
 def modules_for(target):
+    yield from (*optional_modules(target), *v4_modules(target))
     yield from norm_rope_modules(target)
     yield from (*linear_fp8.modules(target), *linear_fp8.modules(target, "float16")[::4])
     yield from linear_fp8.modules(target, "float32")
@@ -114,6 +140,8 @@ def modules_for(target):
 
 
 def decode_kinds(target):
+    yield Kind(decode.FLOAT32, target, row_of("bfloat16", 1024), sparse=True)
+    yield Kind(decode.FLOAT32, target, row_of("fp8_grouped", 1024, 128), "float32")
     yield Kind(decode.PORTABLE, target, row_of("bfloat16", 80, 16)._replace(alignment=2), "bfloat16", 2)
     for format in FORMATS:
         dtype = format if format in FLOATS else "bfloat16"

@@ -12,9 +12,11 @@ import zlib
 import numpy as np
 import pytest
 
-from cupymla import BlockManager, OutOfPages
+from cupymla import BlockManager, OutOfPages, PagedCache
 from cupymla.kvcache.cache import cache_of, memory_of, rings_of
-from cupymla.kvcache.group import CacheGroup, CacheSpec, RingSpec
+from cupymla.kvcache.group import CacheGroup, CacheSettings, CacheSpec, RingSpec
+from cupymla.runtime import parse_device
+from cupymla.specs.pool import Memory
 from tests.support import get
 
 PLAIN = CacheGroup(CacheSpec(8, 0, "float32"), CacheSpec(16, 0, "float32"))
@@ -32,7 +34,9 @@ class World:
 
     def __init__(self, place, group, pages, page_size, states=None, rollback=ROLLBACK):
         self.place, self.size, self.pages, self.tokens, self.salts = place, page_size, pages, {}, {}
-        self.cache = group.allocate(pages, page_size, None, 1.0, None, place.device, states, rollback)
+        self.cache = group.allocate(
+            CacheSettings(pages, page_size, num_states=states, rollback=rollback), Memory(parse_device(place.device))
+        )
         self.manager = BlockManager(self.cache)
 
     def _places(self, table, state, first, end):
@@ -272,7 +276,7 @@ def test_a_long_prefix_is_found_in_a_time_that_does_not_grow_with_the_cache():
             manager.free("hit")
         return min(times)
 
-    manager = BlockManager(CacheSpec(1, 0, "float32").allocate(2**17, 16, None, 1.0, "cpu"))
+    manager = BlockManager(PagedCache(2**17, 16, latent_dim=1, rope_dim=0, device="cpu"))
     texts, times = np.random.default_rng(0).integers(0, 2**17, (16, 2**17)), []
     for index, text in enumerate(texts):
         manager.advance({index: len(text)})

@@ -10,7 +10,9 @@ import safetensors.numpy
 
 from cupymla import BlockManager, OutOfPages, PagedCache, SequenceState
 from cupymla.kvcache.cache import cache_of, memory_of, rings_of
-from cupymla.kvcache.group import CacheGroup, CacheSpec, RingSpec
+from cupymla.kvcache.group import CacheGroup, CacheSettings, CacheSpec, RingSpec
+from cupymla.runtime import HOST
+from cupymla.specs.pool import Memory
 from tests.support import FORMATS, Place, get
 
 VERSION_1 = Path(__file__).with_name("sequence_v1.safetensors")
@@ -132,7 +134,7 @@ def stored_caches(page_size):
     stateful = CacheGroup(CacheSpec(8, 0, "bfloat16", 2), None, (RingSpec(2), RingSpec(1, 8)))
     return [
         PagedCache(4, page_size, latent_dim=8, rope_dim=2, format="int8_grouped", device="cpu"),
-        stateful.allocate(4, page_size, "fp8", 0.5, None, "cpu", 2, 1),
+        stateful.allocate(CacheSettings(4, page_size, "fp8", 0.5, num_states=2, rollback=1), Memory(HOST)),
     ]
 
 

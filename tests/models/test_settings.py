@@ -137,7 +137,10 @@ REFUSED = [
             ({"model_type": name}, f"'{name}' .* needs .*an implementation in transformers")
             for name in ("deepseek_v41", "hy_v4_flash", "pangu_ultra_moe")
         ),
-        ({"model_type": "deepseek_v4", "kv_lora_rank": None}, "'deepseek_v4' .* needs compressed rows"),
+        (
+            {"model_type": "deepseek_v4", "kv_lora_rank": None},
+            "layer_types in config.json: expected an entry for layer",
+        ),
         ({"model_type": None, "architectures": ["LlamaForCausalLM"]}, "no model_type.*LlamaForCausalLM"),
     ],
 )
