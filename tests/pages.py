@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ADAPTERS = {"hf": "transformers", "flash_mla": "torch", "torch_ops": "torch", "jax_ops": "jax", "distributed": "torch"}
 """Each with the library that it needs."""
-_INSTANCES = {"cache": "PagedCache", "manager": "BlockManager", "layer": "MLALayer"}
+_INSTANCES = {"cache": "PagedCache", "manager": "BlockManager", "layer": "MLALayer", "state": "SequenceState"}
 _FENCE = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
 
 

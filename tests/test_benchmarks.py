@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from benchmarks import report, runs, worker
 
@@ -300,3 +301,14 @@ def test_the_checks_of_adjust_logits_and_logprobs_pass_only_right_results():
         for name in wrongs if work.top else ["chosen"]:
             with pytest.raises(ArithmeticError):
                 work.check("wrong", out._replace(**{name: wrongs[name]}))
+
+
+def test_the_groups_of_the_shared_prefix_cases():
+    pytest.importorskip("torch"), pytest.importorskip("cupy")
+    from benchmarks.decode import shared_columns
+
+    table, leaders = shared_columns("4x16+8", 5, 2)
+    assert sorted(np.unique(leaders, return_counts=True)[1]) == [8, 16, 16, 16, 16]
+    assert np.array_equal(np.unique(table), np.arange((4 + 8) * 5 + 72 * 2))
+    assert np.array_equal(table[leaders >= 0, :5], table[leaders[leaders >= 0], :5])
+    assert not shared_columns("64", 5, 2)[1].any()

@@ -164,8 +164,8 @@ def planted(check, page, right, wrong):
 @pytest.mark.parametrize(
     ("page", "name", "right", "wrong"),
     [
-        ("operations", "decode", ", window=None)", ")"),
-        ("operations", "decode", "window=None)", "window=None, softcap=None)"),
+        ("operations", "decode", ", sinks=None, window=None,\n", ", sinks=None,\n"),
+        ("operations", "decode", "prefix_groups=None)", "prefix_groups=None, softcap=None)"),
         ("operations", "decode", "block_table, seq_lens, *", "seq_lens, block_table, *"),
         ("operations", "decode", "causal=True, tree_mask=None", "tree_mask=None, causal=True"),
         ("operations", "decode", "seq_lens, *, scale,", "seq_lens, scale, *,"),

@@ -35,7 +35,8 @@ def operator(
         def call(*arguments: Any) -> Any:
             if any(isinstance(each, _NUMPY) for each in arguments):  # scalars, which the compiler reads at each call
                 return host(*[each.item() if isinstance(each, _NUMPY) else each for each in arguments])
-            mixed = arguments[0].is_cuda and any(isinstance(each, Tensor) and each.is_cpu for each in arguments)
+            items = [item for each in arguments for item in (each if isinstance(each, list) else [each])]
+            mixed = arguments[0].is_cuda and any(isinstance(each, Tensor) and each.is_cpu for each in items)
             return host(*arguments) if mixed else usual(*arguments)
 
         return call

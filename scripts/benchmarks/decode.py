@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,8 +45,8 @@ RAGGED_CASES = (
     "40,96,1,~7000",
 )
 """After a tilde stands the median of lengths that are log-normal."""
-PREFIX_CASES = ("64,16,32768,512",)
-"""Batch, heads, shared tokens, and those of each sequence's own."""
+PREFIX_CASES = "64,16,32768,512", "4x16+8,16,16384,512"
+"""Batch, heads, shared tokens, and those of each sequence's own. `4x16+8` is four groups of 16, and 8 strangers."""
 
 
 def _sweep() -> Iterator[str]:
@@ -117,21 +118,35 @@ class Portable(Workload):
     """For the kernels that any GPU from sm_80 up runs."""
 
 
+def shared_columns(batch: str, shared: int, own: int) -> tuple[np.ndarray, np.ndarray]:
+    """A block table of consecutive pages, so many of which each group shares, and each sequence's leader or -1."""
+    groups, members, strangers = map(int, re.split("[x+]", batch if "x" in batch else f"1x{batch}+0"))
+    group_of = np.random.default_rng(0).permutation([*np.arange(groups).repeat(members), *[-1] * strangers])
+    leaders = np.where(group_of < 0, -1, (group_of[:, None] == group_of).argmax(1))
+    table = np.arange(len(leaders) * (shared + own)).reshape(len(leaders), -1)
+    table[leaders >= 0, :shared] = table[leaders[leaders >= 0], :shared]
+    return np.unique(table, return_inverse=True)[1].reshape(table.shape), leaders
+
+
 class SharedPrefix(Workload):
-    """Every sequence's table starts with the first one's pages."""
+    """The tables of a group's sequences start with the same pages."""
 
     def __init__(self, case: str) -> None:
-        batch, heads, self.prefix, own = map(int, case.split(","))
-        super().__init__(f"{batch},{heads},1,{own + self.prefix // batch}")  # as many rows
-        shared = self.table[:, own // 64 :].flatten().expand(batch, -1)
-        self.table = torch.cat([shared, self.table[:, : own // 64]], 1)
-        self.lengths, self.page_counts = [self.prefix + own] * batch, [self.table.shape[1]] * batch
+        batch, *sizes = case.split(",")
+        heads, self.prefix, own = map(int, sizes)
+        places, leaders = shared_columns(batch, self.prefix // 64, own // 64)
+        super().__init__(f"{len(leaders)},{heads},1,{-(-(places.max() + 1) // len(leaders)) * 64}")  # as many rows
+        self.table = self.table.flatten()[torch.from_numpy(places).cuda()]
+        self.lengths, self.page_counts = [self.prefix + own] * self.batch, [self.table.shape[1]] * self.batch
         self.pages = self.table.flatten().cpu()
         self.seq_lens.fill_(self.prefix + own)
         self.flop = 2 * sum(self.lengths) * heads * (2 * LATENT + ROPE)
+        groups = np.stack([leaders, (leaders >= 0) * self.prefix], 1).ravel()
+        self._groups = torch.from_numpy(groups).int().cuda() if leaders.any() else None
 
     def ours(self, pool: torch.Tensor) -> Callable[[], torch.Tensor]:
-        return ours(self, pool, shared_prefix=self.prefix)
+        sharing = {"shared_prefix": self.prefix} if self._groups is None else {"prefix_groups": self._groups}
+        return ours(self, pool, **sharing)
 
 
 def ours(work: Workload, pool: torch.Tensor, **keywords: Any) -> Callable[[], torch.Tensor]:

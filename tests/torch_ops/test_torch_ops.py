@@ -435,3 +435,18 @@ def test_bad_input():
     with pytest.raises(ValueError, match="slots: expected values under 4"):
         compiled(lambda rows: cache.write(rows, None, [0, 4]))(q[0])
     assert not cache.latent.any()
+
+
+@pytest.mark.parametrize(("where", "overload"), [("cuda", "default"), ("cpu", "host")])
+def test_a_requests_settings_on_the_host_keep_sampling_out_of_the_compilers_graphs(where, overload):
+    """A replay would go on with the temperatures that it was captured with."""
+    called = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            called.append(str(function))
+            return function(*arguments, **keywords or {})
+
+    with torch._subclasses.FakeTensorMode(), Noting():
+        torch_ops.softmax(torch.empty(2, 9, device="cuda"), torch.empty(2, device=where))
+    assert [each for each in called if "cupymla" in each] == [f"cupymla.softmax.{overload}"]
