@@ -216,7 +216,8 @@ class Job(NamedTuple):
         finally:
             cupymla.options.portable = before
         if place.on_gpu:
-            missing = {name for name in self.kernels - launched if toolkit.capability(0) == 90 or "_sm90" not in name}
+            of_hopper = {name for name in self.kernels if "_sm90" in name or name == "quantise_groups"}
+            missing = self.kernels - launched - (set() if toolkit.capability(0) == 90 else of_hopper)
             assert not missing, f"{self} launched {sorted(launched)}, but not {sorted(missing)}"
         return results
 

@@ -11,6 +11,7 @@ from transformers.masking_utils import create_recurrent_attention_mask
 
 from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
+from ..models.assembly import compressed_rope
 from ..models.modules import config_of, is_attention
 from . import continuous
 from .attention import Attention
@@ -33,6 +34,19 @@ def attention_modules(decoder: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {name: module for name, module in named if is_attention(module)}
 
 
+def _check_frequencies(decoder: PreTrainedModel, attention: Any) -> None:
+    """A layer that compresses makes its own angles from the config. The model's may have been rounded to 16 bits."""
+    own = torch.from_numpy(compressed_rope(config_of(decoder.config).for_layer(attention.layer_idx)).frequencies[0])
+    for each in (decoder.rotary_emb, *attention.modules()):
+        theirs = each._buffers.get(f"{attention.rope_layer_type}_inv_freq")
+        if theirs is None or theirs.is_meta:
+            continue
+        if theirs.shape != own.shape or not torch.allclose(theirs.float().cpu(), own, rtol=2**-8, atol=2**-24):
+            raise ValueError(
+                "model: expected the RoPE frequencies that its config gives, got others. Change the config"
+            )
+
+
 class Patch:
     """Of one stack of layers. Making it checks the model and changes nothing."""
 
@@ -42,6 +56,8 @@ class Patch:
         self._argument_names = decoder_arguments(decoder)
         for module in modules.values():
             check_attention(module)
+            if self._compresses:
+                _check_frequencies(decoder, module)
         self._attentions = {name: Attention(module, name, options) for name, module in modules.items()}
         takes_selection = [each.traits.needs_selection for each in self._attentions.values()]
         for each, wanted in zip(self._attentions.values(), takes_selection[1:], strict=False):

@@ -52,7 +52,8 @@ class RowKind(NamedTuple):
         return cache
 
     def new_cache(self, num_pages: int, page_size: int, num_states: int | None, rollback: int) -> PagedCache:
-        return self.cache(self.memory(num_pages, page_size))
+        """Of zeros, since columns that no layer writes are exported too."""
+        return self.cache([each.zero_() for each in self.memory(num_pages, page_size)])
 
     def resized(self, memory: list[torch.Tensor], pages: int, states: int) -> PagedCache:
         """On `memory`, whose tensors are made or replaced one at a time, and keep what they hold."""
@@ -99,12 +100,10 @@ class StatefulKind(NamedTuple):
 Kind = RowKind | StatefulKind
 
 
-def kind_of(group: CacheGroup, format: str | None, scale: float, device: str, has_window: bool) -> Kind:
-    settings = CacheSettings(1, _COMPRESSED_PAGE_SIZE, format, scale, num_states=1)
+def kind_of(group: CacheGroup, settings: CacheSettings, device: str, has_window: bool) -> Kind:
+    sample = group.allocate(settings, Memory(runtime.HOST))  # which refuses a format that does not suit
     if group.rings:
-        group.allocate(settings, Memory(runtime.HOST))  # which refuses a format that does not suit
-        return StatefulKind(device, group, settings)
-    sample = group.allocate(settings._replace(page_size=PAGE_SIZE), Memory(runtime.HOST))
+        return StatefulKind(device, group, settings._replace(page_size=_COMPRESSED_PAGE_SIZE))
     return RowKind.of(sample, has_window)._replace(device=device)
 
 

@@ -22,7 +22,7 @@ _MASKS, _BATCHING = "create_masks_for_generate", "init_continuous_batching"
 
 def patch(
     model: Model, *, format: str | None = None, scale: float | None = None, fp8_queries: bool = False,
-    batch_invariant: bool = False,
+    batch_invariant: bool = False, index_format: str | None = None,
 ) -> Model:  # fmt: skip
     """Run a transformers model's attention through cupymla, on paged latents. Returns the model itself.
 
@@ -34,6 +34,7 @@ def patch(
         format: of the cached rows, as in `PagedCache`; by default the model's dtype.
         scale: of an fp8 cache; by default each module's calibrated `k_scale`, or else 1.
         fp8_queries, batch_invariant: as in `decode`, for the steps that decode.
+        index_format: of an indexer's keys; by default the model's dtype.
     """
     check_version()
     from transformers import PreTrainedModel
@@ -43,13 +44,12 @@ def patch(
     from .static import padded_mask
     from .weights import PatchOptions
 
-    if format is not None:
-        format_named(format)
-    if (fp8_queries or scale is not None) and format != "fp8":
-        raise ValueError(
-            f'{"fp8_queries" if fp8_queries else "scale"}: expected format="fp8" beside it, got {format!r}'
-        )
-    options = PatchOptions(format, scale, LayerOptions(bool(fp8_queries), bool(batch_invariant)))
+    for name in (format, index_format):
+        if name is not None:
+            format_named(name)
+    if scale is not None and format != "fp8":
+        raise ValueError(f'scale: expected format="fp8" beside it, got {format!r}')
+    options = PatchOptions(format, scale, index_format, LayerOptions(bool(fp8_queries), bool(batch_invariant)))
     decoders = [each for each in _modules(model) if isinstance(each, PreTrainedModel) and attention_modules(each)]
     if not decoders:
         if isinstance(model, PreTrainedModel):

@@ -8,17 +8,19 @@ from typing import NamedTuple
 
 import torch
 
+from ..kvcache.group import CacheSettings
 from ..layers.inputs import LayerOptions
 from ..models.assembly import assemble, calibrated
 from ..models.config import Config
 from ..models.module_weights import ModuleWeights
 from ..models.modules import Contents
-from .pages import Kind, kind_of
+from .pages import PAGE_SIZE, Kind, kind_of
 
 
 class PatchOptions(NamedTuple):
     format: str | None
     scale: float | None
+    index_format: str | None
     of_layers: LayerOptions
 
 
@@ -34,8 +36,12 @@ class Binding:
         self.layer = assemble(config, weights.tensors, extras=weights.extras)
         scale = calibrated(options.format, weights.k_scale) if options.scale is None else options.scale
         format, scale = (options.format, scale) if config.cache_source is None else (None, 1.0)
+        self.layer.check_new_cache(index_format := options.index_format or self.layer.dtype, PAGE_SIZE)
+        if options.of_layers.fp8_queries:
+            self.layer.check_fp8_queries(options.format or self.layer.dtype, index_format)
+        settings = CacheSettings(1, PAGE_SIZE, format, scale, options.index_format, num_states=1)
         self.traits = Traits(
-            kind_of(self.layer.caches, format, scale, self.layer.device, bool(config.window)),
+            kind_of(self.layer.caches, settings, self.layer.device, bool(config.window)),
             weights.dtype,
             config.rotates and not config.family.compresses,
             self.layer.reads_positions,

@@ -76,10 +76,10 @@ class PageAllocator:
             else:
                 self._free.append(page)
 
-    def touch(self, page: int) -> None:
-        """Makes it the most recently used."""
+    def touch(self, page: int, last: bool = True) -> None:
+        """Makes it the last to be evicted, or the first."""
         if page in self._idle:
-            self._idle.move_to_end(page)
+            self._idle.move_to_end(page, last)
 
     def withdraw(self, page: int) -> None:
         """The page's contents are of no more use to anyone who does not hold it."""
@@ -89,7 +89,7 @@ class PageAllocator:
             self._free.append(page)
 
     def evict(self, page: int) -> None:
-        if self.on_evict:
+        if self.on_evict and page in self.published:  # it may have gone with another
             self.on_evict(page)
         self.withdraw(page)
 

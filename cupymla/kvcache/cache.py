@@ -15,7 +15,7 @@ from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
 from ..specs import pool as pools
 from ..specs.formats import format_named
-from .recent import Ring
+from .states import Ring
 
 
 class _Default(int):

@@ -10,7 +10,7 @@ from ..specs.formats import FLOATS
 from ..specs.pool import Memory
 from ..specs.trees import LARGEST_TREE
 from .cache import PagedCache, cache_of, memory_of
-from .recent import Ring
+from .states import Ring
 
 ROLLBACK = LARGEST_TREE
 """By default. It covers the drafts of any speculative step."""
@@ -81,6 +81,8 @@ class CacheGroup(NamedTuple):
     def allocate(self, settings: CacheSettings, memory: Memory) -> PagedCache:
         """The rows' cache, which holds the others."""
         num_pages, page_size, format, scale, index_format, num_states, rollback = settings.checked()
+        if self.index_keys and page_size % (ratio := self.index_keys.tokens_per_row):
+            raise ValueError(f"page_size: expected a multiple of the {ratio} tokens of an index key, got {page_size}")
         cache = self.rows.allocate(num_pages, page_size, format, scale, memory)
         if self.index_keys:
             cache.index_keys = self.index_keys.allocate(num_pages, page_size, index_format, 1.0, memory)
@@ -108,4 +110,12 @@ class CacheGroup(NamedTuple):
             ),
         )
         if found != self or len(cache._rings) != len(self.rings):
-            raise ValueError(f"cache: expected one from this layer's new_cache, got one for another layer: {cache!r}")
+            raise ValueError(
+                "cache: expected one from this layer's new_cache, got one for another layer: "
+                f"{found._described()}, where this has {self._described()}"
+            )
+
+    def _described(self) -> str:
+        keys = f", index keys of {self.index_keys.latent_dim}" if self.index_keys else ""
+        window = f" and a window of {self.rings[0].reach + 1}" if self.rings else ""
+        return f"rows of {self.rows.latent_dim} at ratio {self.rows.tokens_per_row}{keys}{window}"

@@ -18,11 +18,12 @@ from . import mirror, saved
 from .allocator import PageAllocator
 from .cache import PagedCache, group_of, memory_of, rings_of
 from .prefixes import Match, PrefixIndex
-from .recent import NO_STATE, Held, StatePlan, States
 from .saved import SequenceState
+from .sequences import NO_STATE, LiveSequence
+from .states import StatePlan, States
 from .steps import FixedStep, Growth, ManagerIdentity, NewSteps, Stamp, Step
 
-_Places = list[tuple[Held, int]]
+_Places = list[tuple[LiveSequence, int]]
 """Sequences, each with an index into its pages or a number of pages."""
 
 
@@ -52,7 +53,7 @@ class BlockManager:
         self._identity = ManagerIdentity(pools[0].num_pages, frozenset())
         self._latest: Stamp | None = None
         """Of the step that holds until the next change."""
-        self._sequences: dict[Hashable, Held] = {}
+        self._sequences: dict[Hashable, LiveSequence] = {}
         self._allocator = PageAllocator(pools[0].num_pages)
         self._states = States(rings, PageAllocator()) if rings else None
         self._prefixes: PrefixIndex | None = None
@@ -171,7 +172,7 @@ class BlockManager:
         """Start `child` with all of `parent`'s tokens. No page is taken until one of them writes."""
         source = self._find(parent, "parent")
         self._check_unused(child, "child")
-        self._start(child, replace(source, pages=source.pages[:], shown={}))
+        self._start(child, replace(source, pages=source.pages[:], shown={}, published=0))
 
     def truncate(self, seq_id: Hashable, length: int) -> None:
         """Keep only the first `length` tokens."""
@@ -221,7 +222,7 @@ class BlockManager:
         if not self._prefixes:
             states = self._states.allocator if self._states else None
             self._prefixes = PrefixIndex(self._page_size, self._allocator, states)
-        self._prefixes.publish(ids[: sequence.settled], salt, sequence.pages, sequence.state, sequence.earliest)
+        self._prefixes.publish(ids[: sequence.settled], salt, sequence)
 
     def match(self, seq_id: Hashable, tokens: Any, *, salt: Hashable = None) -> int:
         """Start a sequence on the longest published prefix of `tokens`, and return its length, which may be 0.
@@ -231,7 +232,7 @@ class BlockManager:
         self._check_unused(seq_id, "seq_id")
         ids = _token_ids(tokens, salt)
         length, pages, state, earliest = self._prefixes.match(ids[:-1], salt) if self._prefixes else Match(0, [])
-        self._start(seq_id, Held(array("i", pages), length=length, state=state, earliest=earliest))
+        self._start(seq_id, LiveSequence(array("i", pages), length=length, state=state, earliest=earliest))
         return length
 
     def export(self, seq_id: Hashable) -> SequenceState:
@@ -254,7 +255,7 @@ class BlockManager:
         with self._context("restore") as ctx:
             self._changed()
             self._wait_for_caches(ctx)
-            sequence = Held(array("i", self._allocator.take(pages)), length=length)
+            sequence = LiveSequence(array("i", self._allocator.take(pages)), length=length)
             if self._states and length:
                 (sequence.state,) = self._states.allocator.take(1)
                 sequence.earliest = max(earliest, length - self._states.rollback)
@@ -270,7 +271,7 @@ class BlockManager:
         if seq_id in self._sequences:
             raise ValueError(f"{name}: expected an id that is not in use, got {seq_id!r}")
 
-    def _start(self, seq_id: Hashable, sequence: Held) -> None:
+    def _start(self, seq_id: Hashable, sequence: LiveSequence) -> None:
         """On pages and a state that exist."""
         self._changed()
         self._sequences[seq_id] = sequence
@@ -295,7 +296,7 @@ class BlockManager:
             raise RuntimeError(f"{call} cannot be captured in a graph: call it before, and capture a fixed_step")
         return ctx
 
-    def _find(self, seq_id: Hashable, name: str) -> Held:
+    def _find(self, seq_id: Hashable, name: str) -> LiveSequence:
         if seq_id not in self._sequences:
             raise ValueError(f"{name}: expected the id of a live sequence, got {seq_id!r}")
         return self._sequences[seq_id]
@@ -307,7 +308,7 @@ class BlockManager:
             raise ValueError("into: expected a Step from this manager's fixed_step, got another")
         return fixed
 
-    def _requests(self, new_tokens: Mapping[Any, int]) -> tuple[list[Held], list[int], list[int]]:
+    def _requests(self, new_tokens: Mapping[Any, int]) -> tuple[list[LiveSequence], list[int], list[int]]:
         """The sequences, their new tokens, and their lengths with those."""
         if not isinstance(new_tokens, Mapping):
             raise TypeError(f"new_tokens: expected a dict of sequence id to count, got {type(new_tokens).__name__}")
@@ -315,17 +316,17 @@ class BlockManager:
             count if type(count) is int and count >= 0 else checks.count(count, f"new_tokens[{seq_id!r}]")
             for seq_id, count in new_tokens.items()
         ]
-        sequences = [sequence or Held() for sequence in map(self._sequences.get, new_tokens)]
+        sequences = [sequence or LiveSequence() for sequence in map(self._sequences.get, new_tokens)]
         lengths = [sequence.length + count for sequence, count in zip(sequences, counts, strict=True)]
         if (most := max(sum(counts), max(lengths, default=0))) > checks.LONGEST:
             raise ValueError(f"new_tokens: expected at most 2**30 tokens in a step and in a sequence, got {most}")
         return sequences, counts, lengths
 
-    def _plan_states(self, sequences: list[Held], counts: list[int]) -> StatePlan | None:
+    def _plan_states(self, sequences: list[LiveSequence], counts: list[int]) -> StatePlan | None:
         return self._states.plan(sequences, counts) if self._states else None
 
     def _needs(
-        self, sequences: list[Held], counts: list[int], lengths: list[int]
+        self, sequences: list[LiveSequence], counts: list[int], lengths: list[int]
     ) -> tuple[int, _Places, _Places, _Places]:
         """The free pages that a step takes; the pages that it writes to, as from `_shared`; and those that it adds."""
         size, users, offered = self._page_size, self._allocator.references, self._allocator.published
@@ -339,7 +340,7 @@ class BlockManager:
         shared, published = self._shared(written)
         return len(shared) + sum([pages for _, pages in growing]), shared, published, growing
 
-    def _shared(self, written: Iterable[tuple[Held, int]]) -> tuple[_Places, _Places]:
+    def _shared(self, written: Iterable[tuple[LiveSequence, int]]) -> tuple[_Places, _Places]:
         """Of the pages that are about to be written: those that must be copied first, and the other published ones.
 
         The last user of a page keeps it.
@@ -358,7 +359,7 @@ class BlockManager:
     def _worth_copying(self, published: _Places, reserved: int) -> _Places:
         return published[: self._allocator.spare_copies([each.pages[index] for each, index in published], reserved)]
 
-    def _release(self, sequence: Held, length: int) -> None:
+    def _release(self, sequence: LiveSequence, length: int) -> None:
         """Take away the pages that `length` tokens do not need."""
         dropped = sequence.cut(-(-length // self._page_size))
         self._allocator.release(reversed(dropped))
@@ -394,7 +395,7 @@ class Ledger:
 
     allocator: PageAllocator = field(default_factory=PageAllocator)
     states: PageAllocator = field(default_factory=PageAllocator)
-    sequences: dict[Hashable, Held] = field(default_factory=dict)
+    sequences: dict[Hashable, LiveSequence] = field(default_factory=dict)
 
     def manager(self, *caches: PagedCache) -> BlockManager:
         """One that carries on with these caches, which hold the earlier ones' pages and may have more."""

@@ -6,6 +6,7 @@ prove nothing. Nodes refer to each other by number, since a chain of objects wou
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,9 +14,16 @@ from typing import NamedTuple
 import numpy as np
 
 from .allocator import PageAllocator
-from .recent import NO_STATE
+from .sequences import NO_STATE, LiveSequence
 
-_NONE = -1
+_NONE, _TOKEN_BYTES = -1, 8
+
+
+class _Anchor(NamedTuple):
+    """The least prefix that a state serves: a node, and some tokens of the page after it."""
+
+    node: int
+    tokens: bytes
 
 
 @dataclass(slots=True)
@@ -23,14 +31,23 @@ class _Node:
     parent: int
     key: Hashable
     """The bytes of its tokens; for a root, the salt."""
-    page: int
     depth: int
     """The pages up to and with its own. A root has none."""
+    pages: list[int] = field(default_factory=list)
+    """Several if sequences computed its tokens apart, for as long as they hold them."""
     children: dict[Hashable, int] = field(default_factory=dict)
-    state: int = NO_STATE
-    """That of a sequence which ended with this node's tokens."""
-    earliest: int = 0
-    """The least length that the state serves."""
+    anchored: dict[int, dict[bytes, set[int]]] = field(default_factory=dict)
+    """The nodes whose states are anchored here, by the size and the bytes of the anchor's tokens."""
+
+
+@dataclass(slots=True)
+class _End:
+    """The state of a sequence that ended with a node's tokens."""
+
+    state: int
+    earliest: int
+    anchor: _Anchor
+    was_matched: bool = False
 
 
 class Match(NamedTuple):
@@ -40,60 +57,78 @@ class Match(NamedTuple):
     earliest: int = 0
 
 
+class _Published:
+    """Which nodes each page, or each state, is published under."""
+
+    def __init__(self, allocator: PageAllocator) -> None:
+        self.allocator = allocator
+        self.nodes: dict[int, set[int]] = {}
+
+    def add(self, page: int, node: int) -> None:
+        self.nodes.setdefault(page, set()).add(node)
+        self.allocator.published.add(page)
+
+    def remove(self, page: int, node: int) -> None:
+        self.nodes[page].remove(node)
+        if not self.nodes[page]:
+            del self.nodes[page]
+            self.allocator.withdraw(page)
+
+
 class PrefixIndex:
     """Where the caches have rings, a prefix is of use only with a state. A last, partly filled page then counts too."""
 
     def __init__(self, page_size: int, pages: PageAllocator, states: PageAllocator | None) -> None:
-        self._size, self._pages, self._states = page_size, pages, states
+        self._size, self._needs_states = page_size, states is not None
+        self._pages, self._states = _Published(pages), _Published(states or PageAllocator())
         self._nodes: dict[int, _Node] = {}
         self._roots: dict[Hashable, int] = {}
-        self._of_page: dict[int, set[int]] = {}
-        self._of_state: dict[int, set[int]] = {}
+        self._ends: dict[int, _End] = {}
         self._count = 0
         self.has_copies = False
         """Whether a prefix may consist of the pages of several sequences, which computed the same tokens apart."""
-        pages.on_evict = self._evict_page
-        if states:
-            states.on_evict = self._evict_state
+        pages.on_evict, self._states.allocator.on_evict = self._evict_page, self._evict_state
 
     def _keys(self, tokens: np.ndarray, partial: bool) -> Iterator[bytes]:
         end = len(tokens) if partial else len(tokens) - self._size + 1
         return (tokens[start : start + self._size].tobytes() for start in range(0, end, self._size))
 
-    def _add(self, parent: int, key: Hashable, page: int, depth: int) -> int:
+    def _add(self, parent: int, key: Hashable, depth: int) -> int:
         self._count += 1
-        self._nodes[self._count] = _Node(parent, key, _NONE, depth)
+        self._nodes[self._count] = _Node(parent, key, depth)
         (self._roots if parent == _NONE else self._nodes[parent].children)[key] = self._count
-        if page != _NONE:
-            self._set_page(self._count, page)
         return self._count
 
-    def _set_page(self, number: int, page: int) -> None:
-        node = self._nodes[number]
-        _unlist(self._of_page, node.page, number, self._pages)
-        node.page = page
-        _list(self._of_page, page, number, self._pages)
-
-    def _set_state(self, number: int, state: int, earliest: int) -> None:
-        node = self._nodes[number]
-        if self._states and node.state != state:
-            _unlist(self._of_state, node.state, number, self._states)
-            _list(self._of_state, state, number, self._states)
-        node.state, node.earliest = state, earliest
-
-    def publish(self, tokens: np.ndarray, salt: Hashable, pages: Sequence[int], state: int, earliest: int) -> None:
-        """The pages, and the state if there is one, are held, and contain these tokens."""
-        has_state = state != NO_STATE and earliest <= len(tokens)
+    def publish(self, tokens: np.ndarray, salt: Hashable, sequence: LiveSequence) -> None:
+        """The sequence starts with these tokens."""
+        has_state = sequence.state != NO_STATE and sequence.earliest <= len(tokens)
         if not (keys := list(self._keys(tokens, has_state))):
             return
-        number = self._roots.get(salt) or self._add(_NONE, salt, _NONE, 0)
-        for depth, (key, page) in enumerate(zip(keys, pages, strict=False), 1):
-            number = self._nodes[number].children.get(key) or self._add(number, key, page, depth)
-            self.has_copies |= self._nodes[number].page != page
-            if not self._pages.references[self._nodes[number].page]:  # a second copy, which nobody holds
-                self._set_page(number, page)
+        path = [self._roots.get(salt) or self._add(_NONE, salt, 0)]
+        for key, page in zip(keys, sequence.pages, strict=False):
+            path.append(number := self._nodes[path[-1]].children.get(key) or self._add(path[-1], key, len(path)))
+            if page not in (pages := self._nodes[number].pages):
+                self.has_copies |= bool(pages)
+                pages.append(page)
+                self._pages.add(page, number)
+                self._drop_idle_copies(number)
         if has_state:
-            self._set_state(number, state, earliest)
+            depth, rest = divmod(max(sequence.earliest, 1), self._size)
+            anchor = _Anchor(path[depth], tokens[depth * self._size :][:rest].tobytes())
+            self._publish_state(path[-1], _End(sequence.state, sequence.earliest, anchor), sequence)
+
+    def _publish_state(self, number: int, end: _End, sequence: LiveSequence) -> None:
+        """A sequence's earlier state goes first unless someone has used it, so that a long prompt flushes no others."""
+        if sequence.published != number and (earlier := self._ends.get(sequence.published)) and not earlier.was_matched:
+            self._states.allocator.touch(earlier.state, last=False)
+        sequence.published = number
+        if (known := self._ends.get(number)) and known.earliest <= end.earliest:  # which serves at least as much
+            self._states.allocator.touch(known.state)
+            return
+        self._remove_end(number)
+        self._ends[number], (anchor, tokens) = end, end.anchor
+        self._states.add(end.state, number)
+        self._nodes[anchor].anchored.setdefault(len(tokens), {}).setdefault(tokens, set()).add(number)
 
     def match(self, tokens: np.ndarray, salt: Hashable) -> Match:
         """The longest prefix of these tokens that can be had."""
@@ -104,65 +139,87 @@ class PrefixIndex:
             if not (number := self._nodes[path[-1]].children.get(key)):
                 break
             path.append(number)
-        if not self._states:
-            return Match((len(path) - 1) * self._size, [self._nodes[each].page for each in path[1:]])
-        ends = [self._nodes[number] for numbers in self._of_state.values() for number in numbers]
-        found = [(*self._shared_with(end, path, tokens), end) for end in ends]
-        length, last, end = max(found, key=lambda each: each[0], default=(0, None, None))
-        if not (length and last and end):
+        if not self._needs_states:
+            return Match((len(path) - 1) * self._size, [self._nodes[each].pages[0] for each in path[1:]])
+        found = [(*self._shared_with(end, path, tokens), end) for end in self._serving(path, tokens)]
+        if not found:
             return Match(0, [])
-        pages = [*(self._nodes[each].page for each in path[1 : last.depth]), last.page]
-        return Match(length, pages[: -(-length // self._size)], end.state, end.earliest)
+        length, last, number = max(found)
+        end, nodes = self._ends[number], [*path[1 : self._nodes[last].depth], last]
+        end.was_matched = True
+        pages = [self._nodes[each].pages[0] for each in nodes[: -(-length // self._size)]]
+        return Match(length, pages, end.state, end.earliest)
 
-    def _shared_with(self, end: _Node, path: list[int], tokens: np.ndarray) -> tuple[int, _Node | None]:
-        """How many tokens the state at `end` can serve, and the node on its way in which they end or part."""
-        node = end
-        while node.depth and node.depth * self._size >= end.earliest:
-            if node.depth <= len(path) and node.parent == path[node.depth - 1]:
-                assert isinstance(node.key, bytes)
-                start, own = (node.depth - 1) * self._size, np.frombuffer(node.key, tokens.dtype)
-                given = tokens[start : start + len(own)]
-                length = start + int(np.append(own[: len(given)] == given, False).argmin())
-                return (length, node) if length >= end.earliest else (0, None)
-            node = self._nodes[node.parent]
-        return 0, None
+    def _serving(self, path: list[int], tokens: np.ndarray) -> Iterator[int]:
+        """The nodes whose states serve some prefix of the tokens."""
+        for depth, number in enumerate(path):
+            for size, ends in self._nodes[number].anchored.items():
+                yield from ends.get(tokens[depth * self._size :][: size // tokens.itemsize].tobytes(), ())
+
+    def _shared_with(self, number: int, path: list[int], tokens: np.ndarray) -> tuple[int, int]:
+        """How many of the tokens lie on the way to that node, and the node in which they end or part from it."""
+        while (node := self._nodes[number]).depth > len(path) or node.parent != path[node.depth - 1]:
+            number = node.parent
+        assert isinstance(node.key, bytes)
+        start, own = (node.depth - 1) * self._size, np.frombuffer(node.key, tokens.dtype)
+        given = tokens[start : start + len(own)]
+        return start + int(np.append(own[: len(given)] == given, False).argmin()), number
 
     def released(self, pages: Sequence[int]) -> None:
         """A sequence has let these pages go. Those before them, which may be another's copies, must outlast them."""
-        if (last := next((page for page in reversed(pages) if page in self._of_page), None)) is None:
+        if not (published := [self._pages.nodes[page].copy() for page in pages if page in self._pages.nodes]):
             return
-        for number in self._of_page[last]:
+        for number in itertools.chain(*published) if self.has_copies else ():
+            self._drop_idle_copies(number)
+        for number in published[-1]:
             while (node := self._nodes[number]).depth:
-                self._pages.touch(node.page)
+                self._pages.allocator.touch(node.pages[0])
                 number = node.parent
 
+    def _drop_idle_copies(self, number: int) -> None:
+        pages = self._nodes[number].pages
+        for page in [page for page in pages if not self._pages.allocator.references[page]][: len(pages) - 1]:
+            pages.remove(page)
+            self._pages.remove(page, number)
+
+    def _remove_end(self, number: int) -> None:
+        if end := self._ends.pop(number, None):
+            self._states.remove(end.state, number)
+            anchored, tokens = self._nodes[end.anchor.node].anchored, end.anchor.tokens
+            anchored[len(tokens)][tokens].remove(number)
+            if not anchored[len(tokens)][tokens]:
+                del anchored[len(tokens)][tokens]
+            if not anchored[len(tokens)]:
+                del anchored[len(tokens)]
+
+    def _remove(self, number: int) -> None:
+        """With all that follows it."""
+        parent, doomed = self._nodes[number].parent, [number]
+        del self._nodes[parent].children[self._nodes[number].key]
+        for each in doomed:  # which grows
+            self._remove_end(each)
+            doomed += self._nodes[each].children.values()
+        for each in doomed:
+            for page in self._nodes.pop(each).pages:
+                self._pages.remove(page, each)
+        if not self._nodes[parent].children and not self._nodes[parent].depth:
+            del self._roots[self._nodes.pop(parent).key]
+
     def _evict_state(self, state: int) -> None:
-        for number in self._of_state.pop(state, ()):
-            self._nodes[number].state = NO_STATE
+        for number in self._states.nodes[state].copy():
+            key = self._nodes[number].key
+            if (
+                isinstance(key, bytes) and len(key) < self._size * _TOKEN_BYTES
+            ):  # a partly filled page is of no other use
+                self._remove(number)
+            else:
+                self._remove_end(number)
 
     def _evict_page(self, page: int) -> None:
-        """All that follows a page goes with it."""
-        while page in self._of_page:
-            first = next(iter(self._of_page[page]))
-            parent, doomed = self._nodes[first].parent, [first]
-            del (siblings := self._nodes[parent].children)[self._nodes[first].key]
-            if not siblings and not self._nodes[parent].depth:
-                del self._roots[self._nodes.pop(parent).key]
-            while doomed:
-                self._set_page(number := doomed.pop(), _NONE)
-                self._set_state(number, NO_STATE, 0)
-                doomed += self._nodes.pop(number).children.values()
-
-
-def _list(nodes: dict[int, set[int]], page: int, number: int, allocator: PageAllocator) -> None:
-    if page >= 0:
-        nodes.setdefault(page, set()).add(number)
-        allocator.published.add(page)
-
-
-def _unlist(nodes: dict[int, set[int]], page: int, number: int, allocator: PageAllocator) -> None:
-    if page >= 0:
-        nodes[page].remove(number)
-        if not nodes[page]:
-            del nodes[page]
-            allocator.withdraw(page)
+        while page in self._pages.nodes:
+            number = next(iter(self._pages.nodes[page]))
+            if len(pages := self._nodes[number].pages) > 1:
+                pages.remove(page)
+                self._pages.remove(page, number)
+            else:
+                self._remove(number)

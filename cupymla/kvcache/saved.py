@@ -13,8 +13,9 @@ from ..reference import transfer as reference
 from ..runtime import ITEM_BYTES, ExecContext
 from ..specs.pool import Pool
 from . import state_file
-from .recent import Held, Ring
+from .sequences import LiveSequence
 from .state_file import Contents
+from .states import Ring
 
 
 class SequenceState:
@@ -66,7 +67,7 @@ def _first_kept(ring: Ring, earliest: int) -> int:
     return max(earliest - ring.reach, 0)
 
 
-def _slots(pools: Sequence[Pool], rings: Sequence[Ring], sequence: Held) -> Iterator[tuple[Pool, np.ndarray]]:
+def _slots(pools: Sequence[Pool], rings: Sequence[Ring], sequence: LiveSequence) -> Iterator[tuple[Pool, np.ndarray]]:
     """Of the sequence's rows in each cache, in the order of their tokens. Caches of one layout share an array."""
     pages, known = np.array(sequence.pages, np.int64), {}
     for pool in pools:
@@ -78,7 +79,7 @@ def _slots(pools: Sequence[Pool], rings: Sequence[Ring], sequence: Held) -> Iter
         yield ring.pool, sequence.state * size + tokens % size
 
 
-def export(ctx: ExecContext, pools: Sequence[Pool], rings: Sequence[Ring], sequence: Held) -> SequenceState:
+def export(ctx: ExecContext, pools: Sequence[Pool], rings: Sequence[Ring], sequence: LiveSequence) -> SequenceState:
     places = list(_slots(pools, rings, sequence))
     rows = [reference.fetch(*each) for each in places] if ctx.on_host else cuda.fetch(ctx, places)
     return SequenceState(Contents(sequence.length, sequence.earliest, _kinds(pools, rings), rows))
@@ -103,7 +104,7 @@ def check(state: object, pools: Sequence[Pool], rings: Sequence[Ring]) -> tuple[
 
 
 def restore(
-    ctx: ExecContext, pools: Sequence[Pool], rings: Sequence[Ring], sequence: Held, state: SequenceState
+    ctx: ExecContext, pools: Sequence[Pool], rings: Sequence[Ring], sequence: LiveSequence, state: SequenceState
 ) -> None:
     """Rings that allow a shorter rollback take only the last of the saved rows."""
     places = list(_slots(pools, rings, sequence))

@@ -43,7 +43,7 @@ def write(contents: Contents, path: str | os.PathLike[str]) -> None:
         for name, part in zip(_PARTS, parts, strict=True)
     }
     target = Path(path).resolve()
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
         whole = Path(folder) / "whole"
         try:
             safetensors.numpy.save_file(tensors, whole, metadata)

@@ -107,6 +107,10 @@ class LatentAttention:
         if self.indexer and self.indexer.pools:
             self.indexer.pools.check_cache(index_format, page_size)
 
+    def check_fp8_queries(self, format: str, index_format: str) -> None:
+        if format != "fp8":
+            raise ValueError(f'fp8_queries: expected format="fp8" beside it, got {format!r}')
+
     def __call__(
         self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool,
         angles: Sequence[Any] = (None, None), options: LayerOptions = USUAL,

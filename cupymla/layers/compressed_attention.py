@@ -14,7 +14,7 @@ from ..ops import internal, rings
 from ..ops.sparse import run_select_slots, run_sparse_decode
 from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
-from ..specs.formats import E4M3
+from ..specs.formats import E4M3, format_named
 from ..specs.metadata import AttentionMetadata, DecodeArrays
 from ..specs.options import SparseOptions
 from ..specs.pool import Pool
@@ -89,8 +89,11 @@ class CompressedAttention:
         self._lease_weights()
 
     def check_new_cache(self, index_format: str, page_size: int) -> None:
-        if self.top_k and page_size % (ratio := self._parts.compressors[1].pooling.ratio):
-            raise ValueError(f"page_size: expected a multiple of the {ratio} tokens of an index key, got {page_size}")
+        """Its keys may have any format, and `caches` checks the page size."""
+
+    def check_fp8_queries(self, format: str, index_format: str) -> None:
+        if self.top_k and format_named(index_format).latent != E4M3:
+            raise ValueError(f"fp8_queries: expected False, since the index_format is {index_format}, got True")
 
     def __call__(
         self, x: Any, cache: PagedCache, step: Step, selection: Any, selects: bool,
@@ -126,8 +129,8 @@ class CompressedAttention:
         assert metadata.cu_q_lens is not None
         sequences = Sequences(*metadata[:2], metadata.cu_q_lens, runtime.integers(states, "states"))
         checks.shape(sequences.states, "states", (2 * metadata.seq_lens.shape[0],))
-        if options.fp8_queries and self.top_k and caches.paged[1].latent.dtype != E4M3:
-            raise ValueError(f"fp8_queries: expected False for index keys in {caches.paged[1].format.name}, got True")
+        if options.fp8_queries:
+            self.check_fp8_queries(caches.window.format.name, caches.paged[-1].format.name)
         with ExecContext({"x": x, **kept, "positions": positions, **sequences._asdict()}) as ctx:
             internal.check_widths(ctx, caches.window)
             rings.check_limits(

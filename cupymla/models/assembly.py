@@ -31,7 +31,7 @@ from .geometry import (
     Geometry,
     geometry_of,
 )
-from .rope import rope_of
+from .rope import Rope, rope_of
 from .settings import is_positive
 
 INT8 = {None: (), "w_uq": ("q_b_proj", "q_proj"), "all": ("q_a_proj", "q_b_proj", "q_proj", "kv_a_proj_with_mqa")}
@@ -85,16 +85,26 @@ def assemble(
     return (_compressed if config.family.compresses else _latent)(_Tensors(config, tensors, int8, extras))
 
 
-def _compressed(own: _Tensors) -> CompressedAttention:
-    config, geometry = own.config, own.config.compressed
-    if own.int8:
-        raise ValueError(f'int8: expected None for {config.model_type}, got {own.int8!r}. It takes weights="fp8"')
-    settings = {"rope_scaling": None, "rope_parameters": v4.rope_settings(config, geometry)}
+def compressed_rope(config: Config) -> Rope:
+    geometry = config.compressed
+    settings = {
+        "rope_scaling": None,
+        "original_max_position_embeddings": None,
+        "rope_parameters": v4.rope_settings(config, geometry),
+    }
     embedding = rope_of(config.with_values(settings), 0, geometry.qk_rope_head_dim)
     if embedding.growth or embedding.score_factor != 1:
         raise ValueError(
             f"mscale_all_dim and llama_4_scaling in {config.name} are not supported for {config.model_type}"
         )
+    return embedding
+
+
+def _compressed(own: _Tensors) -> CompressedAttention:
+    config, geometry = own.config, own.config.compressed
+    if own.int8:
+        raise ValueError(f'int8: expected None for {config.model_type}, got {own.int8!r}. It takes weights="fp8"')
+    embedding = compressed_rope(config)
     with ExecContext({"weights": own.arrays["sinks"]}) as ctx:
         rotary = Rotary(ctx.adopt(embedding.frequencies), embedding.amplitude, embedding.original, 0.0)
     return v4.assemble(geometry, own.arrays, own.linear, rotary, config.eps_of("kv_norm"), own.extras.dtype)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import runtime
-from ..kvcache.cache import PagedCache
+from ..kvcache.cache import PagedCache, pool_of
 from ..kvcache.group import ROLLBACK, CacheSettings
-from ..kvcache.steps import Step
+from ..kvcache.steps import Step, check_step
 from ..layers.attention import with_rows_of
 from ..layers.inputs import LayerOptions
 from ..runtime import Array, ExecContext
@@ -210,7 +210,9 @@ class MLALayer:
         """
         self._follow_module()
         self._check_source(source_cache)
-        cache = cache if source_cache is None else with_rows_of(source_cache, cache)
+        if source_cache is not None:
+            check_step(step, pool_of(cache))  # for its index keys, which the manager must move too
+            cache = with_rows_of(source_cache, cache)
         options = LayerOptions(bool(fp8_queries), bool(batch_invariant))
         out, chosen = self._attention(x, cache, step, selection, bool(return_selection), options=options)
         return (out, chosen) if return_selection else out

@@ -39,6 +39,7 @@ NOT_IN_V4_NEEDS = {
     **dict.fromkeys(("attention_gate_type", "gated_mla", "mla_use_output_gate"), "an output gate"),
     **dict.fromkeys(("kv_source_layer_ids", "index_source_layer_ids"), "DeepSeek-V4.1's sharing between layers"),
     **dict.fromkeys(("index_topk_pattern", "use_index_cache"), "selections shared between layers"),
+    **dict.fromkeys(("mla_use_nope", "lerope", "no_rope_layers", "no_rope_layer_interval"), "another RoPE"),
     "attention_bias": "biases",
     "per_layer_config": "settings that differ by layer",
 }

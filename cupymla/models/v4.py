@@ -16,6 +16,7 @@ from ..layers.stacked import Grouped, Stacked
 from ..runtime import Array
 from ..specs.projections import Rotary
 from ..specs.rings import Pooling
+from .per_layer import draft_index
 from .settings import Settings
 
 _WINDOW, _SELECTED, _ALL = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
@@ -106,6 +107,10 @@ def _kind(settings: Settings, layer: int) -> str:
     entries = settings.get(key, list, [])
     if layer >= len(entries) and "compress_ratios" in settings:  # which alone has the draft layers
         key, entries = "compress_ratios", settings.get("compress_ratios", list)
+    if layer >= len(entries) and draft_index(settings, layer) is not None:
+        return _WINDOW
+    if key not in settings:  # V4-Pro's, as in transformers
+        return _SELECTED if layer > 2 and layer % 2 else _ALL
     if layer >= len(entries):
         raise ValueError(f"{key} in {settings.name}: expected an entry for layer {layer}, got {len(entries)} entries")
     entry = entries[layer]

@@ -118,7 +118,8 @@ class MLALayer(tickets.Ticketed, cupymla.MLALayer):
         self._check_source(source_cache)
         rows = shown(cache) if source_cache is None else shown(source_cache, "source_cache")
         keys = ([], None) if cache.index_keys is None else shown(cache.index_keys)
-        check_step(step, pool_of(cache))
+        for each in (cache,) if source_cache is None else (cache, source_cache):
+            check_step(step, pool_of(each))
         may_prefill = x.is_cuda and step.tree_mask is None and x.shape[0] > LARGEST_TREE
         may_prefill = may_prefill and isinstance(step.host.cu_q_lens, np.ndarray)  # a Step made by hand has no host
         given = metadata(

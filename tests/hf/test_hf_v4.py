@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 import cupymla
 from cupymla import MLALayer
+from cupymla.models.config import Config
 from tests import checkpoints, v4
 from tests.support import Place, assert_close
 
@@ -112,6 +113,7 @@ def test_the_published_fp8_checkpoint(place, tmp_path, weights):
         ({"num_key_value_heads": 2}, "num_key_value_heads"),
         ({"qk_rope_head_dim": 256}, "qk_rope_head_dim"),
         ({"attention_bias": True}, "attention_bias"),
+        ({"mla_use_nope": True}, "mla_use_nope"),
         ({"kv_source_layer_ids": [0]}, "V4.1"),
         ({"attn_logit_softcapping": 30}, "soft cap"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type"),
@@ -224,3 +226,34 @@ def test_fp8_modules_and_lora_are_read_in_place(place):
         want = (adapted := peft.get_peft_model(plain, lora).eval())(tokens).logits
         assert_close(hf.patch(adapted)(tokens).logits, want, CLOSE)
     assert (want - before).abs().max() > 100 * CLOSE
+
+
+def test_the_models_own_formats_and_rounded_index_queries(place):
+    model = copy.deepcopy(_model(128)).to(place.device)
+    with pytest.raises(ValueError, match="fp8_queries: expected False, since the index_format is float32"):
+        hf.patch(model, fp8_queries=True)
+    hf.patch(model, index_format="fp8_index", fp8_queries=True)  # all rows are selected, so nothing changes
+    assert_close(model(TOKENS.to(place.device)).logits, _model(128)(TOKENS).logits, CLOSE)
+    assert hf.new_caches(model, 2)[1].index_keys.format == "fp8_index"
+    with pytest.raises(ValueError, match="page_size: expected a multiple of the 4"):
+        hf.new_caches(model, 2, 6)
+
+
+@pytest.mark.parametrize("owner", ["rotary_emb", "layers.2.self_attn.compressor.rotary_emb"])
+def test_frequencies_that_the_config_does_not_give_are_refused(owner):
+    model = model_on(CPU)
+    model.model.get_submodule(owner).compress_inv_freq.mul_(0.25)
+    with pytest.raises(ValueError, match="RoPE frequencies"):
+        hf.patch(model)
+
+
+def test_settings_are_read_as_transformers_reads_them(tmp_path):
+    """It ignores an original length outside RoPE's settings, and has a default for the kinds of layer."""
+    changes = {"original_max_position_embeddings": 64, "compress_ratios": None}
+    checkpoints.rewrite_config(v4.write(tmp_path), lambda config: config | changes)
+    kinds = transformers.DeepseekV4Config(num_hidden_layers=8).layer_types
+    ours = [Config({"model_type": "deepseek_v4"}, layer).compressed.compress_ratio for layer in range(8)]
+    assert ours == [{"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}[each] for each in kinds]
+    x, want = seen_by_attention()[2]
+    assert_close(v4.run(MLALayer.from_pretrained(tmp_path, 2, device="cpu"), CPU, x), want, 3e-4)
+    assert "compress_ratio 0" in repr(MLALayer.from_pretrained(tmp_path, 3, device="cpu"))

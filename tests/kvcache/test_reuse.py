@@ -8,6 +8,7 @@ import itertools
 import pickle
 import time
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from cupymla.kvcache.cache import cache_of, memory_of, rings_of
 from cupymla.kvcache.group import CacheGroup, CacheSettings, CacheSpec, RingSpec
 from cupymla.runtime import parse_device
 from cupymla.specs.pool import Memory
-from tests.support import get
+from tests.support import Place, get
 
 PLAIN = CacheGroup(CacheSpec(8, 0, "float32"), CacheSpec(16, 0, "float32"))
 STATEFUL = CacheGroup(CacheSpec(8, 0, "float32", 6), CacheSpec(16, 0, "float32", 2), (RingSpec(5, 8), RingSpec(11, 8)))
@@ -164,7 +165,8 @@ def test_random_histories(place, group, seed):
     assert world.manager.free_pages == 13 and world.manager.free_states == (7 if group is STATEFUL else None)
     assert all(counts.values()), counts
     world.advance({"all": [1] * 13 * 4})  # which evicts everything
-    assert not world.manager._prefixes._nodes and not world.manager._prefixes._roots
+    index = world.manager._prefixes
+    assert not (index._nodes or index._roots or index._ends or index._pages.nodes or index._states.nodes)
 
 
 def test_match_finds_the_longest_prefix_and_leaves_a_token(place):
@@ -285,3 +287,45 @@ def test_a_long_prefix_is_found_in_a_time_that_does_not_grow_with_the_cache():
         times += [seconds(manager, texts[0])] if index in (0, 15) else []
     assert times[1] < 4 * times[0] and times[1] < 4 * 8 * seconds(manager, texts[0, : 2**14])
     assert pickle.loads(pickle.dumps(manager)).match("hit", texts[3]) == 2**17 - 16
+
+
+def test_a_prefix_stays_while_any_sequence_holds_a_copy_of_it(place):
+    world, text = World(place, PLAIN, 6, 4), list(range(17))
+    for name, length in (("a", 8), ("b", 16)):
+        world.advance({name: text[:length]})
+        world.manager.publish(name, text)
+    world.free("a")
+    world.advance({"c": [9] * 8})
+    assert world.peek(text) == 16
+
+
+def test_a_sequence_that_publishes_after_every_step_flushes_no_others(place):
+    world, text = World(place, STATEFUL, 30, 4, 7), [9] * 50
+    for index in range(3):
+        world.serve([index] * 6)
+    world.advance({"long": text[:5]})
+    world.manager.publish("long", text)
+    assert world.peek(text) == 5  # which makes that state worth keeping
+    for _ in text[5:]:
+        world.advance({"long": [9]})
+        world.manager.publish("long", text)
+    assert [world.peek([*each, 8]) for each in ([0] * 6, [1] * 6, [2] * 6, text[:5], text)] == [6, 6, 6, 5, 50]
+
+
+def test_publishing_the_same_tokens_again_keeps_the_state_that_serves_more(place):
+    world, text = World(place, STATEFUL, 30, 4, 7), list(range(13))
+    world.advance({"a": text[:10]})
+    world.manager.publish("a", text[:10])
+    world.advance({"a": text[10:]})
+    world.manager.publish("a", text[:10])
+    assert world.peek(text[:8]) == 7
+
+
+def test_a_match_looks_only_at_the_states_that_can_serve_it():
+    manager = World(Place("cpu"), STATEFUL, 400, 16, 300).manager
+    for index in range(300):
+        manager.advance({index: 9})
+        manager.publish(index, [1, 1, index, *[2] * 6])
+    with mock.patch.object(manager._prefixes, "_shared_with", wraps=manager._prefixes._shared_with) as looked:
+        assert manager.match("hit", [1, 1, 7, *[2] * 9]) == 9
+    assert looked.call_count == 1

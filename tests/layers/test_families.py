@@ -167,11 +167,14 @@ def test_a_layer_that_reads_anothers_cache(saved):
         step, x = BlockManager(*caches).advance({0: 50}), [torch.from_numpy(seen[i][0][0, :50]) for i in range(3)]
         assert (first.cache_source, reader.cache_source) == (None, 0) and caches[2].latent_dim < 16
         first(x[0], caches[0], step)
+        BlockManager(*(strays := [each.new_cache(4, 16) for each in (reader, first)]))
         assert_close(reader(x[2], caches[2], step, source_cache=caches[0]), seen[2][1][0, :50], 2e-4)
         for layer, own, source, message in (
             (reader, caches[2], None, "source_cache: expected that of layer 0"),
             (reader, caches[2], caches[1], r"expected rows of 512 \+ 64, got 512 \+ 0"),
             (first, caches[0], caches[0], "source_cache: expected None"),
+            (reader, strays[0], caches[0], "from this cache's BlockManager"),
+            (reader, caches[2], strays[1], "from this cache's BlockManager"),
         ):
             with pytest.raises(ValueError, match=message):
                 layer(x[2], own, step, source_cache=source)
@@ -196,6 +199,6 @@ def test_the_options_of_decode(place, saved, name):
     manager = BlockManager(cache := layer.new_cache(1, format="fp8"))
     with mock.patch(run, wraps=pkgutil.resolve_name(run)) as spy:
         got = layer(given, cache, manager.advance({0: 9}), fp8_queries=True, batch_invariant=True)
-    options = spy.call_args.args[-1]
+    options = spy.call_args.args[3 if cache.index_keys else 4]
     assert options.batch_invariant and (cache.index_keys or options.fp8_queries)
     assert rms(get(got) - want[0, :9]) < 0.15 * rms(want[0, :9])

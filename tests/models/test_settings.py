@@ -138,7 +138,7 @@ REFUSED = [
             for name in ("deepseek_v41", "hy_v4_flash", "pangu_ultra_moe")
         ),
         (
-            {"model_type": "deepseek_v4", "kv_lora_rank": None},
+            {"model_type": "deepseek_v4", "layer_types": []},
             "layer_types in config.json: expected an entry for layer",
         ),
         ({"model_type": None, "architectures": ["LlamaForCausalLM"]}, "no model_type.*LlamaForCausalLM"),

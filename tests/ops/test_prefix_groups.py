@@ -137,7 +137,7 @@ def test_a_layer_takes_the_groups_of_its_step(place, rng, tmp_path, any_saving, 
         step, x = manager.advance(new, into=into), place.put(rng.standard_normal((8, 320)), "f")
         with launched_kernels() as names:
             got = layer(x, cache, step)
-        assert ("split_groups" in names) == (place.on_gpu and (fixed or "a" in new))
+        assert ("split_groups" in names) == (place.on_gpu and "a" in new)  # a replay names no kernel
         assert_close(got, layer(x, cache, step, batch_invariant=True), 1e-4)
         if "a" in new:
             assert step.host.prefix_groups.tolist()[:10] == [0, 48, 1, 32, -1, 0, 0, 48, 1, 32]

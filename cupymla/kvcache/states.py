@@ -8,16 +8,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..runtime import ExecContext
 from ..specs.pool import Pool
-from ..specs.trees import Tree
 from .allocator import OutOfPages, PageAllocator
-from .mirror import PageList, copy_pages
-
-NO_STATE = -1
+from .mirror import copy_pages
+from .sequences import NO_STATE, LiveSequence
 
 
 class Ring(NamedTuple):
@@ -29,32 +26,12 @@ class Ring(NamedTuple):
     """By how many tokens a sequence can be shortened. The ring has room for so many beyond `reach`, or for one."""
 
 
-@dataclass(eq=False, slots=True)
-class Held(PageList):
-    """A live sequence."""
-
-    length: int = 0
-    new: int = 0
-    """How many of the tokens came with its last step, and can still be passed to `keep`."""
-    tree: Tree | None = None
-    """Of those tokens; None for a chain."""
-    state: int = NO_STATE
-    """It has one as long as it has tokens, if the caches have rings."""
-    earliest: int = 0
-    """The least length but 0 for which its state still holds all that is needed."""
-
-    @property
-    def settled(self) -> int:
-        """Its leading tokens that follow each other: all, unless `keep` has yet to choose a branch."""
-        return self.length - self.new if self.tree and not self.tree.is_chain else self.length
-
-
 class StatePlan(NamedTuple):
-    fresh: list[Held]
+    fresh: list[LiveSequence]
     """They start with this step."""
-    moving: list[Held]
+    moving: list[LiveSequence]
     """They go on in a copy of their state."""
-    published: list[Held]
+    published: list[LiveSequence]
     """Likewise, if there is room for a copy."""
 
 
@@ -72,7 +49,7 @@ class States:
         """
         return count > max(self.rollback, 1)
 
-    def plan(self, sequences: Sequence[Held], counts: Sequence[int]) -> StatePlan:
+    def plan(self, sequences: Sequence[LiveSequence], counts: Sequence[int]) -> StatePlan:
         plan, users = StatePlan([], [], []), self.allocator.references
         read = {each.state for each, count in zip(sequences, counts, strict=True) if self.overwrites(count)}
         gone: Counter[int] = Counter()
@@ -95,7 +72,9 @@ class States:
                 "Each sequence has one, and a second while it continues a prompt: give new_cache a larger num_states"
             )
 
-    def assign(self, ctx: ExecContext, plan: StatePlan, sequences: Sequence[Held], counts: Sequence[int]) -> list[int]:
+    def assign(
+        self, ctx: ExecContext, plan: StatePlan, sequences: Sequence[LiveSequence], counts: Sequence[int]
+    ) -> list[int]:
         """Gives the sequences the states that they will write, and returns `Step.states`.
 
         A state that is only read is free from here on. Nothing takes it before the step is out of date.
@@ -115,7 +94,7 @@ class States:
             for state in (old if old != NO_STATE and self.overwrites(count) else each.state, each.state)
         ]
 
-    def check_truncate(self, sequence: Held, length: int) -> None:
+    def check_truncate(self, sequence: LiveSequence, length: int) -> None:
         if 0 < length < sequence.earliest:
             raise ValueError(
                 f"length: expected 0 or at least {sequence.earliest}, since the caches keep what is needed to go back "
@@ -123,7 +102,7 @@ class States:
                 "Give new_cache a larger rollback"
             )
 
-    def release(self, sequence: Held) -> None:
+    def release(self, sequence: LiveSequence) -> None:
         if sequence.state != NO_STATE:
             self.allocator.release([sequence.state])
         sequence.state, sequence.earliest = NO_STATE, 0
