@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from ..runtime import Array
 from ..specs.pool import Pool
@@ -19,7 +18,9 @@ def close(keys: Pool, bias: Array, slots: Any) -> None:
     for start in range(0, len(ends), TOKENS):
         pages, rows = np.divmod(ends[start : start + TOKENS, None] + np.arange(1 - size, 1), keys.page_size)
         own, logits = (part.numpy()[pages, rows].astype(np.float32) for part in (keys.latent, keys.rope))
-        keys.latent.numpy()[pages[:, -1], rows[:, -1]] = (softmax(logits + bias.numpy(), 1) * own).sum(1)
+        logits += bias.numpy()
+        weights = np.exp(logits - logits.max(1, keepdims=True))
+        keys.latent.numpy()[pages[:, -1], rows[:, -1]] = (weights * own).sum(1) / weights.sum(1)
 
 
 def list_tokens(chosen: np.ndarray, slots: Any, size: int, out: np.ndarray) -> None:

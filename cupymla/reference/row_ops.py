@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from ..runtime import Array
 from ..specs.projections import Norm, PositionScale, Tokens
@@ -45,12 +44,16 @@ def scale(values: Array, by: PositionScale, positions: Any) -> None:
         values.numpy()[span] = _wide(values[span]) * factors[..., None]
 
 
+def _sigmoid(values: np.ndarray) -> np.ndarray:
+    return np.asarray(1 / (1 + np.exp(-values)))
+
+
 @np.errstate(all="ignore")
 def gate(values: Array, lse: Array | None, sinks: Array | None, gates: Array | None) -> None:
     for span in _spans(values):
-        factors = expit(_wide(gates[span])) if gates else np.float32(1)
+        factors = _sigmoid(_wide(gates[span])) if gates else np.float32(1)
         if sinks and lse:
             of_keys, sink = lse.numpy()[span], _wide(sinks)
-            factors = factors * expit(np.where(of_keys == sink, 0, of_keys - sink))[..., None]  # both may be infinite
+            factors = factors * _sigmoid(np.where(of_keys == sink, 0, of_keys - sink))[..., None]  # both may be inf
             np.logaddexp(of_keys, sink, out=of_keys)
         values.numpy()[span] = _wide(values[span]) * factors

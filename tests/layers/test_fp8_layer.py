@@ -79,7 +79,7 @@ def test_copies_are_equal(place, rng, tmp_path):
 
 def test_only_kv_b_proj_is_widened(tmp_path):
     saved_in_fp8(tmp_path, "DeepSeek-V3.2", (128, 128))
-    tensors, _ = placed(read_layer(tmp_path, 1, None, "cpu", None, "fp8", None)[2], HOST)
+    tensors, _ = placed(*read_layer(tmp_path, 1, None, "cpu", None, "fp8", None)[1:], HOST)
     wide = {name for name, each in tensors.items() if len(each.shape) == 2 and each.dtype != "float8_e4m3fn"}
     assert wide == {"kv_b_proj.weight", "indexer.weights_proj.weight"}
     attention = MLALayer.from_pretrained(tmp_path, 1, device="cpu", weights="fp8")._attention
