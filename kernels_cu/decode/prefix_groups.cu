@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_groups(const __grid_
   const int sequence = args.cu_q_lens.data ? args.cu_q_lens.sequence_of(token, args.batch) : token / args.queries_each;
   const int leader = args.leader_of(sequence);
   const u32 place = leader < 0 ? ~0u : queries_before(args, leader, sequence) + (token - args.first_token(sequence));
-  if (threadIdx.x == 0) args.places[token] = place < args.tokens ? place : -1;
+  if (threadIdx.x == 0) args.places[token] = place < args.tokens ? int(place) : -1;
   if (place >= args.tokens) return;
   copy_heads<LATENT>(args.grouped_latent, place, args.q_latent, token, args.heads);
   if constexpr (ROPE > 0) copy_heads<ROPE>(args.grouped_rope, place, args.q_rope, token, args.heads);
