@@ -41,7 +41,8 @@ def convert_module(target: Target, dtype: str = "bfloat16") -> Module:
 
 
 def _stream_module(target: Target, dtype: str, tokens: int, rows: int) -> Module:
-    warps = 16 if rows == 16 else 8
+    # NVRTC 12.9 crashes for sm_120 if 32 tokens must fit the 128 registers that 16 warps leave a thread.
+    warps = 16 if rows == 16 and (tokens < 32 or target.capability < 120) else 8
     shared = 4 * warps * tokens * (rows + 4)
     return loader.module(
         "gemm/linear_fp8.cu", target, T=dtype, ROWS=rows, TOKENS=tokens, THREADS=32 * warps, SHARED_BYTES=shared
