@@ -118,7 +118,7 @@ DEVICE void add_step(PipelineCursor& cursor, Accumulator& sums, bool scales_by_s
 }
 
 // The column of a lane's i-th sum, within the tile. Its token is fragment_row(i / 2 % 2).
-DEVICE int column_of(int i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
+DEVICE int column_of(int i) { return i / 4 * 8 + no_hoist(lane_id()) % 4 * 2 + i % 2; }
 
 // Calls change(sum, its row of weights) on all of a lane's sums.
 template <class Change> DEVICE void for_each_sum(Accumulator& sums, int first_column, int outer, Change change) {
