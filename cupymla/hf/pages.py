@@ -135,7 +135,8 @@ class Pages:
 
     def advance(self, new_tokens: Mapping[Any, int]) -> Step:
         missing = self.manager.pages_needed(new_tokens) - self.manager.free_pages
-        missing_states = self.manager.states_needed(new_tokens) - (self.manager.free_states or 0)
+        free_states = self.manager.free_states
+        missing_states = 0 if free_states is None else self.manager.states_needed(new_tokens) - free_states
         pages, states = self._ledger.allocator.num_pages, self._ledger.states.num_pages
         if missing > 0:
             pages += missing + max(int((pages + missing) * _SPARE_SHARE), _SPARE_PAGES * len(new_tokens))

@@ -1,4 +1,4 @@
-"""The file of a saved sequence. docs/cache.md defines the format; every later release must read every version."""
+"""The file of a saved sequence. docs/reuse.md defines the format; every later release must read every version."""
 
 from __future__ import annotations
 
