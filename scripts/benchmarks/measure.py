@@ -14,7 +14,7 @@ from typing import TypeVar
 import cupy
 import torch
 
-from . import engines, overheads, timing
+from . import engines, overheads, timing, transfer
 from .peers import NotServed, Peers
 from .results import ALONE, Results
 from .tables import COMPARISONS, RACES, Contender
@@ -118,6 +118,9 @@ def _case(reporter: Reporter, peers: Peers, op: str, case: str, cases: Sequence[
         return {"comparisons": {op: {case: times}}} if times else {}, _listed(times)
     if op == "vllm":
         return _engine_step(reporter, case, cases)
+    if op == "transfer":
+        us, link = transfer.measure(case)
+        return {"rows": [{"op": op, "case": case, "us": us, "limit_us": link, "peers": {}}]}, f"{us}; the link {link}"
     if op == "host":
         return {op: _host()}, "done"
     from . import models  # late, since transformers is slow to import
@@ -131,7 +134,7 @@ def _case(reporter: Reporter, peers: Peers, op: str, case: str, cases: Sequence[
 
 def run(ops: Sequence[str] | None, cases: Sequence[str] | None, peer_folder: Path | None, reporter: Reporter) -> None:
     usual = {op: each[0] for op, each in RACES.items()} | {op: each[0] for op, each in COMPARISONS.items()}
-    usual["hf_static"] = STATIC_CASES
+    usual |= {"hf_static": STATIC_CASES, "transfer": transfer.CASES}
     if "vllm" in (ops or ()) or importlib.util.find_spec("vllm"):  # these cases need the whole of it installed
         usual["vllm"] = engines.CASES
     if unknown := [op for op in ops or () if op not in (*usual, *ALONE)]:

@@ -37,6 +37,7 @@ CASE_COLUMNS: dict[str, tuple[str, ...]] = {
     "accept": ("requests",),
     "adjust_logits": ("rows", "prompt tokens", "output tokens", "dtype"),
     "logprobs": ("rows", "top", "dtype"),
+    "transfer": ("call", "layers", "tokens", "format"),
     "vllm": ("model", "step", "batch", "length"),
     **dict.fromkeys(("models", "hf_static"), ("attention of", "batch", "context")),
 }
