@@ -35,6 +35,9 @@ CONFIG = {
     "compress_rope_theta": 160000,
     "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536, "beta_fast": 32},
 }
+SMALL_FLASH = {"hidden_size": 128, "num_attention_heads": 4, "q_lora_rank": 128, "o_groups": 2, "o_lora_rank": 128}
+SMALL_FLASH |= {"index_n_heads": 32, "index_topk": 48}
+"""For the benchmark's layer."""
 IN_FP8 = "wq_a", "wq_b", "wkv", "wo_a", "wo_b", "indexer.wq_b"
 
 

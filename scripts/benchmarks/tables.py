@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cupymla
 
-from . import decode, formats, fp8_weights, logits, prefill, prolog, sampling, selection, sparse
+from . import decode, formats, fp8_weights, logits, prefill, prolog, sampling, selection, sparse, v4_layer
 
 
 class Contender(NamedTuple):
@@ -98,6 +98,8 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "layer": (prolog.LAYER_CASES, prolog.Layer, prolog.Layer.ours),
     "gemm_fp8": (fp8_weights.GEMM_CASES, fp8_weights.Gemm, fp8_weights.Gemm.ours),
     "layer_fp8": (fp8_weights.LAYER_CASES, fp8_weights.Fp8Layer, fp8_weights.Fp8Layer.ours),
+    "layer_v4": (v4_layer.CASES, v4_layer.V4Layer, v4_layer.V4Layer.ours),
+    "layer_v4_million": (v4_layer.MILLION_CASES, v4_layer.V4Layer, v4_layer.V4Layer.ours),
     "softmax": (sampling.SOFTMAX_CASES, sampling.Softmax, sampling.Softmax.ours),
     "sample": (sampling.SAMPLE_CASES, sampling.Sample, sampling.Sample.ours),
     "accept": (sampling.ACCEPT_CASES, sampling.Accept, sampling.Accept.ours),
