@@ -13,7 +13,7 @@ import torch
 
 from ..decode import SharedPrefix, Sweep, Workload
 from ..formats import ExactFp8, Fp8
-from . import deep_gemm, fa3, flashinfer, flashmla, plain_torch, vllm, vllm_sampler
+from . import deep_gemm, fa3, flashinfer, flashmla, plain_torch, vllm, vllm_sampler, vllm_v4
 from .base import Calls, NotServed
 
 __all__ = ["NotServed", "Peers"]
@@ -45,7 +45,7 @@ class Peers:
             self._calls.append(flashinfer.CALLS)
             self.versions["flashinfer"] = importlib.metadata.version("flashinfer-python")
         if importlib.util.find_spec("vllm"):
-            self._calls.append(vllm_sampler.CALLS)
+            self._calls += vllm_sampler.CALLS, vllm_v4.CALLS
             self.versions.setdefault("vllm", importlib.metadata.version("vllm"))
         self._calls.append(plain_torch.CALLS)
 
