@@ -65,6 +65,26 @@ template <class Note> DEVICE void for_each_in_tile(const Table& tokens, int requ
   }
 }
 
+// Warps and lanes take turns, since the sum for a token that is listed several times depends on the order.
+DEVICE void note_biases(const AdjustArgs& args, Notes& notes, int request, int start) {
+  const int count = int(args.bias_tokens.width), warp = warp_id();
+#pragma unroll 1
+  for (int first = 0; first < count; first += THREADS) {
+    const int column = first + threadIdx.x;
+    const TableEntry token = args.bias_tokens.fetch(request, column, column < count);
+    const float value = column < count ? args.bias_values.at(request, column) : 0.f;
+    const u32 hits = __ballot_sync(FULL_MASK, in_tile(token, start));
+#pragma unroll 1
+    for (int turn = 0; 32 * turn < min(count - first, THREADS); ++turn) {
+      if (first + turn) __syncthreads();
+      for (u32 left = turn == warp ? hits : 0; left; left &= left - 1) {
+        if (lane_id() == __ffs(left) - 1) notes.biases[token.low - start] += value;
+        __syncwarp();
+      }
+    }
+  }
+}
+
 DEVICE void store_run(char* row, int first, int count, const float (&values)[RUN]) {
   OUT_T* to = reinterpret_cast<OUT_T*>(row) + first;
   if (first + RUN <= count && u64(row) % (RUN * sizeof(OUT_T)) == 0)
@@ -95,11 +115,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) adjust_logits(co
   const u32 allowed = masked ? reinterpret_cast<const u32*>(args.bitmask.at(request, position))[word] : ~0u;
   const Penalties penalties(args, request);
 
-  for (int column = threadIdx.x; column < args.bias_tokens.width; column += THREADS) {
-    const TableEntry token = args.bias_tokens.fetch(request, column, true);
-    const float value = args.bias_values.at(request, column);
-    if (in_tile(token, start)) atomicAdd(&notes.biases[token.low - start], value);
-  }
+  note_biases(args, notes, request, start);
   if (penalties.repetition != 1.f)
     for_each_in_tile(args.prompt_tokens, request, args.prompt_tokens.width, start,
                      [&](u32 place) { atomicOr(&notes.counts[place], IN_PROMPT); });
