@@ -1,94 +1,110 @@
-"""Launches transfer.cu, and carries the rows that it packs between the device and pinned memory."""
+"""Launches transfer.cu. One launch serves all caches, since a launch for each would take longer than the link."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..runtime import ITEM_BYTES, Array, ExecContext
+from ..runtime import ExecContext
 from ..runtime.toolkit import cupy
 from ..specs.pool import Pool
-from . import inputs, views
 from .jit import loader
 from .jit.loader import Module, Target
 from .jit.structs import struct_named
-from .row_type import RowType
 
 THREADS = 256
-STAGING_BYTES = 64 << 20
-"""Of packed rows on the device at once. Packing runs at the speed of device memory, which is far above the link's."""
+SLICE_BYTES = 64 << 10
+"""About what a block copies."""
+_MOST_SLICES = 1024
 _ARGS = struct_named("TransferArgs")
 Places = Sequence[tuple[Pool, np.ndarray]]
-"""Pools, each with slots."""
+"""Pools, each with its slots in int64."""
+Rows = list[list[np.ndarray]]
+"""For each pool and each of its parts, uint8 [rows, bytes]."""
+_layouts: WeakKeyDictionary[Pool, np.ndarray] = WeakKeyDictionary()
 
 
-def module(target: Target, row: RowType) -> Module:
-    return loader.module("cache/transfer.cu", target, **row.parameters(), THREADS=THREADS)
+def module(target: Target) -> Module:
+    return loader.module("cache/transfer.cu", target, THREADS=THREADS)
 
 
-DEFAULT = module(Target(), RowType())
+DEFAULT = module(Target())
 
 
-def _widths(pool: Pool) -> list[int]:
-    return [part.shape[2] * ITEM_BYTES[part.dtype] for part in pool.parts]
+class Pinned(NamedTuple):
+    """Rows in one allocation of pinned memory. The arrays after the first are [pools, parts]."""
+
+    memory: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    widths: np.ndarray
+
+    @classmethod
+    def empty(cls, counts: Sequence[int], widths: Sequence[Sequence[int]]) -> Pinned:
+        rows, row_bytes = np.broadcast_arrays(np.array(counts, np.int64)[:, None], np.array(widths, np.int64))
+        sizes = -(-rows * row_bytes // 16) * 16
+        total = max(int(sizes.sum()), 16)
+        memory = np.frombuffer(cupy.cuda.alloc_pinned_memory(total), np.uint8, total)
+        return cls(memory, sizes.cumsum().reshape(sizes.shape) - sizes, rows, row_bytes)
+
+    @classmethod
+    def copy_of(cls, rows: Rows) -> Pinned:
+        made = cls.empty([len(parts[0]) for parts in rows], [[part.shape[1] for part in parts] for parts in rows])
+        for targets, sources in zip(made.rows(), rows, strict=True):
+            for target, source in zip(targets, sources, strict=True):
+                target[...] = source
+        return made
+
+    def rows(self) -> Rows:
+        return [
+            [np.ndarray((count, width), np.uint8, self.memory, start) for start, count, width in parts]
+            for parts in np.stack(self[1:], 2).tolist()
+        ]
 
 
-def _pieces(ctx: ExecContext, places: Places) -> Iterator[tuple[int, slice, Array, list[Array]]]:
-    """The index of a pool, a run of its rows, their slots on the device, and room there for each of their parts."""
-    distinct = {id(slots): slots for _, slots in places if len(slots)}
-    uploaded = dict(zip(distinct, inputs.integers(ctx, *distinct.values()), strict=True))
-    sizes = [(sum(_widths(pool)), len(slots)) for pool, slots in places]
-    room = max(min(max(STAGING_BYTES, row), row * count) for row, count in sizes)
-    staging = ctx.empty((room + 32,), "uint8")  # each part starts at a multiple of 16
-    for index, ((pool, slots), (row, count)) in enumerate(zip(places, sizes, strict=True)):
-        for first in range(0, count, step := max(room // row, 1)):
-            run, offset, parts = slice(first, min(first + step, count)), 0, []
-            for width in _widths(pool):
-                shape = run.stop - first, width
-                parts.append(replace(staging, ptr=staging.ptr + offset, shape=shape, strides=(width, 1)))
-                offset += -(-shape[0] * width // 16) * 16
-            yield index, run, uploaded[id(slots)][run], parts
+def _layout(pool: Pool) -> np.ndarray:
+    """For each part, the members of a `Part` up to its alignment."""
+    if (known := _layouts.get(pool)) is None:
+        parts = zip(pool.parts, pool.part_bytes, strict=True)
+        rows = [(p.ptr, *p.strides[:2], pool.page_size, width, math.gcd(p.alignment, width)) for p, width in parts]
+        known = _layouts[pool] = np.array(rows, np.int64)
+    return known
 
 
-def _launch(ctx: ExecContext, pool: Pool, slots: Array, parts: Sequence[Array], to_pool: bool) -> None:
-    kernel = module(loader.target_of(ctx.device), RowType.of(pool)).kernel("transfer_rows", ctx.device)
-    packed = [views.matrix(part) for part in parts]
-    args = _ARGS(packed=packed, slots=views.integers(slots), rows=slots.shape[0], to_pool=to_pool)
-    kernel.launch(ctx, -(-slots.shape[0] // (THREADS // 32)), args=args, pool=views.pool(pool))
+def _launch(ctx: ExecContext, places: Places, pinned: Pinned, to_pool: bool) -> None:
+    """A pool with fewer slots than `pinned` has rows takes the last of those."""
+    distinct = {id(slots): slots for _, slots in places}
+    firsts = dict(zip(distinct, itertools.accumulate(map(len, distinct.values()), initial=0), strict=False))
+    table = np.empty((*pinned.starts.shape, 9), np.int64)
+    table[..., :6] = [_layout(pool) for pool, _ in places]
+    table[..., 7:] = np.array([(firsts[id(slots)], len(slots)) for _, slots in places])[:, None]
+    table[..., 6] = pinned.memory.ctypes.data + pinned.starts + (pinned.counts - table[..., 8]) * pinned.widths
+    sizes = table[..., 8] * pinned.widths
+    if len(table := table[sizes > 0]):
+        slices = min(-(-int(sizes.max()) // SLICE_BYTES), _MOST_SLICES)
+        kernel = module(loader.target_of(ctx.device)).kernel("transfer_rows", ctx.device)
+        parts, all_slots = ctx.upload([table, np.concatenate([*distinct.values()])])
+        kernel.launch(
+            ctx, len(table) * slices, args=_ARGS(parts=parts, slots=all_slots, slices=slices, to_pool=to_pool)
+        )
 
 
-def _pinned(rows: int, width: int) -> np.ndarray:
-    if not rows * width:
-        return np.empty((rows, width), np.uint8)
-    return np.frombuffer(cupy.cuda.alloc_pinned_memory(rows * width), np.uint8, rows * width).reshape(rows, width)
-
-
-def fetch(ctx: ExecContext, places: Places) -> list[list[np.ndarray]]:
-    """The results lie in pinned memory, so that they also go back at the link's speed."""
-    rows, driver = (
-        [[_pinned(len(slots), width) for width in _widths(pool)] for pool, slots in places],
-        cupy.cuda.runtime,
-    )
+def fetch(ctx: ExecContext, places: Places) -> tuple[Pinned, Rows]:
+    pinned = Pinned.empty([len(slots) for _, slots in places], [pool.part_bytes for pool, _ in places])
     try:
-        for index, run, slots, parts in _pieces(ctx, places):
-            _launch(ctx, places[index][0], slots, parts, to_pool=False)
-            for host, part in zip(rows[index], parts, strict=True):
-                if size := host[run].nbytes:
-                    driver.memcpyAsync(host[run].ctypes.data, part.ptr, size, driver.memcpyDeviceToHost, ctx.stream)
+        _launch(ctx, places, pinned, to_pool=False)
+        return pinned, pinned.rows()
     finally:
         ctx.synchronize()
-    return rows
 
 
-def store(ctx: ExecContext, places: Places, rows: Sequence[Sequence[np.ndarray]]) -> None:
-    driver = cupy.cuda.runtime
+def store(ctx: ExecContext, places: Places, pinned: Pinned) -> None:
     try:
-        for index, run, slots, parts in _pieces(ctx, places):
-            for host, part in zip(rows[index], parts, strict=True):
-                if size := host[run].nbytes:
-                    driver.memcpyAsync(part.ptr, host[run].ctypes.data, size, driver.memcpyHostToDevice, ctx.stream)
-            _launch(ctx, places[index][0], slots, parts, to_pool=True)
+        _launch(ctx, places, pinned, to_pool=True)
     finally:
         ctx.synchronize()  # the caller may drop the rows

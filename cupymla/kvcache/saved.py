@@ -10,7 +10,7 @@ import numpy as np
 
 from ..cuda import transfer as cuda
 from ..reference import transfer as reference
-from ..runtime import ITEM_BYTES, ExecContext
+from ..runtime import ExecContext
 from ..specs.pool import Pool
 from . import state_file
 from .sequences import LiveSequence
@@ -21,9 +21,20 @@ from .states import Ring
 class SequenceState:
     """All that the caches hold of one sequence. It comes from `BlockManager.export` or `SequenceState.load`."""
 
-    def __init__(self, contents: Contents) -> None:
-        """Not public."""
-        self._contents = contents
+    def __init__(self, contents: Contents, pinned: cuda.Pinned | None = None) -> None:
+        """Not public. With `pinned`, the rows of `contents` are views of it."""
+        self._contents, self._pinned = contents, pinned
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy lies in ordinary memory."""
+        return SequenceState, (self._contents,)
+
+    def _in_pinned_memory(self) -> cuda.Pinned:
+        """The rows move there, if they are not there yet."""
+        if self._pinned is None:
+            pinned = cuda.Pinned.copy_of(self._contents.rows)
+            self._contents, self._pinned = self._contents._replace(rows=pinned.rows()), pinned
+        return self._pinned
 
     @property
     def length(self) -> int:
@@ -81,8 +92,8 @@ def _slots(pools: Sequence[Pool], rings: Sequence[Ring], sequence: LiveSequence)
 
 def export(ctx: ExecContext, pools: Sequence[Pool], rings: Sequence[Ring], sequence: LiveSequence) -> SequenceState:
     places = list(_slots(pools, rings, sequence))
-    rows = [reference.fetch(*each) for each in places] if ctx.on_host else cuda.fetch(ctx, places)
-    return SequenceState(Contents(sequence.length, sequence.earliest, _kinds(pools, rings), rows))
+    pinned, rows = (None, [reference.fetch(*each) for each in places]) if ctx.on_host else cuda.fetch(ctx, places)
+    return SequenceState(Contents(sequence.length, sequence.earliest, _kinds(pools, rings), rows), pinned)
 
 
 def check(state: object, pools: Sequence[Pool], rings: Sequence[Ring]) -> tuple[int, int]:
@@ -94,10 +105,10 @@ def check(state: object, pools: Sequence[Pool], rings: Sequence[Ring]) -> tuple[
         raise ValueError(f"state: expected the rows of {len(own)} caches, as this manager has, got {len(kinds)}")
     counts = [*(pool.rows_of(length) for pool in pools), *(length - _first_kept(ring, earliest) for ring in rings)]
     for index, pool in enumerate([*pools, *(ring.pool for ring in rings)]):
-        for key, value in own[index].items():
+        for key, value in own[index].items() if kinds[index] != own[index] else ():
             if (got := kinds[index].get(key)) != value:
                 raise ValueError(f"state: expected {key} {value!r} in cache {index}, as this manager has, got {got!r}")
-        shapes = [(counts[index], part.shape[2] * ITEM_BYTES[part.dtype]) for part in pool.parts]
+        shapes = [(counts[index], width) for width in pool.part_bytes]
         if (got := [part.shape for part in rows[index]]) != shapes:
             raise ValueError(f"state: expected bytes of shapes {shapes} in cache {index}, got {got}")
     return length, earliest
@@ -108,12 +119,8 @@ def restore(
 ) -> None:
     """Rings that allow a shorter rollback take only the last of the saved rows."""
     places = list(_slots(pools, rings, sequence))
-    rows = [
-        [part[len(part) - len(slots) :] for part in parts]
-        for (_, slots), parts in zip(places, state._contents.rows, strict=True)
-    ]
     if ctx.on_host:
-        for place, parts in zip(places, rows, strict=True):
+        for place, parts in zip(places, state._contents.rows, strict=True):
             reference.store(*place, parts)
     else:
-        cuda.store(ctx, places, rows)
+        cuda.store(ctx, places, state._in_pinned_memory())

@@ -45,6 +45,8 @@ class Pool:
         self.page_tokens = self.page_tokens or self.page_size
         self.latent = runtime.leased(self.latent, self.rope, self.scales)
         self.parts = (self.latent, self.rope, self.scales)
+        self.part_bytes = tuple(part.shape[2] * ITEM_BYTES[part.dtype] for part in self.parts)
+        """Of a row."""
         self.named = dict(zip(("cache", "the cache's rope", "the cache's scales"), self.parts, strict=True))
         """The parts, as errors call them."""
         self.identity = object()

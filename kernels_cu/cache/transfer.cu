@@ -1,26 +1,52 @@
-// Packs rows of a cache, as they are stored, into a dense array for each of their parts; or puts such rows back.
+// Copies rows of any number of caches, as they are stored, to dense arrays in pinned host memory; or back from there.
 //
-// A warp copies one row.
+// A block takes one slice of one part (a cache's latents, RoPE keys or scales). Adjacent threads take words that are
+// adjacent on the host, so the link carries whole lines however narrow the rows are.
 //
-// Shared memory: none. Limits: slots outside the pool are skipped. Parameters: those of pool.cuh; THREADS.
-#include "cache/row_copy.cuh"
+// Shared memory: none. Limits: the slots come from the block manager, and are not checked. Parameters: THREADS.
+#include "common/numbers.cuh"
 
-struct TransferArgs {
-  Matrix packed[3];  // latent, RoPE and scales, each from a multiple of 16 bytes
-  Integers slots;
-  i64 rows;
-  int to_pool;
+// A row of the table that cuda/transfer.py makes. Sizes are in bytes.
+struct Part {
+  char* pages;
+  i64 page_stride, row_stride, page_size, width;
+  i64 alignment;  // of `width`, and of each row in `pages` and in `packed`
+  char* packed;
+  i64 first_slot, rows;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-transfer_rows(const __grid_constant__ TransferArgs args, const __grid_constant__ Pool pool) {
+struct TransferArgs {
+  const char* parts;
+  const i64* slots;
+  int slices, to_pool;
+};
+
+template <int BYTES> DEVICE void copy_slice(const TransferArgs& args, const Part& part) {
+  using word = typename Word<BYTES>::type;
+  constexpr int IN_FLIGHT = 4;
+  const i64 row_words = part.width / BYTES, count = part.rows * row_words;
+  const auto address = [&](i64 index, bool in_pool) {
+    if (!in_pool) return reinterpret_cast<word*>(part.packed) + index;
+    const i64 slot = args.slots[part.first_slot + index / row_words];
+    char* row = part.pages + slot / part.page_size * part.page_stride + slot % part.page_size * part.row_stride;
+    return reinterpret_cast<word*>(row) + index % row_words;
+  };
+  for (i64 first = i64(blockIdx.x % args.slices) * IN_FLIGHT * THREADS + threadIdx.x; first < count;
+       first += i64(args.slices) * IN_FLIGHT * THREADS) {
+    word words[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i)
+      if (first + i * THREADS < count) words[i] = *address(first + i * THREADS, !args.to_pool);
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i)
+      if (first + i * THREADS < count) *address(first + i * THREADS, args.to_pool) = words[i];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) transfer_rows(const __grid_constant__ TransferArgs args) {
   pdl_wait();
-  const i64 row = i64(blockIdx.x) * (THREADS / 32) + warp_id();
-  if (row >= args.rows) return;
-  const RowLocation location = pool.find(args.slots.at(row));
-  if (!location.exists()) return;
-  const RowParts paged = parts_of(pool, location);
-  const RowParts packed = {args.packed[0].at(row), args.packed[1].at(row), args.packed[2].at(row)};
-  if (args.to_pool) copy_row(paged, packed);
-  else copy_row(packed, paged);
+  const Part part = reinterpret_cast<const Part*>(args.parts)[blockIdx.x / args.slices];
+  if (part.alignment >= 16) copy_slice<16>(args, part);
+  else if (part.alignment >= 4) copy_slice<4>(args, part);
+  else copy_slice<1>(args, part);
 }

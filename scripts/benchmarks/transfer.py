@@ -37,7 +37,7 @@ def measure(case: str) -> tuple[float, float]:
     caches = [
         cupymla.PagedCache(3 * tokens // PAGE_SIZE, PAGE_SIZE, format=format, device="cuda") for _ in range(int(layers))
     ]
-    manager = cupymla.BlockManager(caches)
+    manager = cupymla.BlockManager(*caches)
     for _ in range(tokens // PAGE_SIZE):  # so that its pages are not adjacent
         manager.advance({"saved": PAGE_SIZE, "other": PAGE_SIZE})
     state = manager.export("saved")

@@ -11,9 +11,9 @@ import safetensors.numpy
 from cupymla import BlockManager, OutOfPages, PagedCache, SequenceState
 from cupymla.kvcache.cache import cache_of, memory_of, rings_of
 from cupymla.kvcache.group import CacheGroup, CacheSettings, CacheSpec, RingSpec
-from cupymla.runtime import HOST
+from cupymla.runtime import HOST, ExecContext
 from cupymla.specs.pool import Memory
-from tests.support import FORMATS, Place, get
+from tests.support import FORMATS, Place
 
 VERSION_1 = Path(__file__).with_name("sequence_v1.safetensors")
 """As format version 1 wrote `filled(stored_caches(4), 7)`. It must never be written again."""
@@ -37,12 +37,13 @@ def random_sequence(place, rng, page_size=8, length=37, **settings):
 
 def stored_bytes(manager, cache, seq_id):
     places = np.divmod(slots(manager, cache, seq_id), cache.page_size)
-    return [get(part)[places].tobytes() for part in (cache.latent, cache.rope, cache.scales) if part is not None]
+    with ExecContext((pool := memory_of(cache)).named) as ctx:  # CuPy cannot copy elements that are not aligned
+        return [ctx.fetch(part)[places].tobytes() for part in pool.parts]
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "fp8_v4", "fp8_index", "odd widths"])
 def test_rows_come_back_to_the_bit_on_other_pages_and_devices(place, rng, tmp_path, format, monkeypatch):
-    monkeypatch.setattr("cupymla.cuda.transfer.STAGING_BYTES", 5000)
+    monkeypatch.setattr("cupymla.cuda.transfer.SLICE_BYTES", 5000)
     settings = {"format": "int8_grouped", "latent_dim": 261, "rope_dim": 7} if " " in format else {"format": format}
     manager, cache = random_sequence(place, rng, **settings)
     want, state = stored_bytes(manager, cache, "a"), manager.export("a")
