@@ -20,6 +20,7 @@ from .cache import PagedCache, group_of, memory_of, rings_of
 from .prefixes import Match, PrefixIndex
 from .saved import SequenceState
 from .sequences import NO_STATE, LiveSequence
+from .sharing import LARGE_FIXED_STEP
 from .states import StatePlan, States
 from .steps import FixedStep, Growth, ManagerIdentity, NewSteps, Stamp, Step
 
@@ -57,6 +58,7 @@ class BlockManager:
         self._allocator = PageAllocator(pools[0].num_pages)
         self._states = States(rings, PageAllocator()) if rings else None
         self._prefixes: PrefixIndex | None = None
+        self._has_forked = False
         self._attach()
 
     def _attach(self) -> None:
@@ -103,17 +105,22 @@ class BlockManager:
         return len(plan.fresh) + len(plan.moving) if plan else 0
 
     def fixed_step(
-        self, batch: int, tokens: int, max_length: int, *, trees: bool = False, prefix_groups: bool = False
+        self, batch: int, tokens: int, max_length: int, *, trees: bool = False, prefix_groups: bool | None = None
     ) -> Step:
         """A step whose arrays stay where they are, for a CUDA graph. `advance(..., into=step)` fills them.
 
         It has room for `batch` sequences of up to `max_length` tokens, with `tokens` new ones among them and at
         most 64 in each. The rest is padding, which is all that it holds at first: sequences of length 0, and tokens
         with slot -1 past the last total. With `trees` it always has a `tree_mask`, and takes chains too.
-        With `prefix_groups` it always has those, so that a graph reads shared prefixes once.
+
+        With `prefix_groups` it always has those, so that a graph reads shared prefixes once. They cost every replay a
+        little, so by default it has them if this manager has forked or published, or if it has room for 2**20 tokens.
         """
         sizes = {"batch": batch, "tokens": tokens, "max_length": max_length}
         batch, tokens, max_length = (checks.count(size, name, 1, checks.LONGEST) for name, size in sizes.items())
+        if prefix_groups is None:
+            may_share = self._has_forked or self._prefixes is not None or batch * max_length >= LARGE_FIXED_STEP
+            prefix_groups = may_share and batch > 1 and not self._states
         with self._context("fixed_step") as ctx:
             kinds = {"trees": bool(trees), "states": bool(self._states), "groups": bool(prefix_groups)}
             fixed = FixedStep(ctx, batch, tokens, max_length, Stamp(self._identity, self._page_size), **kinds)
@@ -173,6 +180,7 @@ class BlockManager:
         source = self._find(parent, "parent")
         self._check_unused(child, "child")
         self._start(child, replace(source, pages=source.pages[:], shown={}, published=0))
+        self._has_forked = True
 
     def truncate(self, seq_id: Hashable, length: int) -> None:
         """Keep only the first `length` tokens."""

@@ -12,6 +12,8 @@ from .mirror import PageList
 
 LEAST_SAVING = 2**15
 """Tokens that need not be read again, for groups to pay for their further kernels."""
+LARGE_FIXED_STEP = 2**20
+"""Tokens. So large a step can save some tens of times what its groups cost when they are empty."""
 _DEEPEST = 6
 """Levels of prefixes within prefixes that are looked at, which bounds the host's time."""
 

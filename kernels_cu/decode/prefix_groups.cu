@@ -39,15 +39,16 @@ struct JoinGroupsArgs {
   int tokens, heads;
 };
 
-// The queries of all groups before that leader's, and of its own members before `member`. All threads call this.
-DEVICE u32 queries_before(const SplitGroupsArgs& args, int leader, int member) {
+// Where the queries of a group's members start, from `member` on. The groups lie at the end of the grouped queries,
+// since a decode would spend time on padding after them, and spends none before. All threads call this.
+DEVICE u32 first_place(const SplitGroupsArgs& args, int leader, int member) {
   u32 count = 0;
   for (int other = threadIdx.x; other < args.batch; other += THREADS) {
     const int its = args.leader_of(other);
-    if (its >= 0 && (its < leader || (its == leader && other < member)))
+    if (its >= 0 && (its > leader || (its == leader && other >= member)))
       count += max(args.first_token(other + 1) - args.first_token(other), 0);
   }
-  return min(block_sum(count), u32(args.tokens));
+  return args.tokens - min(block_sum(count), u32(args.tokens));
 }
 
 DEVICE void describe_sequence(const SplitGroupsArgs& args, int sequence) {
@@ -57,11 +58,11 @@ DEVICE void describe_sequence(const SplitGroupsArgs& args, int sequence) {
   for (int column = threadIdx.x; column < ceil_div(rest, args.page_size); column += THREADS)
     args.rest_table[sequence * args.table.width + column] =
         clamp(args.table.at(sequence, skipped + column), -1, MAX_INT32);
-  const u32 total = queries_before(args, sequence + 1, 0);
+  const u32 start = first_place(args, sequence, 0);
   if (threadIdx.x) return;
   args.rest_lens[sequence] = rest, args.group_lens[sequence] = args.pages_led_by(sequence) * args.page_size;
-  args.group_totals[sequence + 1] = total;
-  if (sequence == 0) args.group_totals[0] = 0;
+  args.group_totals[sequence] = start;
+  if (sequence == 0) args.group_totals[args.batch] = args.tokens;
 }
 
 template <int WIDTH> DEVICE void copy_heads(const Tensor& to, int place, const Tensor& from, int token, int heads) {
@@ -79,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_groups(const __grid_
   const int token = blockIdx.x - args.batch;
   const int sequence = args.cu_q_lens.data ? args.cu_q_lens.sequence_of(token, args.batch) : token / args.queries_each;
   const int leader = args.leader_of(sequence);
-  const u32 place = leader < 0 ? ~0u : queries_before(args, leader, sequence) + (token - args.first_token(sequence));
+  const u32 place = leader < 0 ? ~0u : first_place(args, leader, sequence) + (token - args.first_token(sequence));
   if (threadIdx.x == 0) args.places[token] = place < args.tokens ? int(place) : -1;
   if (place >= args.tokens) return;
   copy_heads<LATENT>(args.grouped_latent, place, args.q_latent, token, args.heads);

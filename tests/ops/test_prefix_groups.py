@@ -132,7 +132,7 @@ def test_a_layer_takes_the_groups_of_its_step(place, rng, tmp_path, any_saving, 
     manager = BlockManager(cache := layer.new_cache(12, 16))
     layer(place.put(rng.standard_normal((110, 320)), "f"), cache, manager.advance({"a": 50, "b": 40, "stranger": 20}))
     manager.fork("a", "a2"), manager.fork("b", "b2")
-    into = manager.fixed_step(6, 8, 64, prefix_groups=True) if fixed else None
+    into = manager.fixed_step(6, 8, 64) if fixed else None
     for new in ({"a": 1, "b2": 2, "stranger": 1, "a2": 3, "b": 1}, {"stranger": 4, "b": 4}):
         step, x = manager.advance(new, into=into), place.put(rng.standard_normal((8, 320)), "f")
         with launched_kernels() as names:
@@ -141,6 +141,19 @@ def test_a_layer_takes_the_groups_of_its_step(place, rng, tmp_path, any_saving, 
         assert_close(got, layer(x, cache, step, batch_invariant=True), 1e-4)
         if "a" in new:
             assert step.host.prefix_groups.tolist()[:10] == [0, 48, 1, 32, -1, 0, 0, 48, 1, 32]
+
+
+def test_a_fixed_step_has_groups_where_they_may_pay():
+    def has_groups(manager, batch=4, max_length=64, **keywords):
+        return manager.fixed_step(batch, batch, max_length, **keywords).prefix_groups is not None
+
+    plain, forked, published = managers = [BlockManager(PagedCache(4, 16, device="cpu")) for _ in range(3)]
+    for each in managers:
+        each.advance({"a": 20})
+    forked.fork("a", "b"), published.publish("a", range(20))
+    assert has_groups(forked) and has_groups(published) and not has_groups(plain)
+    assert has_groups(plain, prefix_groups=True) and not has_groups(forked, prefix_groups=False)
+    assert has_groups(plain, 64, 2**14) and not has_groups(plain, 63, 2**14) and not has_groups(forked, 1)
 
 
 def test_queries_that_keep_the_tensor_cores_busy_take_the_plain_way():
