@@ -131,6 +131,7 @@ def gemm(
     With `add`, the product is added to what `out` holds.
     """
     if bias is not None:
+        assert bias.dtype == out.dtype
         inputs.copy(ctx, replace(bias, shape=out.shape, strides=(0, 0, *bias.strides)), out)
     sum_type, zero, one = _IN_INT32 if out.dtype == "int32" else _IN_FLOAT32
     alpha, beta = ctypes.addressof(one), ctypes.addressof(one if bias or add else zero)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..runtime import Array, ExecContext
-from . import inputs, views
+from . import cublas, inputs, views
 from .jit import loader
 from .jit.loader import Module, Target
 from .jit.structs import Value, struct_named
 
 THREADS, TOKENS = 128, 32
+FEW_ROWS = 1024
+"""Tokens times heads. Beyond them, cuBLAS multiplies by w_uk and w_uv faster."""
 _LONGEST_INNER = 512
 """A block's weights must fit its registers."""
 _GEMM = struct_named("HeadGemm")
@@ -73,3 +75,13 @@ def head_gemm(ctx: ExecContext, rows: Array, weights: Array, out: Array) -> None
     if inputs.count_rows(tokens, heads, "rows"):
         kernel = module(loader.target_of(ctx.device), rows.dtype, shape).kernel("head_gemm", ctx.device)
         kernel.launch(ctx, shape.blocks(tokens, heads), args=arguments(inputs.rows(ctx, rows), weights, out))
+
+
+def gemm(ctx: ExecContext, rows: Array, weights: Array, out: Array) -> None:
+    """As `cublas.gemm`. On few tokens this kernel is the quicker, since it fetches its weights while it waits."""
+    if takes(weights) and rows.dtype == out.dtype and rows.shape[1] == out.shape[1] and out.alignment >= 8:
+        # At any number of tokens, so that no later batch has to wait for the compiler.
+        module(loader.target_of(ctx.device), rows.dtype, Shape.of(weights)).kernel("head_gemm", ctx.device)
+        if rows.shape[0] * rows.shape[1] <= FEW_ROWS:
+            return head_gemm(ctx, rows, weights, out)
+    cublas.gemm(ctx, rows, weights, out)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from ..runtime import ITEM_BYTES, Array, ExecContext, toolkit
 from ..specs.formats import E4M3
-from ..specs.projections import EXACT_TOKENS, GROUP, Projection
+from ..specs.projections import GROUP, GROUPED_ROWS, Projection
 from . import cublas, inputs, views
 from .jit import loader
 from .jit.loader import Module, Target
@@ -20,16 +21,22 @@ _LINEAR, _ARGS, _TILES_ARGS, _MAPS, _TILING = map(
 )
 _QUANTISE_ARGS, _DEQUANTISE_ARGS = struct_named("QuantiseGroupsArgs"), struct_named("DequantiseBlocksArgs")
 _CONVERT_THREADS = 256
-STREAM_ROWS = {8: (32, 16), 16: (64, 32, 16), EXACT_TOKENS: (64, 32, 16)}
-"""By a block's tokens, the rows that it may take. The more rows, the fewer times the tokens are read."""
-MOST_STREAMED = 2 * EXACT_TOKENS
+STREAM_BLOCKS = {8: ((16, 8), (16, 16)), 16: ((16, 8),), 32: ((64, 8), (32, 8), (16, 8))}
+"""By a block's tokens, the rows and warps that it may have. The more rows, the fewer times the tokens are read."""
+MOST_STREAMED = 64
 """Tokens. Each block of them reads the weights again, so more are quicker on a widened copy."""
-TILES = (
-    Tile(64, 1, 32),
-    Tile(64, 1, 64),
-    *(Tile(128, 2, columns) for columns in (64, 128, 192)),
-    *(Tile(128, 2, columns, shares_weights=True) for columns in (192, 256)),
-)
+TILES = {
+    Tile(64, 1, 64): 0.2,
+    Tile(64, 2, 64, shares_weights=True): 0.2,
+    Tile(64, 2, 128, shares_weights=True): 0.22,
+    Tile(128, 2, 128, shares_weights=True): 0.43,
+    Tile(128, 2, 192, shares_weights=True): 0.56,
+    Tile(128, 2, 256, shares_weights=True): 0.755,
+}
+"""The µs of a k-step, if its operands are there in time. These and the next two were measured on an H100."""
+_L2_BYTES_A_US = 6.2e6
+_STORED_A_US = 25000
+"""Elements of the result, by one block."""
 _BAND = 16
 """Tiles of tokens that take each tile of weights together."""
 WIDENED_BYTES = 32 << 20
@@ -40,13 +47,11 @@ def convert_module(target: Target, dtype: str = "bfloat16") -> Module:
     return loader.module("gemm/convert_fp8.cu", target, T=dtype, THREADS=_CONVERT_THREADS)
 
 
-def _stream_module(target: Target, dtype: str, tokens: int, rows: int) -> Module:
-    # NVRTC 12.9 crashes for sm_120 if 32 tokens must fit the 128 registers that 16 warps leave a thread.
-    warps = 16 if rows == 16 and (tokens < 32 or target.capability < 120) else 8
-    shared = 4 * warps * tokens * (rows + 4)
+def _stream_module(target: Target, dtype: str, tokens: int, rows: int, warps: int) -> Module:
     return loader.module(
-        "gemm/linear_fp8.cu", target, T=dtype, ROWS=rows, TOKENS=tokens, THREADS=32 * warps, SHARED_BYTES=shared
-    )
+        "gemm/linear_fp8.cu", target, T=dtype, ROWS=rows, TOKENS=tokens, RESIDENT=32 // warps if tokens == 8 else 1,
+        THREADS=32 * warps, SHARED_BYTES=4 * warps * tokens * (rows + 4),
+    )  # fmt: skip
 
 
 def _tile_module(target: Target, dtype: str, tile: Tile) -> Module:
@@ -57,7 +62,7 @@ def _tile_module(target: Target, dtype: str, tile: Tile) -> Module:
 def modules(target: Target, dtype: str = "bfloat16") -> list[Module]:
     found = [convert_module(target, dtype)]
     if dtype != "float32":
-        found += [_stream_module(target, dtype, tokens, each) for tokens, rows in STREAM_ROWS.items() for each in rows]
+        found += [_stream_module(target, dtype, n, *each) for n, blocks in STREAM_BLOCKS.items() for each in blocks]
         found += [_tile_module(target, dtype, tile) for tile in TILES if target.hopper]
     return found
 
@@ -80,7 +85,8 @@ def _arguments(projections: Sequence[Projection], outs: Sequence[Array]) -> list
         made.append(
             _LINEAR(
                 **{name: views.matrix(each) for name, each in matrices.items()}, bias=projection.bias,
-                outer=out.shape[1], row_shift=shifts[0], column_shift=shifts[1], in_float32=out.dtype == "float32",
+                outer=out.shape[1], inner=projection.matrix.shape[1], group_rows=out.shape[1] // projection.groups,
+                row_shift=shifts[0], column_shift=shifts[1], in_float32=out.dtype == "float32",
             )
         )  # fmt: skip
     return [made[0], made[-1]]
@@ -91,61 +97,68 @@ def _is_aligned(projection: Projection) -> bool:
     return matrix.last_axis_contiguous and matrix.alignment == 16 and matrix.shape[1] % 16 == 0
 
 
-def _can_stream(x: Array, projection: Projection) -> bool:
-    shifts = projection.shifts
-    return x.dtype != "float32" and x.shape[0] <= MOST_STREAMED and shifts is not None and shifts[1] >= 4
+def can_stream(projection: Projection, tokens: int, dtype: str) -> bool:
+    shifts = projection.shifts if _is_aligned(projection) else None
+    return dtype != "float32" and tokens <= MOST_STREAMED and shifts is not None and 1 << shifts[1] >= GROUP
+
+
+def choose_block(tokens: int, projections: Sequence[Projection], multiprocessors: int) -> tuple[int, int]:
+    """The most rows that still fill the GPU. On 8 tokens, more warps where the rows are long or few."""
+    outer, inner = sum(each.matrix.shape[0] for each in projections), projections[0].matrix.shape[1]
+    blocks, enough = STREAM_BLOCKS[tokens], multiprocessors * 3 // 4
+    if tokens == 8:
+        return blocks[inner >= 8192 or (inner >= 2048 and outer <= 32 * multiprocessors)]
+    return next((each for each in blocks if outer >= enough * each[0]), blocks[-1])
 
 
 def stream(ctx: ExecContext, x: Array, projections: Sequence[Projection], outs: Sequence[Array]) -> None:
-    count, enough = x.shape[0], toolkit.multiprocessors(ctx.device) * 3 // 4
-    tokens = next((each for each in STREAM_ROWS if count <= each), EXACT_TOKENS)
-    for rows in STREAM_ROWS[tokens]:
-        if sum(tiles := [-(-out.shape[1] // rows) for out in outs]) >= enough:
-            break
+    tokens = next((each for each in STREAM_BLOCKS if x.shape[0] <= each), max(STREAM_BLOCKS))
+    count, (rows, warps) = x.shape[0], choose_block(tokens, projections, toolkit.multiprocessors(ctx.device))
+    tiles = [-(-out.shape[1] // rows) for out in outs]
     args = _ARGS(
-        linears=_arguments(projections, outs), x=views.matrix(x), tokens=count, inner=x.shape[1], first_tiles=tiles[0],
-        tiles=sum(tiles),
-    )  # fmt: skip
-    kernel = _stream_module(loader.target_of(ctx.device), x.dtype, tokens, rows).kernel("linear_fp8", ctx.device)
-    kernel.launch(ctx, sum(tiles) * -(-count // tokens), args=args)
+        linears=_arguments(projections, outs), x=views.matrix(x), tokens=count, first_tiles=tiles[0], tiles=sum(tiles)
+    )
+    module = _stream_module(loader.target_of(ctx.device), x.dtype, tokens, rows, warps)
+    module.kernel("linear_fp8", ctx.device).launch(ctx, sum(tiles) * -(-count // tokens), args=args)
 
 
 def quantise_groups(ctx: ExecContext, x: Array) -> tuple[Array, Array]:
-    """The values, and their scales as [groups, tokens]."""
+    """The values, and their scales as [groups, tokens rounded up to a multiple of 4]."""
     tokens, groups = x.shape[0], x.shape[1] // GROUP
-    values, scales = ctx.empty(x.shape, E4M3), ctx.empty((groups, tokens), "float32")
+    values, scales = ctx.empty(x.shape, E4M3), ctx.empty((groups, -(-tokens // 4) * 4), "float32")
     args = _QUANTISE_ARGS(
         rows=views.matrix(x), values=views.matrix(values), scales=views.matrix(scales), tokens=tokens, groups=groups
     )
     kernel = convert_module(loader.target_of(ctx.device), x.dtype).kernel("quantise_groups", ctx.device)
-    kernel.launch(ctx, -(-inputs.count_rows(tokens, groups, "x") * 16 // _CONVERT_THREADS), args=args)
+    kernel.launch(ctx, -(-inputs.count_rows(tokens, groups, "x") * 8 // _CONVERT_THREADS), args=args)
     return values, scales
 
 
-def choose_tile(tokens: int, widths: Sequence[int], multiprocessors: int) -> Tile:
-    """By the cycles of a k-step: its arithmetic, or its operands at the 48 bytes a cycle that an SM can take in."""
+def choose_tile(tokens: int, projections: Sequence[Projection], multiprocessors: int) -> Tile:
+    widths, steps = [each.matrix.shape[0] for each in projections], projections[0].matrix.shape[1] // GROUP
 
-    def cycles(tile: Tile) -> tuple[float, int]:
+    def microseconds(tile: Tile) -> float:
         down, across = tile.counts(tokens, sum(-(-width // tile.columns) for width in widths))
-        waves, rows = -(-down * across // (multiprocessors // tile.cluster)), tile.tokens + tile.columns
-        return waves * max(tile.tokens * tile.columns / 32, rows * 128 / 48), not tile.shares_weights
+        blocks, at_once = down * across * tile.cluster, multiprocessors // tile.cluster * tile.cluster
+        from_l2 = min(blocks, at_once) * GROUP * (tile.tokens + tile.columns // tile.cluster) / _L2_BYTES_A_US
+        return -(-blocks // at_once) * (steps * max(TILES[tile], from_l2) + tile.tokens * tile.columns / _STORED_A_US)
 
-    return min(TILES, key=cycles)
+    is_grouped = projections[0].groups > 1
+    return min((tile for tile in TILES if not (is_grouped and GROUPED_ROWS % tile.columns)), key=microseconds)
 
 
 def multiply_quantised(
     ctx: ExecContext, values: Array, scales: Array, dtype: str, projections: Sequence[Projection], outs: Sequence[Array]
 ) -> None:
     """Of the results of `quantise_groups`. `outs` are in `dtype` or float32."""
-    tokens, multiprocessors = values.shape[0], toolkit.multiprocessors(ctx.device)
-    tile = choose_tile(tokens, [out.shape[1] for out in outs], multiprocessors)
+    tokens, steps = values.shape[0], projections[0].matrix.shape[1] // GROUP
+    tile = choose_tile(tokens, projections, multiprocessors := toolkit.multiprocessors(ctx.device))
     counts = [-(-out.shape[1] // tile.columns) for out in outs]
     down, across = tile.counts(tokens, sum(counts))
-    tiling = _TILING(token_tiles=down, column_tiles=across, tokens=tokens, band=_BAND, steps=scales.shape[0], splits=1)
+    tiling = _TILING(token_tiles=down, column_tiles=across, tokens=tokens, band=_BAND, steps=steps, splits=1)
     args = _TILES_ARGS(
-        linears=_arguments(projections, outs), token_scales=views.matrix(scales), tiling=tiling,
-        first_tiles=counts[0] if len(outs) > 1 else counts[0] + 1,  # a cluster's last tile may be an empty one
-    )  # fmt: skip
+        linears=_arguments(projections, outs), token_scales=views.matrix(scales), tiling=tiling, first_tiles=counts[0]
+    )
     maps = _MAPS(
         tokens=tile.token_map(values),
         weights=[tile.weight_map(each.matrix) for each in (projections[0], projections[-1])],
@@ -171,22 +184,23 @@ def dequantise(ctx: ExecContext, projection: Projection, out: Array, first_row: 
 def _by_cublas(ctx: ExecContext, x: Array, projection: Projection, out: Array) -> None:
     outer, inner = projection.matrix.shape
     band = max(WIDENED_BYTES // (inner * ITEM_BYTES[x.dtype]) // 128, 1) * 128
-    buffer = ctx.empty((min(band, outer), inner), x.dtype)
-    for first in range(0, outer, band):
-        widened = buffer[: outer - first]
-        dequantise(ctx, projection, widened, first)
-        part, bias = out.narrowed(1, first, widened.shape[0]), projection.bias and projection.bias[first : first + band]
-        cublas.gemm(ctx, x.split(1, 1), widened.split(0, 1).transposed(), part.split(1, 1), bias)
+    buffer = ctx.empty((min(band, rows := outer // projection.groups), inner), x.dtype)
+    for group, start in itertools.product(range(projection.groups), range(0, rows, band)):
+        first, count = group * rows + start, min(band, rows - start)
+        dequantise(ctx, projection, widened := buffer[:count], first)
+        own, part = x.narrowed(1, group * inner, inner), out.narrowed(1, first, count)
+        bias = projection.bias and projection.bias[first : first + count]
+        cublas.gemm(ctx, own.split(1, 1), widened.split(0, 1).transposed(), part.split(1, 1), bias)
 
 
 def linear(ctx: ExecContext, x: Array, projections: Sequence[Projection], outs: Sequence[Array]) -> None:
-    """`x`, from `cublas.operand`, by one or two projections. Those that take the same kernel share a launch."""
+    """`x`, from `cublas.operand`, by one projection, or two without groups. Those of one kernel share a launch."""
     target, streamed, quantised = loader.target_of(ctx.device), [], []
     build_kernels(target, x.dtype)
     for projection, out in zip(projections, outs, strict=True):
         if _is_aligned(projection) and target.hopper and projection.rounds_tokens(x.shape[0], x.dtype):
             quantised.append((projection, out))
-        elif _is_aligned(projection) and _can_stream(x, projection):
+        elif can_stream(projection, x.shape[0], x.dtype):
             streamed.append((projection, out))
         else:
             _by_cublas(ctx, x, projection, out)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..runtime import Array, ExecContext, Integers
 from ..specs.pool import Pool
 from ..specs.projections import Projection, Results, Tokens, Weights
-from . import cublas, inputs, linear, prolog_sm90, quantise, views
+from . import cublas, head_gemm, inputs, linear, prolog_sm90, quantise, views
 from .jit import loader
 from .jit.kernel import Kernel
 from .jit.loader import Module, Target
@@ -31,6 +31,7 @@ def module(target: Target, row: RowType, shape: Shape, few_tokens: bool = False)
         "gemm/prolog.cu", target, **row.parameters(), T=shape.dtype, HIDDEN=shape.hidden, Q_RANK=shape.q_rank,
         NOPE=shape.nope, ROTATED=shape.rope, DQ_T=shape.dq, DKV_T=shape.dkv, UQ_T=shape.uq, ANGLE_T=shape.angles,
         INTERLEAVED=int(shape.interleaved), THREADS=threads, SPLITS=6 if few_tokens and shape.q_rank <= 4096 else 1,
+        HEAD_LANES=32 if shape.nope % 8 or shape.rope % 16 else 4,
     )  # fmt: skip
 
 
@@ -69,6 +70,7 @@ class _Route(NamedTuple):
     rows: Kernel
     few_rows: Kernel
     heads: Kernel
+    heads_a_block: int
     tuned: prolog_sm90.Gemms | None
 
 
@@ -80,9 +82,8 @@ def _route(device: int, target: Target, row: RowType, shape: Shape, are_plain: b
     few = module(target, row, shape, tuned)
     loader.build_together(own, few, *quantisers, *(prolog_sm90.modules(target, shape) if tuned else ()))
     rows = own.kernel("prolog_rows", device), few.kernel("prolog_rows", device)
-    return _Route(
-        *rows, own.kernel("prolog_heads", device), prolog_sm90.Gemms(device, target, shape) if tuned else None
-    )
+    heads = own.kernel("prolog_heads", device), own.parameters["THREADS"] // own.parameters["HEAD_LANES"]
+    return _Route(*rows, *heads, prolog_sm90.Gemms(device, target, shape) if tuned else None)
 
 
 def _down_unfused(ctx: ExecContext, rows: Array, projections: Sequence[Projection]) -> list[Array]:
@@ -119,12 +120,12 @@ def _down(ctx: ExecContext, route: _Route, x: Array, weights: Weights) -> dict[P
 
 def _up_unfused(ctx: ExecContext, route: _Route, tokens: Tokens, weights: Weights, results: Results) -> None:
     (count, heads, _), uq = results.q.shape, weights.uq
-    sums = ctx.empty((count, uq.matrix.shape[0]), "int32" if uq.int8 else weights.dtype)
+    sums = results.unrotated or ctx.empty((count, uq.matrix.shape[0]), "int32" if uq.int8 else weights.dtype)
     linear.linear(ctx, results.c, [uq], [sums])
     sums = sums.split(1, heads)
-    q_nope = None if results.absorbed else results.q
-    if results.absorbed and (uq.int8 or tokens.factors):
-        q_nope = ctx.empty((count, heads, weights.nope), weights.dtype)
+    q_nope = None if results.absorbed or results.unrotated else results.q
+    if uq.int8 or tokens.factors:
+        q_nope = ctx.empty((count, heads, weights.nope), weights.dtype) if results.absorbed else results.q
     args = _HEADS_ARGS(
         sums=views.tensor(sums),
         q_nope=views.tensor(q_nope),
@@ -137,9 +138,9 @@ def _up_unfused(ctx: ExecContext, route: _Route, tokens: Tokens, weights: Weight
         rows=count * heads,
         heads=heads,
     )
-    route.heads.launch(ctx, -(-count * heads // (route.heads.threads // 32)), args=args)
+    route.heads.launch(ctx, -(-count * heads // route.heads_a_block), args=args)
     if results.absorbed:
-        cublas.gemm(ctx, q_nope or sums.narrowed(2, 0, weights.nope), weights.w_uk, results.q)
+        head_gemm.gemm(ctx, q_nope or sums.narrowed(2, 0, weights.nope), weights.w_uk, results.q)
 
 
 def prolog(ctx: ExecContext, tokens: Tokens, weights: Weights, pool: Pool, slots: Integers, results: Results) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..ops import internal
 from ..runtime import Array, ExecContext
-from ..specs.projections import Blocks, LowRank
+from ..specs.projections import GROUPED_ROWS, Blocks, LowRank
 from .parts import Linear
 
 
@@ -83,6 +83,8 @@ class Grouped(NamedTuple):
         inputs, outputs = x.split(1, count), out.split(1, count)
         if _is_plain(self.whole):
             internal.gemm(ctx, inputs, self.whole.weight.split(0, count).transposed(), outputs)
+        elif self.whole.blocks and not self.whole.low_rank and outputs.shape[2] % GROUPED_ROWS == 0:
+            internal.linear(ctx, x, replace(self.whole.projection, groups=count), out)
         else:
             for group, linear in enumerate(self.linears()):
                 internal.linear(ctx, inputs.at(1, group), linear.projection, outputs.at(1, group))

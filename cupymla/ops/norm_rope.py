@@ -20,6 +20,8 @@ from ..specs.formats import E4M3
 from ..specs.pool import Pool
 from ..specs.projections import KeyNorm, RopeTable
 
+FEW_ROWS = cuda_gemm.FEW_ROWS
+
 
 def takes_widths(nope: int, rope: int, latent: int) -> bool:
     """Whether `norm_rope` does."""

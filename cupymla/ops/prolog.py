@@ -225,13 +225,19 @@ def project(
     """The prolog on tokens that have been checked. Without `absorb`, it leaves out the GEMM with `w_uk`."""
     count, heads, int8 = tokens.x.shape[0], weights.heads, weights.uq.int8
     check_cache(ctx, pool, weights.latent, weights.rope, slots, count)
+    if absorb or int8 or weights.are_plain:
+        unrotated, q = None, ctx.empty((count, heads, weights.latent if absorb else weights.nope), weights.dtype)
+    else:
+        unrotated = ctx.empty((count, weights.uq.matrix.shape[0]), weights.dtype)
+        q = unrotated.split(1, heads).narrowed(2, 0, weights.nope)
     results = Results(
-        ctx.empty((count, heads, weights.latent if absorb else weights.nope), weights.dtype),
+        q,
         ctx.empty((count, heads, weights.rope), weights.dtype),
         ctx.empty((count, weights.q_rank), "int8" if int8 else weights.dtype),
         ctx.empty((count, 1), "float32") if int8 else None,
         ctx.empty((count, weights.q_rank), weights.dtype) if int8 and keep_c else None,
         absorb,
+        unrotated,
     )
     if ctx.on_host:
         reference.prolog(tokens, weights, pool, slots, results)

@@ -23,21 +23,22 @@ def dequantised(projection: Projection, first: int, end: int) -> np.ndarray:
     return np.asarray(values.astype(np.float32) * of_rows[:, np.arange(values.shape[1]) // columns])
 
 
-def _by_fp8(x: np.ndarray, projection: Projection, dtype: str, rounds_tokens: bool) -> np.ndarray:
-    """Either the tokens are rounded to fp8, or the scaled weights to `dtype`."""
+def _by_fp8(x: np.ndarray, projection: Projection, rounds_tokens: bool) -> np.ndarray:
     if rounds_tokens:
         values, scales = quantise_groups(x.astype(np.float32), GROUP, E4M3)
-        x, dtype = values.astype(np.float32) * scales.repeat(GROUP, 1), "float32"
+        x = values.astype(np.float32) * scales.repeat(GROUP, 1)
     (outer, inner), parts = projection.matrix.shape, []
-    for first in range(0, outer, step := max(ELEMENTS // inner, 64)):
-        parts.append(_times(x, dequantised(projection, first, first + step).astype(DTYPES[dtype], copy=False)))
+    rows, step = outer // projection.groups, max(ELEMENTS // inner, 64)
+    for group, own in enumerate(np.split(x, projection.groups, 1)):
+        for first in range(group * rows, end := (group + 1) * rows, step):
+            parts.append(_times(own, dequantised(projection, first, min(first + step, end))))
     return np.concatenate(parts, 1)
 
 
 def product(x: np.ndarray, projection: Projection, dtype: str, tokens: int) -> np.ndarray:
     """In float32, without the bias or int8's scales. `x` is a part of a call's `tokens`, which are in `dtype`."""
     if projection.blocks:
-        sums = _by_fp8(x, projection, dtype, projection.rounds_tokens(tokens, dtype))
+        sums = _by_fp8(x, projection, projection.rounds_tokens(tokens, dtype))
     else:
         sums = _times(x, projection.matrix.numpy())
     if projection.low_rank:

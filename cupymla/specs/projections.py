@@ -9,8 +9,10 @@ from ..runtime import Array, Integers, leased
 
 GROUP = 128
 """Columns of a token that share a scale, where tokens are rounded to fp8."""
-EXACT_TOKENS = 32
-"""Up to so many tokens, a GEMM on fp8 weights only waits for the weights, so rounding the tokens would gain nothing."""
+EXACT_TOKENS = 16
+"""Up to so many tokens, a GEMM on fp8 weights mostly waits for the weights, so rounding the tokens gains little."""
+GROUPED_ROWS = 256
+"""So that no tile of a GEMM spans two groups."""
 WHOLE_AXIS = 31
 """As a shift."""
 
@@ -41,6 +43,8 @@ class Projection:
     blocks: Blocks | None = None
     """If the matrix is e4m3."""
     low_rank: LowRank | None = None
+    groups: int = 1
+    """Of an fp8 matrix's rows, each a multiple of `GROUPED_ROWS`. A token then has `in` columns for each group."""
 
     @property
     def int8(self) -> bool:
@@ -146,6 +150,8 @@ class Results(NamedTuple):
     plain_c: Array | None
     """c before it is quantised, if it is and that is wanted."""
     absorbed: bool
+    unrotated: Array | None = None
+    """[T, H * (nope + rope)], if `q` is not dense but lies in this, where a GEMM can write it."""
 
 
 class KeyNorm(NamedTuple):

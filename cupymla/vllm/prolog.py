@@ -10,11 +10,9 @@ from vllm import envs
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmbedding, RotaryEmbedding
 
-from ..ops.norm_rope import head_gemm, norm_rope, takes_weights, takes_widths
+from ..ops.norm_rope import FEW_ROWS, head_gemm, norm_rope, takes_weights, takes_widths
 from .launches import Cache, call
 
-FEW_ROWS = 1024
-"""Tokens times heads. Beyond them, cuBLAS multiplies by w_uk and w_uv faster than `head_gemm`."""
 _PLAIN_ROPES = RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native
 
 

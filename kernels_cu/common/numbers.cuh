@@ -213,6 +213,12 @@ struct Floats {
   const char* data;
   Type type;
 
+  // A whole warp calls this.
+  template <int WIDTH> DEVICE void prefetch() const {
+    for (int byte = 128 * lane_id(); data && byte < WIDTH * (type == FLOAT32 ? 4 : 2); byte += 128 * 32)
+      prefetch_l1(data + byte);
+  }
+
   template <int WIDTH> DEVICE void load(Vec8& values, int column, float fallback) const {
 #pragma unroll
     for (float& value : values) value = fallback;

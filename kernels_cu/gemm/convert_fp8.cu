@@ -1,4 +1,4 @@
-// The conversions around a GEMM on fp8 weights. A thread takes eight adjacent elements.
+// The conversions around a GEMM on fp8 weights. A thread takes 8 or 16 adjacent elements.
 //
 //   quantise_groups    tokens to e4m3, with a scale for each 128 columns. Their width is a multiple of that.
 //   dequantise_blocks  weights to T, for cuBLAS. Any shape and any blocks of scales will do.
@@ -20,15 +20,25 @@ struct DequantiseBlocksArgs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantise_groups(const __grid_constant__ QuantiseGroupsArgs args) {
-  const u32 index = blockIdx.x * (THREADS / 16) + threadIdx.x / 16, token = index / args.groups;
-  const int group = index % args.groups, column = 128 * group + threadIdx.x % 16 * 8;
+  const u32 index = blockIdx.x * (THREADS / 8) + threadIdx.x / 8, token = index / args.groups;
+  const int group = index % args.groups, column = 128 * group + threadIdx.x % 8 * 16;
   pdl_wait();
-  Vec8 values = {};
-  if (token < args.tokens) load_floats<T, 16>(values, args.rows.at(token) + column * sizeof(T));
-  const float scale = quantise<float8_e4m3fn>(values, __uint_as_float(warp_reduce_max<16>(amax_bits(values))));
+  Vec8 vecs[2] = {};
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    if (token < args.tokens) load_floats<T, 16>(vecs[i], args.rows.at(token) + (column + 8 * i) * sizeof(T));
+  const float amax = __uint_as_float(warp_reduce_max<8>(max(amax_bits(vecs[0]), amax_bits(vecs[1]))));
   if (token >= args.tokens) return;
-  store_floats<float8_e4m3fn, 8>(args.values.at(token) + column, values);
-  if (threadIdx.x % 16 == 0) reinterpret_cast<float*>(args.scales.at(group))[token] = scale;
+  // One step of Newton's method makes a product with the reciprocal as good as a division, and is quicker.
+  const float scale = amax / E4M3_MAX, inverse = scale < 0x1p-126f ? 0.f : 1.f / scale;
+  float values[16];
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const float value = vecs[i / 8][i % 8], guess = value * inverse;
+    values[i] = fmaf(fmaf(-guess, scale, value), inverse, guess);
+  }
+  store_floats<float8_e4m3fn, 16>(args.values.at(token) + column, values);
+  if (threadIdx.x % 8 == 0) reinterpret_cast<float*>(args.scales.at(group))[token] = scale;
 }
 
 template <int N> DEVICE void dequantise(const DequantiseBlocksArgs& args, int row, int column) {

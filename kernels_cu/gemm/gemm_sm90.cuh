@@ -86,13 +86,14 @@ struct PipelineCursor {
       });
   }
 
-  DEVICE void load_tokens(const TensorMap& map, const Tiling& tiling, const Work& work) {
+  // Step 0 starts at `first_byte` of a token's row.
+  DEVICE void load_tokens(const TensorMap& map, const Tiling& tiling, const Work& work, int first_byte = 0) {
     const int rows = min(tiling.tokens, TOKENS), box_rows = ceil_div(rows, TOKEN_MULTICAST);
     const int row = blockIdx.x % TOKEN_MULTICAST * (rows - box_rows);
     const u64 policy = l2_cache_policy(false);
     for (int step = work.begin; step < work.end; ++step)
       fill(TOKEN_MULTICAST * box_rows * 128, [&](u32 to, Mbarrier& full) {
-        const int box[5] = {64 * step, work.first_token + row, 0, 0, 0};
+        const int box[5] = {first_byte / 2 + 64 * step, work.first_token + row, 0, 0, 0};
         tma_load<TOKEN_MULTICAST>(to + WEIGHT_BYTES + row * 128, map, box, full, policy);
       });
   }

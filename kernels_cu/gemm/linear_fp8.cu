@@ -1,11 +1,13 @@
 // Few tokens by fp8 weights. This is a stream of weights, so they are widened in registers and the tokens stay exact.
 //
 // A block takes ROWS rows of weights and TOKENS tokens. Its warps take k-steps of 128 in turn, and load both operands
-// straight into registers while L2 fetches their next step. The weights are mma's A operand, scaled and rounded to T.
-// A sum does not depend on the order of the inner axis, so a lane takes 16 adjacent elements of both operands.
+// straight into registers. The weights are mma's A operand, and each step's sums are scaled in float32. A sum does not
+// depend on the order of the inner axis, so a lane takes 16 adjacent elements of both operands.
 //
-// Shared memory: each warp's partial sums. Limits: rows are a multiple of 16 bytes, and so is a block of scales.
-// Parameters: those of linear_fp8.cuh; ROWS (a multiple of 16); TOKENS (of 8); THREADS; SHARED_BYTES.
+// Shared memory: each warp's partial sums.
+// Limits: rows are a multiple of 16 bytes; a block of scales spans the inner axis, or a multiple of 128 columns.
+// Parameters: those of linear_fp8.cuh; ROWS (a multiple of 16); TOKENS (of 8); RESIDENT (the blocks that must fit an
+// SM); THREADS; SHARED_BYTES.
 #include "gemm/linear_fp8.cuh"
 
 constexpr int WARPS = THREADS / 32, STEP = 128;
@@ -14,7 +16,7 @@ constexpr int LANE_ROWS = ROWS / 8, PIECES = STEP / 64;  // a lane's rows, and i
 struct LinearFp8Args {
   LinearFp8 linears[2];
   Matrix x;
-  int tokens, inner;
+  int tokens;
   int first_tiles, tiles;  // of ROWS rows: those of the first matrix, and of both
 };
 
@@ -35,46 +37,48 @@ struct Tile {
   DEVICE void prefetch(int step) const {
 #pragma unroll
     for (int i = 0; i < ROWS; i += 32)
-      if (step < args.inner && i + lane_id() < ROWS) prefetch_l2(linear.weights.at(row(i + lane_id())) + step);
+      if (step < linear.inner && i + lane_id() < ROWS) prefetch_l2(linear.weights.at(row(i + lane_id())) + step);
   }
 
-  DEVICE void multiply(Sums& sums, int step) const {
+  DEVICE void multiply(Sums& sums, int step, int first_input) const {
     Words weights[PIECES][LANE_ROWS] = {}, x[PIECES][TOKENS / 8][2] = {};
-    float scales[PIECES][LANE_ROWS] = {};
+    const auto column = [&](int piece) { return step + 64 * piece + lane_id() % 4 * 16; };
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece) {
-      const int column = step + 64 * piece + lane_id() % 4 * 16;
-      if (column >= args.inner) continue;
+    for (int i = 0; i < LANE_ROWS * PIECES; ++i)
+      if (column(i % PIECES) < linear.inner)
+        weights[i % PIECES][i / PIECES].words[0] =
+            ld_global_once(linear.weights.at(row(i / PIECES * 8 + lane_id() / 4)) + column(i % PIECES));
 #pragma unroll
-      for (int i = 0; i < LANE_ROWS; ++i) {
-        weights[piece][i].words[0] = ld_global_once(linear.weights.at(row(8 * i + lane_id() / 4)) + column);
-        scales[piece][i] = *linear.scale_at(row(8 * i + lane_id() / 4), column);
+    for (int piece = 0; piece < PIECES; ++piece)
+#pragma unroll
+      for (int i = 0; i < TOKENS / 4; ++i) {
+        const char* from = args.x.at(token(i / 2 * 8 + lane_id() / 4)) + 2 * (first_input + column(piece));
+        if (column(piece) < linear.inner) x[piece][i / 2][i % 2].words[0] = reinterpret_cast<const uint4*>(from)[i % 2];
       }
+    float scales[LANE_ROWS];
 #pragma unroll
-      for (int i = 0; i < TOKENS / 4; ++i)
-        x[piece][i / 2][i % 2].words[0] =
-            reinterpret_cast<const uint4*>(args.x.at(token(i / 2 * 8 + lane_id() / 4)) + 2 * column)[i % 2];
-    }
-    prefetch(step + WARPS * STEP);
+    for (int i = 0; i < LANE_ROWS; ++i) scales[i] = *linear.scale_at(row(8 * i + lane_id() / 4), step);
+
 #pragma unroll
-    for (int k = 0; k < 4 * PIECES; ++k) {
-      const int piece = k / 4, word = k % 4;
+    for (int m = 0; m < ROWS / 16; ++m) {
+      float unscaled[TOKENS / 8][4] = {};
 #pragma unroll
-      for (int m = 0; m < ROWS / 16; ++m) {
+      for (int k = 0; k < 4 * PIECES; ++k) {
+        const int piece = k / 4, word = k % 4;
         u32 a[4];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const float scale = scales[piece][2 * m + half];
-          const uint2 pairs =
-              dequantise4<float8_e4m3fn, T, true>(weights[piece][2 * m + half].items[word], scale, scale);
+          const uint2 pairs = dequantise4<float8_e4m3fn, T, false>(weights[piece][2 * m + half].items[word]);
           a[half] = pairs.x, a[half + 2] = pairs.y;
         }
 #pragma unroll
         for (int n = 0; n < TOKENS / 8; ++n) {
           const u32* b = x[piece][n][word / 2].items + word % 2 * 2;
-          mma<T>(sums[m][n], a, b[0], b[1]);
+          mma<T>(unscaled[n], a, b[0], b[1]);
         }
       }
+#pragma unroll
+      for (int i = 0; i < TOKENS / 2; ++i) sums[m][i / 4][i % 4] += unscaled[i / 4][i % 4] * scales[2 * m + i % 4 / 2];
     }
   }
 
@@ -97,16 +101,17 @@ struct Tile {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) linear_fp8(const __grid_constant__ LinearFp8Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) linear_fp8(const __grid_constant__ LinearFp8Args args) {
   extern __shared__ __align__(16) u8 memory[];
   const int index = blockIdx.x % args.tiles, first_step = warp_id() * STEP;
   const bool second = index >= args.first_tiles;
   const Tile tile = {args, args.linears[second], (index - second * args.first_tiles) * ROWS,
                      int(blockIdx.x / args.tiles * TOKENS)};
+  const int first_input = tile.linear.first_input(tile.first_row);
   tile.prefetch(first_step);  // L2 stays coherent, so this may come before the wait
   pdl_wait();
   Sums sums = {};
 #pragma unroll 1
-  for (int step = first_step; step < args.inner; step += WARPS * STEP) tile.multiply(sums, step);
+  for (int step = first_step; step < tile.linear.inner; step += WARPS * STEP) tile.multiply(sums, step, first_input);
   tile.store(sums, *reinterpret_cast<PartialSums*>(memory));
 }

@@ -9,13 +9,18 @@ struct LinearFp8 {
   Matrix scales;   // float32, one for each block of weights
   Matrix out;      // [tokens, outer]
   const char* bias;  // T [outer], or null
-  int outer;
+  int outer, inner;
+  int group_rows;  // each run of so many rows has `inner` columns of a token to itself; `outer` if there are no groups
   int row_shift, column_shift;  // log2 of a block's sizes; 31 where it spans the axis
   int in_float32;               // whether `out` is float32, and not T
 
+  DEVICE bool scales_by_step() const { return column_shift < 31; }
   DEVICE const float* scale_at(int row, int column) const {
     return reinterpret_cast<const float*>(scales.at(row >> row_shift)) + (column >> column_shift);
   }
+
+  // The first column of a token that this row is multiplied by.
+  DEVICE int first_input(int row) const { return group_rows < outer ? row / u32(group_rows) * inner : 0; }
 
   DEVICE float bias_at(int row) const { return to_float(reinterpret_cast<const T*>(bias)[row]); }
 

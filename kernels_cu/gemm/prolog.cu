@@ -2,11 +2,12 @@
 //
 //   prolog_rows   two blocks per token sum the down-projection's splits, scale and round them, and apply RMSNorm.
 //                 One writes c, in int8 if w_uq is; the other applies RoPE to the key and writes the KV cache.
-//   prolog_heads  after an unfused up-projection, a warp scales and rounds one head of one token and applies RoPE
+//   prolog_heads  after an unfused up-projection, HEAD_LANES lanes scale and round a token's head, and apply RoPE
 //
 // Shared memory: the RoPE columns of one key, and a reduction's. Limits: ROPE up to 2 * THREADS.
 // Parameters: those of pool.cuh and rope.cuh; T (the activations' type); HIDDEN, Q_RANK (if 0, c is x) and NOPE; DQ_T,
-// DKV_T and UQ_T (the weights' types); SPLITS (how many splits are loaded at once); THREADS.
+// DKV_T and UQ_T (the weights' types); SPLITS (how many splits are loaded at once); THREADS; HEAD_LANES (32, or
+// fewer if the widths allow eight columns at once).
 #include "gemm/block_row.cuh"
 #include "cache/pool.cuh"
 #include "common/rope.cuh"
@@ -84,35 +85,53 @@ prolog_rows(const __grid_constant__ RowsArgs args, const __grid_constant__ Pool 
   else make_c(args, blockIdx.x / 2);
 }
 
+// Columns that a lane of prolog_heads takes at once.
+constexpr int RUN = HEAD_LANES < 32 ? 8 : 1;
+
+// Scaled and rounded, from `column` on.
+DEVICE void load_query(float* values, const HeadsArgs& args, u32 token, u32 head, int column, float factor) {
+  using Sum = conditional_t<is_same<UQ_T, int8>, int, T>;
+  using Sums = Vector<Sum, RUN, 16>;
+  const Sums sums = *reinterpret_cast<const Sums*>(args.sums.at(token, head) + column * sizeof(Sum));
+  const float* channel_scales = args.channel_scales + head * (NOPE + ROPE) + column;
+  const auto scaled = [&](auto sum, int i) {
+    if constexpr (is_same<decltype(sum), int>) return sum * factor * channel_scales[i];
+    else return to_float(sum) * factor;
+  };
+#pragma unroll
+  for (int i = 0; i < RUN; ++i) values[i] = round_to<T>(scaled(sums.items[i], i));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) prolog_heads(const __grid_constant__ HeadsArgs args) {
   pdl_wait();
-  const u32 row = blockIdx.x * (THREADS / 32) + warp_id(), token = row / u32(args.heads), head = row % u32(args.heads);
+  const u32 row = blockIdx.x * (THREADS / HEAD_LANES) + threadIdx.x / HEAD_LANES;
+  const u32 token = row / u32(args.heads), head = row % u32(args.heads);
   if (row >= args.rows) return;
   const float factor =
       (is_same<UQ_T, int8> ? args.token_scales[token] : 1.f) * (args.factors ? args.factors[token] : 1.f);
-  const auto query = [&](int column) {
-    const char* sums = args.sums.at(token, head);
-    if constexpr (is_same<UQ_T, int8>)
-      return round_to<T>(reinterpret_cast<const int*>(sums)[column] * factor *
-                        args.channel_scales[head * (NOPE + ROPE) + column]);
-    else return round_to<T>(to_float(reinterpret_cast<const T*>(sums)[column]) * factor);
-  };
+  const int own = threadIdx.x % HEAD_LANES * RUN;
 
   if (args.q_nope.data) {
-    float values[ceil_div(NOPE, 32)];
+    float values[ceil_div(NOPE, HEAD_LANES * RUN)][RUN];
 #pragma unroll
-    for (int i = 0; 32 * i < NOPE; ++i) values[i] = query(min(32 * i + lane_id(), NOPE - 1));
+    for (int i = 0; i * HEAD_LANES * RUN < NOPE; ++i)
+      if (const int column = i * HEAD_LANES * RUN + own; column < NOPE)
+        load_query(values[i], args, token, head, column, factor);
 #pragma unroll
-    for (int i = 0; 32 * i < NOPE; ++i)
-      if (32 * i + lane_id() < NOPE)
-        reinterpret_cast<T*>(args.q_nope.at(token, head))[32 * i + lane_id()] = from_float<T>(values[i]);
+    for (int i = 0; i * HEAD_LANES * RUN < NOPE; ++i)
+      if (const int column = i * HEAD_LANES * RUN + own; column < NOPE)
+        store_floats<T, 16>(args.q_nope.at(token, head) + column * sizeof(T), values[i]);
   }
-  for (int pair = lane_id(); pair < ROPE / 2; pair += 32) {
-    Angles<1> angles;
+  for (int pair = own; pair < ROPE / 2; pair += HEAD_LANES * RUN) {
+    Angles<RUN> angles;
     angles.load(args.cos.at(token), args.sin.at(token), pair);
-    float first[1] = {query(NOPE + first_of(pair))}, second[1] = {query(NOPE + second_of(pair))};
+    float both[2 * RUN], first[RUN], second[RUN];
+    load_query(both, args, token, head, NOPE + first_of(pair), factor);
+    load_query(both + RUN, args, token, head, NOPE + (INTERLEAVED ? first_of(pair) + RUN : second_of(pair)), factor);
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) first[i] = both[first_of(i)], second[i] = both[INTERLEAVED ? second_of(i) : RUN + i];
     angles.rotate(first, second);
-    T* to = reinterpret_cast<T*>(args.q_rope.at(token, head));
-    to[pair] = from_float<T>(first[0]), to[pair + ROPE / 2] = from_float<T>(second[0]);
+    store_floats<T, 16>(args.q_rope.at(token, head) + pair * sizeof(T), first);
+    store_floats<T, 16>(args.q_rope.at(token, head) + (pair + ROPE / 2) * sizeof(T), second);
   }
 }

@@ -288,7 +288,8 @@ DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
 DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
 DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
 
-// The same in e4m3, where a is 64 x 32 and b is K-major.
+// The same in e4m3, where a is 64 x 32 and b is K-major. The second function overwrites d too, but in the registers
+// that d has. In an unrolled loop the compiler would otherwise start early in new ones, and spill.
 #define DEFINE_WGMMA_E4M3(COLUMNS, N, I0, I1)                                                                        \
   DEVICE void wgmma_e4m3(float (&d)[N], u64 a, u64 b, bool first) {                                                  \
     if (first)                                                                                                       \
@@ -297,6 +298,10 @@ DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
     else                                                                                                             \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k32.f32.e4m3.e4m3 " LIST##N ", %" #I0 ", %" #I1     \
                    ", 1, 1, 1;" : BIND##N("+f", 0) : "l"(a), "l"(b));                                                \
+  }                                                                                                                  \
+  DEVICE void wgmma_e4m3_reusing(float (&d)[N], u64 a, u64 b) {                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k32.f32.e4m3.e4m3 " LIST##N ", %" #I0 ", %" #I1       \
+                 ", 0, 1, 1;" : BIND##N("+f", 0) : "l"(a), "l"(b));                                                  \
   }
 DEFINE_WGMMA_E4M3(32, 16, 16, 17)
 DEFINE_WGMMA_E4M3(64, 32, 32, 33)

@@ -88,7 +88,7 @@ def optional_modules(target):
         indexer.module(target, row_of("bfloat16", 128, 0), **own) for own in ({"rope": 0}, {"first_rotated": 64})
     )
     yield from (prefix_groups.module(target), prefix_groups.module(target, "float32", 80, 0, 4))
-    yield from (transfer.module(target, row) for row in (row_of("fp8_v4", 512, 0), row_of("int8_grouped", 261, 7)))
+    yield transfer.module(target)
 
 
 def v4_modules(target):

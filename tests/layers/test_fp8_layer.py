@@ -52,7 +52,7 @@ def test_in_float32_it_is_the_dequantised_model(place, rng, tmp_path, name, bloc
 @pytest.mark.parametrize("name", ["DeepSeek-V2-Lite", "V3, biases, half-split", "Mistral Small 4"])
 def test_few_tokens_are_as_accurate_as_on_widened_weights(place, rng, tmp_path, name):
     theirs = Sequence(*saved_in_fp8(tmp_path, name, (128, 128)))
-    turns = [rng.normal(size=(count, 160)).astype("bfloat16") for count in (32, 1, 17, 8)]
+    turns = [rng.normal(size=(count, 160)).astype("bfloat16") for count in (16, 1, 9, 8)]
     want = np.concatenate([theirs(x) for x in turns])
     kept, widened = (MLALayer.from_pretrained(tmp_path, 1, device=place.device, weights=each) for each in ("fp8", None))
     assert kept.dtype == "bfloat16"

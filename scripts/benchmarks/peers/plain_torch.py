@@ -1,4 +1,4 @@
-"""torch's own kernels, cuDNN's, and those that torch.compile makes."""
+"""torch's own kernels, cuDNN's and cuBLASLt's, and those that torch.compile makes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..decode import SCALE
+from ..fp8_weights import Fp8, Gemm
 from ..logits import Logprobs
 from ..prefill import Attention, Call
 from ..prolog import Prolog, Weights, in_torch
@@ -44,7 +45,14 @@ def _logprobs(work: Logprobs, logits: torch.Tensor) -> Callable[[], Any]:
     return call
 
 
+def _scaled_mm(work: Gemm, weights: Fp8) -> Call:
+    """torch hands these scales to cuBLASLt."""
+    scales = work.scales_by_group.T, weights.scales.T
+    return lambda: torch._scaled_mm(work.x.values, weights.values.T, *scales, out_dtype=torch.bfloat16)
+
+
 CALLS: Calls = {
+    Gemm: {"cuBLASLt": _scaled_mm},
     Attention: {"cuDNN": _cudnn_attention},
     Logprobs: {"torch": _logprobs},
     Prolog: {"torch.compile": _compiled_prolog, "torch": Prolog.theirs},

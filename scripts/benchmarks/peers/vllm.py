@@ -53,6 +53,7 @@ def import_deep_gemm(file: Path) -> Any:
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    module.set_pdl(True)  # as vLLM does
     return module
 
 
