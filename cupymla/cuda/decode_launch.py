@@ -104,6 +104,7 @@ def launch(
         extra_pool=extra_pool and views.pool(extra_pool),
         sinks=call.sinks,
         max_logits=call.max_logits,
+        query_eps=call.query_eps,
         **(_DENSE_MEMBERS | _SPARSE_MEMBERS | members),
     )
     if kind.name == HOPPER:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 
-from ..runtime import ITEM_BYTES, Array, ExecContext, Integers
+from ..runtime import ITEM_BYTES, Array, ExecContext, Integers, toolkit
 from ..specs import checks
 from ..specs.pool import Pool
 from ..specs.projections import Rotary
@@ -19,19 +20,23 @@ _COMPRESS_ARGS, _WINDOW_ARGS, _HEAD_ARGS, _SEQUENCES, _FREQUENCIES = map(
     struct_named, ("CompressArgs", "RingRowsArgs", "HeadRopeArgs", "StepSequences", "Frequencies")
 )
 THREADS = 256
-_MOST_POOLING_THREADS = 512
-"""Their shares take 64 bytes of shared memory each."""
+_POOLING_THREADS = 512
 _WIDEST, _LARGEST_RANK = 1024, 4096
 
 
 def compress_module(
-    target: Target, row: RowType, dtype: str = "bfloat16", ratio: int = 4, overlaps: bool = True, rotated: int = 64
-) -> Module:
-    vecs = row.latent_dim // 8
-    parts = min(-(-ratio * (1 + overlaps) // 2), _MOST_POOLING_THREADS // vecs)
+    target: Target, row: RowType, dtype: str = "bfloat16", ratio: int = 4, overlaps: bool = True, rotated: int = 64,
+    bias: str = "float32",
+) -> Module:  # fmt: skip
+    """One multiprocessor would take tens of microseconds to read a long group, so a cluster shares it."""
+    span = ratio * (1 + overlaps)
+    cluster = 8 if target.hopper and span >= 32 else 1
+    columns = row.latent_dim // cluster
+    parts = max(min(span // 8, _POOLING_THREADS // columns), 1)
+    threads = 32 + -(-min(parts * columns, _POOLING_THREADS) // 32) * 32
     return loader.module(
-        "cache/compress.cu", target, **row.parameters(), T=dtype, RATIO=ratio, OVERLAP=int(overlaps),
-        ROTATED=rotated, PARTS=parts, THREADS=-(-parts * vecs // 32) * 32,
+        "cache/compress.cu", target, **row.parameters(), T=dtype, BIAS_T=bias, RATIO=ratio, OVERLAP=int(overlaps),
+        ROTATED=rotated, PARTS=parts, CLUSTER=cluster, THREADS=threads,
     )  # fmt: skip
 
 
@@ -97,23 +102,33 @@ def compress(
     ctx: ExecContext, values: Array, logits: Array, pooling: Pooling, dtype: str, ring: Pool, pool: Pool,
     sequences: Sequences,
 ) -> None:  # fmt: skip
-    (ratio, columns), settings = pooling.bias.shape, (pooling.overlaps, _rotated(pooling.rotary))
+    (ratio, columns), tokens = pooling.bias.shape, values.shape[0]
     flat = replace(pooling.bias, shape=(ratio * columns,), strides=(ITEM_BYTES[pooling.bias.dtype],))
+    given = values, logits, flat, pooling.gamma
+    values, logits, flat, gamma = readable = [inputs.rows(ctx, each) for each in given]
+    placed = inputs.integers(ctx, *sequences)
+    settings = dtype, ratio, pooling.overlaps, _rotated(pooling.rotary), flat.dtype
+    kernels = compress_module(loader.target_of(ctx.device), RowType.of(pool), *settings)
+    cluster = kernels.parameters["CLUSTER"]
+    # One wave, although clusters leave some multiprocessors idle; but no cluster should close groups one after another.
+    each = min(-(-tokens // (toolkit.multiprocessors(ctx.device) * 7 // 8)), max(ratio // cluster, 1))
     args = _COMPRESS_ARGS(
-        values=views.matrix(inputs.rows(ctx, values)),
-        logits=views.matrix(inputs.rows(ctx, logits)),
-        bias=views.floats(inputs.rows(ctx, flat)),
-        gamma=views.floats(inputs.rows(ctx, pooling.gamma)),
+        values=views.matrix(values),
+        logits=views.matrix(logits),
+        bias=flat,
+        gamma=views.floats(gamma),
         ring=views.tensor(ring.latent),
-        sequences=_sequences(ctx, sequences, pool.page_tokens),
+        sequences=_sequences(ctx, Sequences(*placed), pool.page_tokens),
         frequencies=_frequencies(pooling.rotary),
+        tokens=tokens,
+        tokens_each=each,
         states=ring.num_pages,
         ring_length=ring.page_size,
         eps=pooling.eps,
+        fenced=all(map(operator.is_, (*readable, *placed), (*given, *sequences))),  # or a copy has come between
     )
-    target = loader.target_of(ctx.device)
-    kernels = compress_module(target, RowType.of(pool), dtype, ratio, *settings)
-    kernels.kernel("compress", ctx.device).launch(ctx, values.shape[0], args=args, pool=views.pool(pool))
+    blocks = -(-tokens // (each * cluster)) * cluster
+    kernels.kernel("compress", ctx.device).launch(ctx, blocks, cluster, args=args, pool=views.pool(pool))
 
 
 def window_rows(

@@ -9,7 +9,7 @@ from ..specs import checks
 from ..specs.metadata import DecodeArrays, Selection
 from ..specs.options import SparseOptions
 from . import decode_launch, inputs, views
-from .decode_kernels import choose
+from .decode_kernels import HOPPER, choose
 from .decode_launch import Loaded
 from .jit import loader
 from .jit.loader import Module, Target
@@ -57,6 +57,13 @@ def _check_sizes(selections: Sequence[Selection]) -> None:
             raise ValueError(f"{name}: expected under 2**32 slots on a GPU, got {pool.num_pages} x {pool.page_size}")
     if (width := sum(each.slots.shape[1] for each in selections)) > checks.LONGEST:
         raise ValueError(f"slots: expected at most 2**30 for each query on a GPU, got {width}")
+
+
+def normalises_queries(ctx: ExecContext, q: Array, selections: Sequence[Selection]) -> bool:
+    """Whether the kernel for a decode in place on `q` takes a `query_eps`."""
+    pool, extra = selections[0].pool, selections[1].pool if len(selections) > 1 else None
+    kind = choose(loader.target_of(ctx.device), pool, q.dtype, q.alignment, sparse=True, extra=extra)
+    return kind.name == HOPPER and bool(kind.row.tail)
 
 
 def sparse_decode(

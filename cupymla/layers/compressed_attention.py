@@ -155,7 +155,6 @@ class CompressedAttention:
             compressor(ctx, values, logits, caches.open_groups[index], caches.paged[index], sequences)
 
         (merged, *index_queries), chosen = parts.up(ctx, c), None
-        rings.rotate_heads(ctx, q := merged.split(1, heads), self.rotary, positions, eps=parts.eps)
         if self.top_k:
             # The model also scales the heads' weights by a positive constant, which cannot change what is chosen.
             weights, keys = pooled[-1], caches.paged[1]
@@ -165,7 +164,11 @@ class CompressedAttention:
             chosen = run_select_slots(ctx, queries, weights, keys, metadata, k, options.fp8_queries)
             seen.append(rings.selection(ctx, caches.paged[0], chosen))
 
-        in_place = DecodeArrays(q, q.narrowed(2, 0, 0), q, ctx.empty((tokens, heads), "float32"), self._sinks)
+        q = merged.split(1, heads)
+        later = parts.eps > 0 and rings.attention_normalises(ctx, q, seen, self.rotary)
+        rings.rotate_heads(ctx, q, self.rotary, positions, eps=None if later else parts.eps)
+        lse = ctx.empty((tokens, heads), "float32")
+        in_place = DecodeArrays(q, q.narrowed(2, 0, 0), q, lse, self._sinks, query_eps=parts.eps if later else 0.0)
         run_sparse_decode(ctx, in_place, seen, SparseOptions(self.scale, options.batch_invariant))
         rings.rotate_heads(ctx, q, self.rotary, positions, sign=-1)
         return parts.out_up(ctx, parts.out_down(ctx, merged)), chosen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..cuda import rings as cuda
+from ..cuda.sparse_decode import normalises_queries
 from ..reference import rings as reference
 from ..runtime import Array, ExecContext, Integers
 from ..specs import checks
@@ -28,11 +29,19 @@ def rotate_heads(
         cuda.rotate_heads(ctx, heads, rotary, positions, sign, eps)
 
 
+def attention_normalises(ctx: ExecContext, q: Array, seen: list[Selection], rotary: Rotary) -> bool:
+    """Whether the queries' RMSNorm can be left to attention, after their RoPE."""
+    return not ctx.on_host and rotary.amplitude == 1 and normalises_queries(ctx, q, seen)
+
+
 def compress(
     ctx: ExecContext, values: Array, logits: Array, pooling: Pooling, dtype: str, ring: Pool, pool: Pool,
     sequences: Sequences,
 ) -> None:  # fmt: skip
-    """Keeps the tokens' values and logits in the ring. Each group that ends gives a row, rounded to `dtype`."""
+    """Keeps the tokens' values and logits in the ring. Each group that ends gives a row, rounded to `dtype`.
+
+    It must come straight after `window_rows` or another `compress`, since on a GPU they all run at once.
+    """
     if ctx.on_host:
         reference.compress(values.numpy(), logits.numpy(), pooling, dtype, ring, pool, sequences)
     elif values.shape[0]:

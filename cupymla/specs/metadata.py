@@ -27,6 +27,8 @@ class DecodeArrays(NamedTuple):
     as_flash_mla: bool = False
     """Whether to follow FlashMLA: `lse` leaves the sinks out and is +inf for a row that sees no key, and the partial
     results of splits are kept in float32."""
+    query_eps: float = 0.0
+    """Sparse only, and only where `normalises_queries`: that of an RMSNorm of the queries, which has no weights."""
 
 
 class Selection(NamedTuple):

@@ -48,6 +48,7 @@ DEVICE void write_row(const RingRowsArgs& args, const Pool& ring, int token) {
   __shared__ PairAngles angles;
   WarpRow<LATENT> row;
   row.load<T>(args.rows.at(token));
+  args.gamma_row.prefetch<LATENT>();
   angles.fill(args.frequencies, args.positions.at(token));
   const StepSequence sequence = args.sequences.of(token);
   __syncwarp();
@@ -79,7 +80,8 @@ DEVICE void list_rows(const RingRowsArgs& args, const Pool& ring, int token, int
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 ring_rows(const __grid_constant__ RingRowsArgs args, const __grid_constant__ Pool ring) {
-  pdl_wait();
+  pdl_wait_only();
+  if (threadIdx.x == THREADS - 1) pdl_fence_and_launch_dependents();  // compress.cu does not wait
   const int token = blockIdx.x, warp = warp_id();
   if (token >= args.tokens) {
     copy_cached_row(args, ring, i64(token - args.tokens) * WARPS + warp);
@@ -88,6 +90,7 @@ ring_rows(const __grid_constant__ RingRowsArgs args, const __grid_constant__ Poo
   } else if (warp == 1) {
     WarpRow<Q_RANK> c;
     c.load<T>(args.c.at(token));
+    args.gamma_c.prefetch<Q_RANK>();
     c.normalise(args.gamma_c, args.eps);
     c.store<T>(args.c.at(token));
   } else {

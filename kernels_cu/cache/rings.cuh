@@ -27,7 +27,11 @@ struct StepSequences {
     const auto state = [&](int which) { return clamp(states.at(2 * i64(number) + which), -1, MAX_INT32); };
     return {number, first, max(length - (end - first), 0), length, state(0), state(1)};
   }
-  DEVICE StepSequence of(int token) const { return at(cu_q_lens.sequence_of(token, batch)); }
+  // A search is a chain of loads, which a plain decoding step need not wait for.
+  DEVICE StepSequence of(int token) const {
+    const StepSequence guess = at(token);
+    return guess.has(token) ? guess : at(cu_q_lens.sequence_of(token, batch));
+  }
 
   // The slot of the row that pools the `ratio` tokens up to and with `last`, which is under `longest`; or -1.
   DEVICE i64 pooled_slot(int sequence, u32 last, u32 ratio, int pages, int page_rows) const {

@@ -54,6 +54,7 @@ struct DecodeArgs {
   const SelectionLengths* lengths;  // from selection_lengths.cu, unless there are `fixed_splits`
   int fixed_splits;                 // see decode_plan.cuh
   const float* sinks;               // optional
+  float query_eps;                  // see queries_sm90.cuh
   float* max_logits;                // optional; like lse, and -inf at first
 
   // A row, counted over all tokens, of an array [tokens, heads, width].

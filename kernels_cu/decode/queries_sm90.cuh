@@ -3,6 +3,9 @@
 // Most 8-bit keys are converted to float16 (operands_sm90.cuh). A bfloat16 query is then scaled by a power of two so
 // that its largest element is near 2^14, which makes its conversion to float16 exact down to 2^-31 of that element.
 // With FP8_QUERIES it is rounded to e4m3 instead.
+//
+// For DeepSeek-V4's rows, which have a TAIL, a `query_eps` asks for an RMSNorm without weights. That is a factor on the
+// scores, and so saves a pass over the queries.
 #pragma once
 #include "decode/tiles_sm90.cuh"
 
@@ -34,11 +37,22 @@ struct Queries {
       for (int atom = 0; atom < ATOMS; ++atom) load_run(runs[atom], args.q_latent, atom);
       if (16 * quarter < ROPE) load_run(runs[ATOMS], args.q_rope, 0);
     }
+    const float norm = TAIL && args.query_eps > 0.f ? inverse_rms(runs, args.query_eps) : 1.f;
     if constexpr (FP8_QUERIES) return store_fp8(runs, row, quarter, args.scale);
-    else return store_16bit(runs, row, quarter, args.scale);
+    else return norm * store_16bit(runs, row, quarter, args.scale);
   }
 
  private:
+  static DEVICE float inverse_rms(const Runs& runs, float eps) {
+    float squares[2] = {};
+#pragma unroll
+    for (int i = 0; i < 16 * ATOMS; ++i) {
+      const float value = to_float(T{u16(runs[i / 16][i / 2 % 8] >> i % 2 * 16)});
+      squares[i % 2] += value * value;
+    }
+    return rsqrtf(warp_reduce_sum<4>(squares[0] + squares[1]) / LATENT + eps);
+  }
+
   // The largest magnitude in the row, ignoring NaN.
   static DEVICE float amax(const Runs& runs) {
     u32 magnitudes[2] = {};

@@ -173,6 +173,16 @@ def test_other_types(place, ratio, dtype, format, weights, error):
     assert rms(run(layer, place, X[:270], [200, 250, 253], **formats) - want) < error * rms(want)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_attention_that_normalises_the_queries_gives_what_a_pass_before_it_does(gpu, monkeypatch, dtype):
+    """The test's eps is large enough to show if it were left out."""
+    layers = [v4_layer(128, gpu.device, dtype) for _ in range(2)]
+    within = run(layers[0], gpu, X[:270], [200, 269], format="fp8_v4")
+    monkeypatch.setattr("cupymla.ops.rings.attention_normalises", lambda *_: False)
+    before = run(layers[1], gpu, X[:270], [200, 269], format="fp8_v4")
+    assert rms(within - before) < 0.02 * rms(before)
+
+
 @pytest.mark.parametrize("fp8_queries", [False, True])
 def test_the_selection_on_fp8_keys_is_nearly_the_exact_one(place, fp8_queries):
     def selection(layer, place, **keywords):
