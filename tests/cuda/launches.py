@@ -310,7 +310,7 @@ def prefix_groups(gpu):
 def deepseek_v4(gpu):
     for ratio, weights, count in ((4, "fp8", 4), (128, None, 300), (0, None, 4)):
         layer = v4_layer(ratio, gpu.device, "bfloat16", weights)
-        cache = layer.new_cache(50, 256, "fp8_v4", index_format="fp8_index", num_states=6)
+        cache = layer.new_cache(50, 256, "fp8_v4" if ratio else "bfloat16", index_format="fp8_index", num_states=6)
         layer(gpu.array("x", count + 3, 128), cache, cupymla.BlockManager(cache).advance({0: count, 1: 3}))
 
 

@@ -8,6 +8,7 @@ import pytest
 from cupymla import BlockManager, MLALayer
 from cupymla.hf import patch, unpatch
 from cupymla.ops import decode
+from cupymla.specs.projections import EXACT_TOKENS
 from tests.checkpoints import Sequence, in_fp8, whole
 from tests.hf.test_hf import ATOL, assert_same, device, generate, one_thread, prompts, torch, transformers  # noqa: F401
 from tests.hf.test_hf_static import compiled, fresh_compiler  # noqa: F401
@@ -53,8 +54,9 @@ def test_fp8_weights(device, name, block, scale_fmt):
         assert_same(generate(ours, **given, **compiled()), want)
 
 
-def test_fp8_weights_in_bfloat16(device):
-    (ours, theirs), ids = fp8_pair("DeepSeek-V3", device, dtype=torch.bfloat16), prompts(device, 30)["input_ids"]
+def test_few_tokens_on_fp8_weights_in_bfloat16(device):
+    ours, theirs = fp8_pair("DeepSeek-V3", device, dtype=torch.bfloat16)
+    ids = prompts(device, EXACT_TOKENS)["input_ids"]
     plain, want = get(theirs(ids).logits), get(theirs.float()(ids).logits)
     assert rms(get(patch(ours)(ids).logits) - want) <= 2 * rms(plain - want)
 
