@@ -47,7 +47,7 @@ def claims(results):
     unrounded = {case: loss for case, loss in unrounded.items() if loss > 0}
     portable = {case: longer(row) for case, row in rows["decode_portable"].items() if longer(row) > 0}
     fewest = min(map(query_rows, [*unrounded, *portable]))
-    sampling = [longer(row) for row in rows["sample"].values() if longer(row) > 0]
+    sampling, gemms = ([longer(row) for row in rows[op].values() if longer(row) > 0] for op in ("sample", "gemm_fp8"))
     versions = results["versions"]
     return {
         README: [
@@ -62,6 +62,9 @@ def claims(results):
             f"takes up to {max(portable.values()):.0%} longer",
             f"with {fewest} or more query rows",
             f"we take {min(unrounded.values()):.0%} to {max(unrounded.values()):.0%} longer",
+            f"take {min(gemms):.0%} to {max(gemms):.0%} longer than DeepGEMM's",
+            f"takes up to {max(map(longer, rows['layer_v4'].values())):.0%} longer than vLLM's",
+            f"takes {longer(rows['layer_v4_million']['128,1,4096,1048576']):.0%} longer at the end",
             f"cuBLAS GEMM, {results['matrix_tflops']} TFLOP/s",
             f"ran on torch {versions['torch in vllm'].split('+')[0]}.",
             f"These {len(rows['decode_sweep'])} cases",
@@ -95,7 +98,8 @@ def test_the_docs_show_the_published_figures(page):
 def test_every_loss_is_admitted():
     """The list of losses names these."""
     losing = {row["op"] for row in RESULTS["rows"] if row["peers"] and row["us"] > min(row["peers"].values())}
-    assert losing == {"sample", "sparse", "decode_portable", "decode_fp8_exact"}
+    on_fp8_weights = {"gemm_fp8", "layer_v4", "layer_v4_million"}
+    assert losing == {"sample", "sparse", "decode_portable", "decode_fp8_exact", *on_fp8_weights}
 
 
 def bumped(text, end):
