@@ -11,6 +11,7 @@ from tests.checkpoints import sharpen
 
 VOCABULARY, TOP_K = 32, 128
 QUANTILES = 0.5, 0.9
+ROPE_KEY = "the RoPE key"
 _SMALL = {"vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 128, "q_lora_rank": 128}
 _SMALL |= {"num_attention_heads": 5, "num_key_value_heads": 5, "num_hidden_layers": 2, "rms_norm_eps": 1e-6}
 _SMALL |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0) | {"max_position_embeddings": 2048}
@@ -48,15 +49,24 @@ def build(family, folder, k_scale=None, **changes):
     return model
 
 
+class _RoundsRopeKeys(transformers.DynamicCache):
+    def update(self, latent, rope, *arguments, **keywords):
+        return super().update(latent, _through_fp8(None, None, rope), *arguments, **keywords)
+
+
 def logprobs(model, tokens, dtype=torch.float32, fp8=()):
-    """[tokens - 1, vocabulary]. The outputs of the modules whose names end as in `fp8` are rounded to it."""
+    """[tokens - 1, vocabulary]. The outputs of the modules whose names end as in `fp8` are rounded to it.
+
+    It may also name `ROPE_KEY`, which no module gives.
+    """
     model = copy.deepcopy(model)
     for weight in model.parameters():  # and not RoPE's frequencies
         weight.data = weight.data.to(dtype)
     for name, module in model.named_modules():
         if name.endswith(tuple(fp8)):
             module.register_forward_hook(_through_fp8)
-    return model(torch.tensor([tokens[:-1]])).logits[0].float().log_softmax(-1).numpy()
+    cache = _RoundsRopeKeys(config=model.config) if ROPE_KEY in fp8 else None
+    return model(torch.tensor([tokens[:-1]]), past_key_values=cache).logits[0].float().log_softmax(-1).numpy()
 
 
 class Allowed(NamedTuple):

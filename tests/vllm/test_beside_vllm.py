@@ -47,7 +47,9 @@ def compare(folder, where, path, model, batches, fp8, **options):
 
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
 def test_the_trained_model(tmp_path, cache):
-    compare(tmp_path, "cuda", TRAINED, *trained(), ["kv_a_layernorm"] * (cache == "fp8"), kv_cache_dtype=cache)
+    """An fp8 cache rounds both parts of a row. In this model the RoPE key's rounding costs by far the more."""
+    rounded = ["kv_a_layernorm", models.ROPE_KEY] if cache == "fp8" else []
+    compare(tmp_path, "cuda", TRAINED, *trained(), rounded, kv_cache_dtype=cache)
 
 
 @pytest.mark.parametrize("where", ["cuda", "portable"])
