@@ -136,15 +136,15 @@ def fp8_layer(place, rng):
 
 
 def sampling(place, rng, dtype="float32"):
-    """A row for one block, and one for a cluster."""
-    for vocabulary in (301, 9001):
+    """A row that its block summarises, and one for which a kernel does."""
+    for vocabulary in (301, 33001):
         logits = _normal(place, rng, 2, vocabulary, dtype=dtype)
         yield cupymla.softmax(logits, [0.5, 1], top_p=[0.9, 1])
         yield cupymla.sample(logits, temperature=[0, 1], top_k=40, top_p=0.9, min_p=0.01, seeds=[None, 2])
 
 
 def accept(place, rng):
-    for vocabulary, parents in ((301, None), (9001, [[-1, 0, 0]] * 2)):
+    for vocabulary, parents in ((301, None), (33001, [[-1, 0, 0]] * 2)):
         logits = _normal(place, rng, 2, 3, vocabulary, dtype="float32")
         probabilities = place.put(cupymla.softmax(get(logits)[:, :2]))
         keywords = {"temperature": [0, 1], "top_k": 50, "seeds": [1, 2], "parents": parents}
@@ -251,8 +251,8 @@ JOBS = [
     _job(deepseek_v4, "ring_rows compress normalise_heads rotate_heads transfer_rows index_scores_sm90", ratio=4),
     _job(deepseek_v4, "ring_rows compress", ratio=128),
     _job(prefix_groups, "split_groups join_groups"),
-    _job(sampling, "softmax sample"),
-    _job(accept, "accept"),
+    _job(sampling, "summarise softmax sample"),
+    _job(accept, "summarise accept"),
     _job(adjust_logits, "adjust_logits"),
     _job(logprobs, "logprobs_groups logprobs"),
     _job(top_k, "top_k"),
@@ -264,8 +264,8 @@ JOBS = [
     _job(attention, "attention", portable=True),
     _job(prolog, "prolog_rows prolog_heads", portable=True, counts=(3,)),
     _job(fp8_layer, "linear_fp8 dequantise_blocks", portable=True),
-    _job(sampling, "softmax sample", portable=True),
-    _job(accept, "accept", portable=True),
+    _job(sampling, "summarise softmax sample", portable=True),
+    _job(accept, "summarise accept", portable=True),
     _job(top_k, "top_k", portable=True),
     _job(select_slots, "index_scores top_k", portable=True),
     _job(decode, "decode_float32", dtype="float32", heads=(5,)),

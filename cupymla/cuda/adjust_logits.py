@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..runtime import Array, ExecContext
 from ..specs.requests import Adjustments
-from . import clusters, inputs, settings, views
+from . import inputs, settings, views
 from .jit import loader
 from .jit.loader import Module, Target
 from .jit.structs import struct_named
@@ -37,9 +37,9 @@ def adjust_logits(ctx: ExecContext, logits: Array, adjustments: Adjustments, out
     given = dict(zip(adjustments._fields, inputs.placed(ctx, *adjustments), strict=True))
     aligned = inputs.elements(ctx, out)
     args = _ARGS(
-        logits=views.tensor(clusters.rows(ctx, logits)),
+        logits=views.tensor(inputs.long_rows(ctx, logits)),
         out=views.tensor(aligned),
-        bitmask=views.tensor(given["bitmask"] and clusters.rows(ctx, given["bitmask"])),
+        bitmask=views.tensor(given["bitmask"] and inputs.long_rows(ctx, given["bitmask"])),
         **{name: views.table(given[name] and inputs.readable(ctx, given[name])) for name in _TABLES},
         bias_values=settings.reals(ctx, given["bias_values"]),
         penalties=[settings.reals(ctx, given[name]) for name in _PENALTIES],

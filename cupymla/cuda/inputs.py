@@ -81,6 +81,11 @@ def rows(ctx: ExecContext, array: Array, *, forward: bool = False) -> Array:
     return array if fit else dense(ctx, array)
 
 
+def long_rows(ctx: ExecContext, array: Array) -> Array:
+    """With a contiguous last axis, for the kernels that take any alignment of whole elements."""
+    return elements(ctx, array) if array.last_axis_contiguous else dense(ctx, array)
+
+
 def count_rows(tokens: int, heads: int, name: str) -> int:
     """The kernels number rows in 32 bits."""
     if tokens * heads > 2**30:

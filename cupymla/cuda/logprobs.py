@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..runtime import Array, ExecContext, Integers
 from ..specs.requests import LARGEST_TOP
-from . import clusters, inputs, settings, views
+from . import inputs, settings, views
 from .jit import loader
 from .jit.loader import Module, Target
 from .jit.structs import struct_named
@@ -31,7 +31,7 @@ def logprobs(
     if rows * groups > 2**30:
         raise ValueError(f"logits: expected at most {2**30 // groups} rows of this vocabulary on a GPU, got {rows}")
     args = _ARGS(
-        logits=views.tensor(clusters.rows(ctx, logits)),
+        logits=views.tensor(inputs.long_rows(ctx, logits)),
         tokens=views.table(*inputs.integers(ctx, tokens)),
         sums=ctx.empty((rows, groups, 2), "float32"),
         chosen=chosen,

@@ -6,7 +6,7 @@ from ..runtime import ITEM_BYTES, Array, ExecContext, Integers, toolkit
 from ..specs import checks
 from ..specs.metadata import AttentionMetadata
 from ..specs.pool import Pool
-from . import clusters, inputs, tensor_maps, views
+from . import inputs, tensor_maps, views
 from .jit import loader
 from .jit.loader import Module, Target
 from .jit.structs import struct_named
@@ -101,7 +101,7 @@ def select_top_k(ctx: ExecContext, scores: Array, lens: Integers | None, out: Ar
     if max(scores.shape[1], out.shape[1]) > checks.LONGEST:
         raise ValueError(f"scores and k: expected at most 2**30 on a GPU, got {scores.shape[1]} and {out.shape[1]}")
     if 0 not in out.shape:
-        _top_k(ctx, clusters.rows(ctx, scores), inputs.integers(ctx, lens)[0], out)
+        _top_k(ctx, inputs.long_rows(ctx, scores), inputs.integers(ctx, lens)[0], out)
 
 
 def check_keys(pool: Pool, dtype: str, heads: int) -> None:
@@ -129,7 +129,7 @@ def select_slots(
     kernel, pitch = kernels.kernel(kernels.name, ctx.device), max(-(-longest // 32) * 32, 32)
     step = min(max(SCORE_BYTES // (4 * pitch), 1), _PIECE_TOKENS, tokens)
     scores, lens, sequences = ctx.empty((step, pitch), "float32"), *(ctx.empty((step,), "int32") for _ in range(2))
-    q, weights = inputs.rows(ctx, q), clusters.rows(ctx, weights)
+    q, weights = inputs.rows(ctx, q), inputs.long_rows(ctx, weights)
     table, seq_lens, cu_q_lens, tree_mask = inputs.integers(ctx, *metadata)
     maps = {} if "QUERIES" in kernels.parameters else {"pages": tensor_maps.key_pages(pool, _TILE_KEYS)}
 

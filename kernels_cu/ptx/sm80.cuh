@@ -64,11 +64,6 @@ DEVICE void st_shared(u32 address, uint4 v) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
                ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
-// Atomically adds 1 if `pred`. The instruction is predicated, so there is no branch.
-DEVICE void red_shared_increment(u32 address, bool pred) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p red.shared.add.u32 [%0], 1; }"
-               ::"r"(address), "r"(u32(pred)) : "memory");
-}
 
 // ---- Named barriers
 

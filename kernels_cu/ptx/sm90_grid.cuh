@@ -41,8 +41,6 @@ DEVICE void read_cluster_registers(u32& blocks, u32& rank, u32& index) {
       : "=r"(blocks), "=r"(rank), "=r"(index));
 }
 
-DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }

@@ -1,13 +1,14 @@
-// Verification for speculative decoding, by rejection sampling. A cluster takes one request, and walks down its chain
+// Verification for speculative decoding, by rejection sampling. A block takes one request, and walks down its chain
 // or tree of draft tokens (candidates).
 //
-// At each candidate that it reaches, the cluster loads that row of logits (distribution.cuh) and tries the children in
-// order. Rows off the accepted path are never needed, and no probabilities are written: the residual distribution after
-// some rejections is recomputed from the logits and the rejected drafts whenever it is needed.
+// At each candidate that it reaches, the block loads that row of logits (distribution.cuh) and tries the children in
+// order. Rows off the accepted path are never needed, though a small batch has them all summarised first. No
+// probabilities are written: the residual distribution after some rejections is recomputed from the logits and the
+// rejected drafts whenever it is needed.
 //
 // Shared memory: as in sampling.cu. Limits: 64 candidates in a tree; a vocabulary of up to 2^23.
 // Parameters: those of sampling.cu; DRAFT_T (the type of the drafts' probabilities).
-#include "sampling/requests.cuh"
+#include "sampling/distribution.cuh"
 
 constexpr int LARGEST_TREE = 64;
 
@@ -21,7 +22,6 @@ struct AcceptArgs {
   float* log_probabilities;
   char* seq_lens;
   int length_bytes;
-  int reads_ahead;  // prefetch the next row, because the batch is too small to keep device memory busy
 };
 
 // The residual distribution: the target's at one candidate, minus the drafts that were rejected there.
@@ -36,7 +36,7 @@ struct Residual {
   Totals totals;
   int rejected = 0;
 
-  DEVICE const char* draft_row(int candidate) const { return args.draft_probs.at(row.cluster.index, candidate - 1); }
+  DEVICE const char* draft_row(int candidate) const { return args.draft_probs.at(blockIdx.x, candidate - 1); }
   DEVICE float draft_probability(int draft, int token) const {
     return args.draft_probs.data ? to_float(reinterpret_cast<const DRAFT_T*>(draft_row(draft))[token]) : token == draft;
   }
@@ -57,6 +57,8 @@ struct Residual {
     for (int rejection = 0; rejection < rejected; ++rejection) {
       const int draft = shared.drafts[rejection];
       if (args.draft_probs.data) {
+        if (const int ahead = first + 64 * RUN; ahead < row.logits.vocabulary)
+          prefetch_l1(draft_row(draft) + ahead * sizeof(DRAFT_T));
         const auto run = fetch_run<DRAFT_T>(draft_row(draft), first, row.logits.vocabulary, 0.f);
 #pragma unroll
         for (int i = 0; i < RUN; ++i) values[i] = subtract(values[i], rejection, to_float(run.items[i]));
@@ -69,7 +71,7 @@ struct Residual {
 
   // Subtracts a rejected draft from the distribution, unless that would leave nothing.
   DEVICE void subtract_draft(int draft) {
-    if (args.draft_probs.data) row.logits.prefetch<DRAFT_T>(draft_row(draft));
+    if (args.draft_probs.data) row.logits.prefetch<DRAFT_T>(draft_row(draft), row.threshold);
     if (threadIdx.x == 0) shared.drafts[rejected] = draft, shared.inverses[rejected] = inverse_of(totals.all);
     __syncthreads();
     ++rejected;
@@ -82,7 +84,7 @@ struct Residual {
 // The first child of `node` that is accepted, or 0.
 DEVICE int try_children(const AcceptArgs& args, Residual& residual, int node, u64 offset, int& token) {
   const Distribution& row = residual.row;
-  const int request = row.cluster.index, count = args.requests.rows_each;
+  const int request = blockIdx.x, count = args.requests.rows_each;
   for (int child = node + 1; child < (args.parents.exists() ? count : min(node + 2, count)); ++child) {
     if (args.parents.exists() && args.parents.at(request, child) != node) continue;
     const i64 given = args.candidates.at(request, child);
@@ -114,42 +116,39 @@ DEVICE void write_lengths(const AcceptArgs& args, int request, int accepted, int
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) accept(const __grid_constant__ AcceptArgs args) {
-  extern __shared__ uint4 cached[];
+extern "C" __global__ void __launch_bounds__(THREADS, 1) accept(const __grid_constant__ AcceptArgs args) {
   __shared__ Distribution::Shared shared;
   __shared__ Residual::Shared rejections;
+  __shared__ u64 offset;
   const Requests& requests = args.requests;
-  Distribution row(shared, cached, requests.vocabulary);
-  const int request = row.cluster.index, count = requests.rows_each;
+  Distribution row(shared, requests.vocabulary);
+  const int request = blockIdx.x, count = requests.rows_each;
   pdl_wait();
   const int cap = clamp(args.verify_lens.at(request), 1, count) - 1;
-  const u64 offset = requests.offset(row.cluster, request);
+  if (threadIdx.x == THREADS - 1) offset = requests.offset(request);
 
   for (int node = 0, depth = 0;; ++depth) {
-    if (args.reads_ahead && node + 1 < count) row.logits.prefetch<T>(requests.logits.at(request, node + 1));
-    row.load_row(requests.logits.at(request, node), requests.filters(request));
-    Residual residual = {rejections, row, args,
-                         row.greedy_token < 0 || args.log_probabilities ? row.total() : Totals{}};
-    const u64 mass = residual.totals.all;
+    row.load_row(requests, request, node);
+    Residual residual = {rejections, row, args, row.totals};
     const i64 out_index = i64(request) * count + depth;
     const auto emit = [&](int token, bool is_bonus) {
       if (is_bonus) args.bonus[request] = token;
-      if (args.log_probabilities) args.log_probabilities[out_index] = row.log_probability(token, mass);
+      if (args.log_probabilities) args.log_probabilities[out_index] = row.log_probability(token);
     };
 
     int token;
     const int child = try_children(args, residual, node, offset, token);
     if (depth <= cap) {
-      if (row.cluster.is_leader() && args.path) args.path[out_index] = node;
+      if (threadIdx.x == 0 && args.path) args.path[out_index] = node;
       if (!child && row.greedy_token < 0) {
         const double u = requests.uniform(request, offset, count - 1, 0, BONUS);
         row.draw(residual.totals, u, residual, [&](int drawn) { emit(drawn, true); });
-      } else if (row.cluster.is_leader()) {
+      } else if (threadIdx.x == 0) {
         emit(child ? token : row.greedy_token, !child || depth == cap);
       }
     }
     if (!child) {
-      if (row.cluster.is_leader()) write_lengths(args, request, depth, min(depth, cap));
+      if (threadIdx.x == 0) write_lengths(args, request, depth, min(depth, cap));
       return;
     }
     node = child;

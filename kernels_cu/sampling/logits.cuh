@@ -1,16 +1,14 @@
-// One row of logits, spread over a cluster: read from device memory once, and then passed over in shared memory.
+// One row of logits, as the block that works on it sees it.
 //
-// Each warp owns a contiguous range of the vocabulary. In each iteration a lane takes one "run": 16 bytes of adjacent
-// logits. A lane reads back only what it copied itself, so that needs no barrier.
+// Each warp owns a range of adjacent groups (groups.cuh), and its lanes keep their summaries: lane i that of group i,
+// merged with those of groups i + 32 and so on in a very long row. A later pass reads only the groups that reach some
+// bound. The filters need several such passes, so the values that reach their bound are first listed in shared memory.
+// That list is only a cache: a warp whose part overflows reads its remaining groups from the row.
 //
-// Parameters: those of cluster.cuh; T (the logits' type); HELD_TURNS (how many iterations are kept in shared memory;
-// later ones are read again through L2).
+// Parameters: those of groups.cuh and block.cuh; SHARED_BYTES (for the list).
 #pragma once
-#include "common/numbers.cuh"
-#include "sampling/cluster.cuh"
-
-constexpr int RUN = 16 / sizeof(T);  // tokens per lane and iteration
-using Run = float[RUN];
+#include "sampling/block.cuh"
+#include "sampling/groups.cuh"
 
 // Loads RUN values from token `first` of a row that need only be aligned to its elements, with `padding` past its end.
 template <class Item> DEVICE Vector<Item, RUN, 16> fetch_run(const char* row, int first, int count, float padding) {
@@ -27,73 +25,135 @@ template <class Item> DEVICE Vector<Item, RUN, 16> fetch_run(const char* row, in
   return run;
 }
 
-DEVICE float largest_of(const Run& values) {  // ignores NaN
-  float maximum = minus_infinity();
-#pragma unroll
-  for (float value : values) maximum = fmaxf(maximum, value);
-  return maximum;
-}
+// A thread's list, whose entries lie a row of the block's threads apart. It is held as addresses, because the compiler
+// would compute an array's own anew for every access.
+struct List {
+  static constexpr u32 STEP = 4 * THREADS;
+  u32 begin, end;
+
+  DEVICE List() {
+    extern __shared__ float memory[];
+    begin = end = no_hoist(shared_address(memory + threadIdx.x));
+  }
+  static DEVICE float& at(u32 address) { return *static_cast<float*>(__cvta_shared_to_generic(address)); }
+
+  // Two at a time, so that their latencies overlap. The last may be NaN.
+  template <class Visit> DEVICE void for_each(Visit visit) const {
+#pragma unroll 1
+    for (u32 address = begin; address < end; address += 2 * STEP) {
+      const float first = at(address), second = address + STEP < end ? at(address + STEP) : not_a_number();
+      visit(first), visit(second);
+    }
+  }
+
+  // An entry for which there is no room is only counted.
+  DEVICE void append_if(bool wanted, float value) {
+    const u32 address = end;
+    end = no_hoist(wanted ? end + STEP : end);  // or both steps go into a branch
+    if (wanted & address < begin + SHARED_BYTES) at(address) = value;
+  }
+  DEVICE bool has_overflowed() const { return end > begin + SHARED_BYTES; }
+};
 
 struct Logits {
-  using Raw = Vector<T, RUN, 16>;
-  Raw* cached;  // this lane's first run in shared memory; its next is 32 further on
   const char* data;
-  int vocabulary, iters, start;
+  int vocabulary;
+  int groups_each, first_group;  // of a warp, and of this one
+  Summary summary;
+  float listed_from;  // the list's bound
+  bool is_whole;      // whether it covers all values from there up
+  List entries;
+  int unlisted;       // the first of the warp's groups that the list does not cover
 
-  DEVICE Logits(const Cluster& cluster, void* memory, int vocabulary) : vocabulary(vocabulary) {
-    cached = static_cast<Raw*>(memory) + threadIdx.x / 32 * 32 * HELD_TURNS + lane_id();
-    iters = ceil_div<u32>(vocabulary, 32 * RUN * cluster.warps());
-    start = (cluster.warp() * iters * 32 + lane_id()) * RUN;
+  DEVICE Logits(int vocabulary) : vocabulary(vocabulary) {
+    groups_each = ceil_div<u32>(vocabulary, GROUP_TOKENS * WARPS);
+    first_group = warp_id() * groups_each;
   }
 
-  DEVICE int first_of(int iter) const { return start + iter * 32 * RUN; }
   DEVICE float at(int token) const { return to_float(reinterpret_cast<const T*>(data)[token]); }
-  DEVICE Raw fetch(int iter) const { return fetch_run<T>(data, first_of(iter), vocabulary, not_a_number()); }
-
-  DEVICE void load(const char* row) {
-    data = row;
-#pragma unroll 2
-    for (int iter = 0; iter < min(iters, HELD_TURNS); ++iter) {
-      if (first_of(iter) + RUN <= vocabulary && u64(row) % 16 == 0)
-        cp_async_16(shared_address(cached + 32 * iter), row + first_of(iter) * sizeof(T), true);
-      else cached[32 * iter] = fetch(iter);
-    }
-    cp_async_wait_all();
-  }
-
-  // Starts to bring this lane's part of another row into L2.
-  template <class Item> DEVICE void prefetch(const char* row) const {
-    for (int iter = 0; iter < iters && first_of(iter) < vocabulary; ++iter)
-      prefetch_l2(row + first_of(iter) * sizeof(Item));
-  }
-
-  // All lanes of a warp call visit(first token, values) together, in vocabulary order. Values past the end are NaN.
-  template <class Visit> DEVICE void for_each(Visit visit) const {
-    const auto take = [&](int iter, Raw raw) {
-      Run values;
+  DEVICE void fetch(Run& values, int first) const {
+    const auto run = fetch_run<T>(data, first, vocabulary, not_a_number());
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) values[i] = to_float(raw.items[i]);
-      visit(first_of(iter), values);
-    };
-#pragma unroll 2
-    for (int iter = 0; iter < min(iters, HELD_TURNS); ++iter) take(iter, cached[32 * iter]);
+    for (int i = 0; i < RUN; ++i) values[i] = to_float(run.items[i]);
+  }
 
-    constexpr int UNROLL = MOST_BLOCKS > 1 ? 1 : 4;  // without clusters, most of a large vocabulary comes from L2
+  // `summaries` are those of the row's groups, or null if they are still to be made.
+  DEVICE void load(const char* row, const Summary* summaries, float scale) {
+    data = row, summary = {}, is_whole = false;
+    if (summaries) {
+      for (int i = lane_id(); i < groups_each && exists(i); i += 32)
+        summary = summary.merged(summaries[first_group + i], scale);
+      return;
+    }
+    walk(FULL_MASK, 0, [&](int i, const Group& group) {
+      const Summary merged = summary.merged(group.summary(scale), scale);
+      if (lane_id() == i % 32) summary = merged;
+      return true;
+    });
+  }
+
+  // All lanes of a warp call visit(first token, values) together. Runs that lie wholly below `bound` may be left out.
+  template <class Visit> DEVICE void for_each_run(float bound, Visit visit) const {
+    walk(reaching(bound), 0, [&](int, const Group& group) { return group.for_each_run(visit), true; });
+  }
+
+  // Starts to bring the same runs of another row into L2.
+  template <class Item> DEVICE void prefetch(const char* row, float bound) const {
+    const u32 wanted = reaching(bound);
+    for (int i = 0; i < groups_each; ++i) prefetch_group<Item>(row, wanted, i);
+  }
+
+  // Makes the list cover all values from `bound` up.
+  DEVICE void list(float bound) {
+    if (is_whole && bound >= listed_from) return;
+    is_whole = true, listed_from = bound, entries.end = entries.begin;
+    unlisted = walk(reaching(bound), 0, [&](int, const Group& group) {
+      List longer = entries;
+      group.for_each_value([&](float value) { longer.append_if(value >= bound, value); });
+      if (warp_any(longer.has_overflowed())) return false;
+      entries.end = longer.end;
+      return true;
+    });
+  }
+
+  // Calls visit(value) for all that the list covers, and perhaps for lower ones and NaN.
+  template <class Visit> DEVICE void for_each_listed(Visit visit) const {
+    entries.for_each(visit);
+    walk(reaching(listed_from), unlisted, [&](int, const Group& group) { return group.for_each_value(visit), true; });
+  }
+
+  // The same, but a value for which stays(value) is false leaves the list. The caller then knows what the list covers,
+  // and list() starts anew.
+  template <class Stays> DEVICE void filter_listed(Stays stays) {
+    const List before = entries;
+    entries.end = entries.begin, is_whole = false;
+    before.for_each([&](float value) { entries.append_if(stays(value), value); });
+    List longer = entries;
+    walk(reaching(listed_from), unlisted, [&](int, const Group& group) {
+      return group.for_each_value([&](float value) { longer.append_if(stays(value), value); }), true;
+    });
+    if (!warp_any(longer.has_overflowed())) entries.end = longer.end, unlisted = groups_each;
+  }
+
+ private:
+  DEVICE bool exists(int group) const { return (first_group + group) * GROUP_TOKENS < vocabulary; }
+  DEVICE u32 reaching(float bound) const { return __ballot_sync(FULL_MASK, summary.largest >= bound); }
+
+  template <class Item> DEVICE void prefetch_group(const char* row, u32 wanted, int i) const {
+    const int token = (first_group + i) * GROUP_TOKENS + lane_id() * (GROUP_TOKENS / 32);
+    if (wanted >> i % 32 & 1 && token < vocabulary) prefetch_l2(row + token * sizeof(Item));
+  }
+
+  // Calls visit(i, group) for the warp's groups from `i` on whose bit i % 32 is `wanted`, until that returns false.
+  // Returns where it stopped.
+  template <class Visit> DEVICE int walk(u32 wanted, int i, Visit visit) const {
 #pragma unroll 1
-    for (int iter = HELD_TURNS; iter < iters; iter += UNROLL) {
-      Raw raw[UNROLL];
-#pragma unroll
-      for (int i = 0; i < UNROLL; ++i) raw[i] = fetch(iter + i);
-#pragma unroll
-      for (int i = 0; i < UNROLL; ++i)
-        if (iter + i < iters) take(iter + i, raw[i]);
+    for (; i < groups_each && exists(i); ++i) {
+      if (!(wanted >> i % 32 & 1)) continue;
+      const Group group(data, first_group + i, vocabulary);
+      if (i + 1 < groups_each) prefetch_group<T>(data, wanted, i + 1);
+      if (!visit(i, group)) break;
     }
-  }
-
-  // The largest of this lane's logits.
-  DEVICE float lane_max() const {
-    float maximum = minus_infinity();
-    for_each([&](int, const Run& values) { maximum = fmaxf(maximum, largest_of(values)); });
-    return maximum;
+    return i;
   }
 };

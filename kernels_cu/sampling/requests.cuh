@@ -1,6 +1,6 @@
 // The settings of each request, and its random numbers.
 #pragma once
-#include "sampling/distribution.cuh"
+#include "sampling/groups.cuh"
 #include "sampling/settings.cuh"
 
 enum RandomStream : u32 { SAMPLE, ACCEPTANCE, BONUS };
@@ -19,8 +19,18 @@ DEVICE double philox_uniform(u64 seed, u64 offset, u32 position, RandomStream st
 // A counter that gives new Philox offsets on each replay of a CUDA graph, whose seed is fixed at capture.
 __device__ u64 fresh_offsets;
 
+struct Filters {
+  float temperature, top_p, min_p;
+  int top_k;
+
+  DEVICE bool is_greedy() const { return !(temperature > 0.f); }
+  // From a difference of logits to the base-2 logarithm of their weights' ratio.
+  DEVICE float scale() const { return is_greedy() ? LOG2_E : fminf(fmaxf(LOG2_E / temperature, 1e-37f), -LOWEST); }
+};
+
 struct Requests {
-  Tensor logits;  // [requests, rows_each, vocabulary]
+  Tensor logits;       // [requests, rows_each, vocabulary]
+  Summary* summaries;  // [requests, rows_each, groups] from summarise.cu, or null
   Reals temperature, top_p, min_p, uniforms;
   Whole top_k, greedy, seeds, offsets, seeded;
   i64 fresh_seed;  // for the requests that are not seeded
@@ -32,10 +42,14 @@ struct Requests {
             clamp(top_k.at(request), 0, MAX_INT32)};
   }
 
-  // The request's Philox offset. The whole cluster calls this.
-  DEVICE u64 offset(Cluster& cluster, int request) const {
-    if (seeded.at(request)) return offsets.at(request);
-    return cluster.sum(cluster.is_leader() ? atomicAdd(&fresh_offsets, 1) : 0).all;
+  DEVICE u32 groups() const { return ceil_div<u32>(vocabulary, GROUP_TOKENS); }
+  DEVICE const Summary* summaries_of(int request, int position) const {
+    return summaries ? summaries + (request * rows_each + position) * groups() : nullptr;
+  }
+
+  // The request's Philox offset, which is new on each call if it is not seeded.
+  DEVICE u64 offset(int request) const {
+    return seeded.at(request) ? offsets.at(request) : atomicAdd(&fresh_offsets, 1);
   }
 
   // A number in [0, 1): from `column` of the caller's `uniforms` if they were given, and otherwise from Philox.

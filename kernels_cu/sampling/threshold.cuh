@@ -1,106 +1,84 @@
-// Radix select: the value at which a row's count (top-k) or probability mass (top-p), summed from the largest value
-// down, reaches a target. Nothing is sorted.
+// The value at which a row's count (top-k) or probability mass (top-p), summed from the largest value down, reaches a
+// target. Nothing is sorted.
 //
-// Each round spreads the remaining candidates over the bins of a histogram, and keeps the bin in which the target is
-// reached. The search ends as soon as that bin's lower edge separates the values to keep from the rest. Counts and
-// masses (see distribution.cuh) are integers, so the result does not depend on how the row is divided.
+// Each round spreads the remaining values over a histogram of equally wide bins, and keeps those of the bin in which
+// the target is reached. The search ends when they are all equal, usually after one or two rounds. Counts and masses
+// (see distribution.cuh) are integers, so the result does not depend on the order in which they are added.
 #pragma once
-#include "sampling/logits.cuh"
+#include "sampling/block.cuh"
 #include "sampling/values.cuh"
 
-DEVICE bool any_within(const Run& values, float low, float high) {
-  bool any = false;
-#pragma unroll
-  for (float value : values) any |= value >= low & value <= high;
-  return any;
-}
-
+// A bin for each thread. Shared memory has no native 64-bit atomic add, so a sum lies in two words.
 struct Histogram {
-  static constexpr int BITS = 8, BINS = 1 << BITS, REST = BINS;  // the extra bin is for values below the range
-  u32 counts[BINS + 1], low_words[BINS + 1], high_words[BINS + 1];
+  u32 low_words[THREADS], high_words[THREADS];
 
-  DEVICE void clear() {
-    if (threadIdx.x <= BINS) counts[threadIdx.x] = low_words[threadIdx.x] = high_words[threadIdx.x] = 0;
-  }
-  DEVICE void count(u32 bin, bool wanted = true) { red_shared_increment(shared_address(counts) + 4 * bin, wanted); }
-  DEVICE void add(int bin, u64 mass) {  // shared memory has no native 64-bit atomic add
+  DEVICE void clear() { low_words[threadIdx.x] = high_words[threadIdx.x] = 0; }
+  DEVICE u64 own_bin() const { return u64(high_words[threadIdx.x]) << 32 | low_words[threadIdx.x]; }
+  DEVICE void count(int bin) { atomicAdd(&low_words[bin], 1); }
+  DEVICE void add(int bin, u64 mass) {
     const u32 before = atomicAdd(&low_words[bin], u32(mass)), high = (mass >> 32) + (before + u32(mass) < before);
     if (high) atomicAdd(&high_words[bin], high);
   }
 };
-static_assert(THREADS > Histogram::BINS);
 
-struct RadixSelect {
+// What a round has found out about a value.
+struct Place {
+  bool newly_kept, in_question;
+};
+
+// The values that are still in question, and how much of them must be kept.
+struct Search {
   struct Shared {
-    Histogram histograms[2];  // one is cleared while other blocks may still read the other
-    u64 above, within;        // the count or mass above the chosen bin, and within it
-    u32 bin, count;
+    Histogram histogram;  // clear between rounds
+    u64 above;            // the count or mass above the chosen bin
+    int bin;
   };
-  Shared& shared;
-  int round = 0;
+  float low, high;
+  u64 target;
 
-  // The cluster must sync once between this and the first search.
-  DEVICE RadixSelect(Shared& shared) : shared(shared) { shared.histograms[0].clear(); }
-
-  // Returns the smallest value to keep, if it lies from `low` to `high`, or -inf if the target is not reached there.
-  // fill(histogram, low, high, bin_of, is_first) adds the values in a range, and target_of(total) gives the target.
-  template <bool BY_MASS, class Fill, class Target>
-  DEVICE float run(const Cluster& cluster, float low, float high, Fill fill, Target target_of) {
-    int lower = key_of(low), upper = key_of(high);
-    u64 target = 0;
-#pragma unroll 1
-    for (bool is_first = true;; is_first = false) {
-      const int shift = max(32 - Histogram::BITS - __clz(u32(upper) - u32(lower)), 0);
-      Histogram& histogram = shared.histograms[round++ % 2];
-      fill(
-          histogram, value_of(lower), value_of(upper),
-          [&](float value) { return (u32(upper) - u32(key_of(value))) >> shift; }, is_first);
-      cluster.sync();
-      shared.histograms[round % 2].clear();
-      if (threadIdx.x == 0) shared.bin = Histogram::REST;
-
-      u32 count = 0;
-      u64 mass = 0, total;
-      if (threadIdx.x <= Histogram::BINS) {
-#pragma unroll 8
-        for (u32 block = 0; block < cluster.blocks; ++block) {
-          const Histogram& theirs = cluster.map_shared(block, histogram);
-          count += theirs.counts[threadIdx.x];
-          if (BY_MASS) mass += u64(theirs.high_words[threadIdx.x]) << 32 | theirs.low_words[threadIdx.x];
-        }
-      }
-      const u64 within = BY_MASS ? mass : count, inclusive = block_prefix_sum(within, total);
-      if (is_first) target = target_of(total);
-      if (inclusive - within < target && target <= inclusive)
-        shared.bin = threadIdx.x, shared.count = count, shared.above = inclusive - within, shared.within = within;
-      __syncthreads();
-
-      if (shared.bin == Histogram::REST) return minus_infinity();
-      upper -= shared.bin << shift;
-      lower = max_of<i64>(lower, i64(upper) - (1 << shift) + 1);
-      target -= shared.above;
-      if (upper == lower || shared.count == 1 || target == shared.within) return value_of(lower);
+  // One round, after which `low` and `high` are values of the row. Returns false, and changes nothing, if the target is
+  // not reached. `values` has the methods
+  //   for_each(visit)              calls visit(value)
+  //   add(histogram, bin, value)   puts a value into its bin
+  //   sort_out(place)              calls place(value), which returns a Place
+  template <class Values> DEVICE bool narrow(Shared& shared, Block& block, Values& values) {
+    // `high` and `low` fall into the first and the last bin even if their difference, or its inverse, is infinite.
+    const float inverse = 1.f / fminf(high - low, 1e37f);
+    const auto bin_of = [&](float value) {
+      return __float_as_int(fmaf(__saturatef((high - value) * inverse), THREADS - 1, 0x1p23f)) & THREADS - 1;
+    };
+    values.for_each([&](float value) {
+      if (value >= low && value <= high) values.add(shared.histogram, bin_of(value), value);
+    });
+    __syncthreads();
+    const u64 within = shared.histogram.own_bin();
+    shared.histogram.clear();
+    const Totals totals = block.sum(within);
+    if (totals.all < target) return false;
+    if (target - 1 - totals.before < totals.own) {
+      const u64 above = totals.before + warp_prefix_sum(within) - within;
+      if (target - 1 - above < within) shared.bin = threadIdx.x, shared.above = above;
     }
+    __syncthreads();
+
+    const int bin = shared.bin;
+    target -= shared.above;
+    float least = high, most = low;
+    values.sort_out([&](float value) {
+      const int own = value >= low && value <= high ? bin_of(value) : THREADS;
+      if (own == bin) least = fminf(least, value), most = fmaxf(most, value);
+      return Place{own < bin, own == bin};
+    });
+    const int2 keys = block.max2(-key_of(least), key_of(most));
+    low = value_of(-keys.x), high = value_of(keys.y);
+    return true;
   }
 
-  // Returns the k-th largest value, or a lower threshold that keeps the same values. `upper` is the row's maximum, and
-  // values below `bound` are not counted.
-  DEVICE float kth_largest(const Cluster& cluster, const Logits& row, int k, float bound, float upper) {
-    const auto fill = [&](Histogram& histogram, float low, float high, auto bin_of, bool) {
-      row.for_each([&](int, const Run& values) {
-        if (!any_within(values, low, high)) return;
-#pragma unroll
-        for (float value : values)
-          histogram.count(bin_of(value), value >= low && value <= high);
-      });
-    };
-    // The result is usually within a factor of 16 of the maximum, so that range is tried first. Over a wider range
-    // nearly all values would fall into a few bins.
-    float low = value_of(max_of<i64>(key_of(bound), i64(key_of(upper)) - (1 << 25)));
+  // Rounds until `low` is the smallest value to keep.
+  template <class Values> DEVICE bool finish(Shared& shared, Block& block, Values& values) {
 #pragma unroll 1
-    for (;; low = bound) {
-      const float found = run<false>(cluster, low, upper, fill, [&](u64) { return k; });
-      if (found > minus_infinity() || low == bound) return found;
-    }
+    while (narrow(shared, block, values))
+      if (low == high) return true;
+    return false;
   }
 };

@@ -13,13 +13,14 @@ template <class Item, int N, int COUNT, int STEP> struct Runs {
 
   DEVICE Runs(const char* row, int first, int count, float padding) {
     const Item* from = reinterpret_cast<const Item*>(row) + first;
-    const bool aligned = u64(row) % sizeof(Words) == 0;
+    if (u64(row) % sizeof(Words) == 0 && first + (COUNT - 1) * STEP + N <= count) {
+#pragma unroll
+      for (int run = 0; run < COUNT; ++run)
+        runs[run].words[0] = *reinterpret_cast<const typename Words::word*>(from + run * STEP);
+      return;
+    }
 #pragma unroll
     for (int run = 0; run < COUNT; ++run) {
-      if (aligned && first + run * STEP + N <= count) {
-        runs[run].words[0] = *reinterpret_cast<const typename Words::word*>(from + run * STEP);
-        continue;
-      }
       const auto bits = [&](int i) {
         const Item item = first + run * STEP + i < count ? from[run * STEP + i] : from_float<Item>(padding);
         if constexpr (PER_WORD == 1) return __float_as_uint(item);

@@ -249,12 +249,13 @@ def selection(gpu):
 
 @on(90, 80)
 def sampling(gpu):
-    logits = gpu.array("logits", 3, 2, 9001, dtype="float32")
+    logits = gpu.array("logits", 3, 2, 33001, dtype="float32")
     cupymla.softmax(logits, 0.5, top_k=40, top_p=0.75, min_p=0.125)
     dtypes = {"temperature": "float16", "top_k": "int32", "top_p": "float64", "min_p": "int8", "seeds": "uint64"}
     settings = {name: gpu.array(name, 3, dtype=dtype) for name, dtype in dtypes.items()}
     cupymla.sample(logits, offsets=np.arange(3), return_logprobs=True, **settings)
     cupymla.sample(logits, seeds=settings["seeds"], seeded=gpu.array("seeded", 3, dtype="int32"))
+    cupymla.softmax(gpu.array("short rows", 2, 9001, dtype="float32"))
 
 
 @on(90, 80)
@@ -276,10 +277,10 @@ def logprobs(gpu):
 
 @on(90)
 def accept(gpu):
-    candidates, logits = gpu.array("candidates", 3, 5, dtype="int64"), gpu.array("logits", 15, 9001)
+    candidates, logits = gpu.array("candidates", 3, 5, dtype="int64"), gpu.array("logits", 15, 33001)
     dtypes = {"greedy": "bool", "verify_lens": "int64", "prefix_lens": "int32"}
     settings = {name: gpu.array(name, 3, dtype=dtype) for name, dtype in dtypes.items()}
-    settings |= {"draft_probs": gpu.array("draft_probs", 3, 4, 9001, dtype="float32"), "return_logprobs": True}
+    settings |= {"draft_probs": gpu.array("draft_probs", 3, 4, 33001, dtype="float32"), "return_logprobs": True}
     settings |= {"uniforms": gpu.array("uniforms", 3, 5, dtype="f"), "parents": gpu.array("parents", 3, 5, dtype="i")}
     cupymla.accept(candidates, logits, **settings)
     cupymla.accept(candidates, logits, seeds=7, offsets=9, verify_lens=2)

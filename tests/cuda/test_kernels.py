@@ -115,7 +115,7 @@ def modules_for(target):
     yield sparse.scores_module(target, row_of("fp8_grouped", 128, 0), "bfloat16", 32)
     yield sparse_decode.lengths_module(target)
     yield from (sampling.module(target), sampling.module(target, "float16"), sampling.accept_module(target))
-    yield sampling.accept_module(target, "bfloat16", "float32")
+    yield from (sampling.accept_module(target, "bfloat16", "float32"), sampling.summaries_module(target, "bfloat16"))
     yield from (adjust_logits.module(target), adjust_logits.module(target, "bfloat16", "float16"))
     yield from (logprobs.module(target), logprobs.module(target, "bfloat16"))
     yield from (blocks.module(target), inputs.module(target), inputs.module(target, "short", "i64"))
@@ -200,7 +200,7 @@ def test_compiles_within_its_budget(nvrtc, module):
     log, tuned = module.compile().log, module.file.endswith("_sm90.cu")
     assert "warning" not in log.lower() and "Performance Loss" not in log, log
     static = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
-    assert static + module.parameters.get("SHARED_BYTES", 0) <= SHARED_LIMIT[tuned]
+    assert static + module.parameters.get("SHARED_BYTES", 0) <= SHARED_LIMIT[module.target.hopper]
     local_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
     assert local_bytes, "ptxas gave no report"
     if tuned:

@@ -72,6 +72,19 @@ def test_awkward_rows(place, rng, kind):
     check(place, rng, logits.astype(np.float32), SETTINGS)
 
 
+@pytest.mark.parametrize("kind", ["flat", "falling", "heavy tail", "masked by a number"])
+def test_rows_in_which_many_tokens_are_in_question(place, rng, kind):
+    """On a GPU these overflow the list of candidates, or need a lower bound than the first one tried."""
+    logits = rng.standard_normal((len(SETTINGS), 70000))
+    logits = {
+        "flat": np.round(logits / 4, 2),
+        "falling": -np.sort(3 * logits),
+        "heavy tail": np.where(logits > 3.3, logits + 6, np.round(logits / 8, 2)),
+        "masked by a number": np.where(logits > 2, 3 * logits, np.finfo(np.float32).min),
+    }[kind]
+    check(place, rng, logits.astype(np.float32), SETTINGS)
+
+
 def test_a_million_tokens(place, rng):
     check(place, rng, 3 * rng.standard_normal((2, 2**20 + 3), np.float32), SETTINGS[2:4])
 
@@ -145,7 +158,7 @@ def test_seeds_give_the_same_numbers_on_both_sides(place, rng):
 
 
 def test_a_request_depends_on_neither_its_row_nor_its_neighbours(place, rng):
-    """On a GPU the batch decides among how many blocks a row is divided."""
+    """On a GPU the batch decides which kernel first reads a row, and how many blocks write it."""
     logits, settings = 2 * rng.standard_normal((144, 24000), np.float32), by_name(SETTINGS * 12)
     settings["seeds"] = np.arange(144)
 
