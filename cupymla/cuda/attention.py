@@ -56,7 +56,7 @@ def module(
         return loader.module(
             "attention/attention_sm90.cu", target, **common, **tuned, POSITIVE_SCALE=int(positive_scale)
         )
-    row_bytes = 2 * sum(widths) + 16
+    row_bytes = -(-sum(widths) // 64) * 128
     keys = 64 if 2 * 64 * row_bytes < PORTABLE_SHARED_BYTES - 1024 else 32
     return loader.module(
         "attention/attention.cu",

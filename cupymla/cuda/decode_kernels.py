@@ -15,8 +15,6 @@ HOPPER, PORTABLE, FLOAT32 = "decode_sm90", "decode", "decode_float32"
 GATHER = "decode_gather_sm90"
 WIDEST_ON_TENSOR_CORES, WIDEST = 512, 1024
 """Of a latent. A wider one than the first takes the float32 kernel, whatever the queries' dtype."""
-MOST_PIECES = 32
-"""Of a sequence, in a batch-invariant call."""
 
 
 class Variant(NamedTuple):
@@ -57,9 +55,10 @@ class Kind(NamedTuple):
         return "float32" if self.float32_partials else self.dtype
 
     def _variant(self, name: str, rows: int, combiners: int = 1024, **own: int) -> Variant:
-        shared = {"T": self.dtype, "OUT_ALIGN": self.alignment, "ROWS": rows, "MOST_PIECES": MOST_PIECES}
+        shared = {"T": self.dtype, "OUT_ALIGN": self.alignment, "ROWS": rows}
         shared |= {"PARTIAL_T": self.partial_dtype, "SPARSE": int(self.sparse), "EXTRA_CACHE": int(self.extra_cache)}
         any_pool = RowType(self.row.latent_dim).parameters()
+        shared["EARLY_SPLITS"] = int(self.name == HOPPER and not self.by_rows and rows == 64)
         return Variant(
             loader.module(f"decode/{name}.cu", self.target, **self.row.parameters(), **shared, **own),
             loader.module("decode/decode_combine.cu", self.target, **any_pool, **shared, THREADS=combiners),
@@ -68,9 +67,8 @@ class Kind(NamedTuple):
     def _portable(self, rows: int) -> Variant:
         row = self.row
         narrow = ITEM_BYTES[row.latent] == 1 and row.latent_dim in (128, 256, 512) and _rope_fits(row, self.dtype)
-        narrow = narrow and not row.tail
-        narrow, pitch = narrow and row.alignment == 16 and rows == 16, 2 * (row.latent_dim + row.rope_dim) + 16
-        threads = min(8 * rows, 256)
+        narrow = narrow and not row.tail and row.alignment == 16 and rows == 16
+        pitch, threads = -(-(row.latent_dim + row.rope_dim) // 64) * 128, min(8 * rows, 256)
         if narrow:
             pitch = ((row.latent_dim + row.rope_dim * ITEM_BYTES[row.rope]) // 16 + 1 | 1) * 16
         return self._variant(
@@ -88,7 +86,7 @@ class Kind(NamedTuple):
         # With 256 threads of 48 registers, decode_combine fits beside a block of 104.
         combiners, registers = (256, 104) if rows == 32 and not self.by_rows else (1024, 128)
         rounds = self.fp8_queries and rows == 64
-        other_bytes = rows * (self.row.latent_dim * (1 if rounds else 2) + 128) + 7 * 1024
+        other_bytes = rows * (self.row.latent_dim * (1 if rounds else 2) + 128) + (5 if rows == 64 else 4) * 1024
         return self._hopper(
             "decode_transposed_sm90",
             rows,

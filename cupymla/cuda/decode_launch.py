@@ -10,7 +10,7 @@ from ..runtime import ITEM_BYTES, ExecContext, toolkit
 from ..specs.metadata import DecodeArrays
 from ..specs.pool import Pool
 from . import inputs, tensor_maps, views
-from .decode_kernels import GATHER, HOPPER, MOST_PIECES, Kind
+from .decode_kernels import GATHER, HOPPER, Kind
 from .jit import loader
 from .jit.kernel import Kernel
 from .jit.structs import struct_named
@@ -57,13 +57,24 @@ def cheapest(variants: Sequence[Loaded], rows: int) -> Loaded:
     return variants[costs.index(min(costs))]
 
 
-def _pieces(tokens: int, heads: int, longest: int) -> tuple[int, int]:
-    """The least tokens in a fixed piece, so that its result is small beside them; and the rows of all results."""
-    piece = min(max(-(-heads // 4) * 64, 512), 2048)
-    partials = -(-min(-(-longest // piece), MOST_PIECES) * tokens * heads // 8) * 8 if longest > piece else 0
+def most_pieces(heads: int) -> int:
+    """Of a sequence in a batch-invariant call; a power of two. Each takes room for a copy of the output."""
+    return min(max(4096 >> (heads - 1).bit_length(), 64), 256)
+
+
+def _pieces(tokens: int, heads: int, longest: int, sparse: bool) -> tuple[int, int]:
+    """DecodeArgs' `least_piece`, and the rows of all results.
+
+    Small pieces fill the GPU with a small batch, but each has a result, which costs a large batch time.
+    """
+    piece = min(max(-(-heads // 8) * 128, 512), 2048 if sparse else 1024)
+    count = min(-(-longest // piece), most_pieces(heads))
+    if not sparse:
+        count = max(count, -(-min(longest, 2 * piece) // (piece // 2)))
+    partials = -(-count * tokens * heads // 8) * 8 if count > 1 else 0
     if partials >= 2**31:
         raise ValueError(
-            f"q_latent: expected under 2**26 tokens times heads if batch_invariant, got {tokens} x {heads}"
+            f"q_latent: expected under {2**31 // count} tokens times heads if batch_invariant, got {tokens} x {heads}"
         )
     return piece, partials
 
@@ -84,7 +95,7 @@ def launch(
 ) -> None:
     """`members` are those of DecodeArgs that only a dense call has, or only a sparse one."""
     (tokens, heads), kind = call.lse.shape, variant.kind
-    piece, partials = _pieces(tokens, heads, longest) if batch_invariant else (0, variant.partials)
+    piece, partials = _pieces(tokens, heads, longest, kind.sparse) if batch_invariant else (0, variant.partials)
     partial_bytes = pool.latent_dim * ITEM_BYTES[kind.partial_dtype] + 4
     args = _ARGS(
         q_latent=views.tensor(inputs.rows(ctx, call.q_latent)),
@@ -98,6 +109,7 @@ def launch(
         queries_each=tokens // (batch or 1),
         longest=longest,
         least_piece=piece,
+        pieces_log2=most_pieces(heads).bit_length() - 1,
         partials=partials,
         scale=scale,
         flash_mla_lse=call.as_flash_mla,

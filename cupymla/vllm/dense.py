@@ -18,13 +18,13 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 
 from .. import decode, merge_states
-from ..cuda.decode_kernels import MOST_PIECES
+from ..cuda.decode_launch import most_pieces
 from . import dense_layer, prompts, warm_up
 from .caches import PagedImpl
 from .launches import call
 
-_INVARIANT_ROWS = 8192
-"""Tokens times heads in one batch-invariant call, whose workspace holds a copy of the output for each piece."""
+_INVARIANT_ROWS = 2**18
+"""Of the workspace of one batch-invariant call, which holds a copy of the output for each piece."""
 
 
 @dataclass
@@ -106,7 +106,7 @@ class DenseImpl(PagedImpl, MLACommonImpl):
 
     def reserve_workspace(self) -> None:
         if self._batch_invariant:
-            self.layer.W_UV.new_empty(MOST_PIECES * _INVARIANT_ROWS * self.kv_lora_rank)
+            self.layer.W_UV.new_empty(_INVARIANT_ROWS * self.kv_lora_rank)
 
     def forward_mqa(
         self, q: Any, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Any, layer: Any
@@ -116,7 +116,8 @@ class DenseImpl(PagedImpl, MLACommonImpl):
         if not self._batch_invariant:
             return self.decode(q_latent, q_rope, cache, step.block_table, step.seq_lens, cu_q_lens=step.cu_q_lens)
         # decode splits a sequence by its length, which for a prompt's token would depend on where its chunk ends.
-        out, count = q_latent.new_empty(q_latent.shape), max(_INVARIANT_ROWS // q_latent.shape[1], 1)
+        out, heads = q_latent.new_empty(q_latent.shape), q_latent.shape[1]
+        count = max(_INVARIANT_ROWS // (heads * most_pieces(heads)), 1)
         for first in range(0, len(out), count):
             span = slice(first, min(first + count, len(out)))
             self.decode(q_latent[span], q_rope[span], cache, *_as_sequences(step, first, span.stop), out=out[span])

@@ -7,7 +7,7 @@
 //   piece    a split whose bounds depend only on its sequence's length, for batch-invariant results
 //
 // Parameters: those of pool.cuh; T (type of queries and output); OUT_ALIGN (the output's alignment); PARTIAL_T (type of
-// partial outputs: T or float32); ROWS (rows that a block attends at once); MOST_PIECES (per sequence); and
+// partial outputs: T or float32); ROWS (rows that a block attends at once); and
 //   SPARSE       each query is a sequence of its own, whose keys are the cache slots in its list
 //   EXTRA_CACHE  those keys are followed by the query's slots in a second cache
 #pragma once
@@ -44,7 +44,8 @@ struct DecodeArgs {
   int queries_each;  // queries per sequence, where there is no cu_q_lens
   int longest;       // the tokens that a row of the table can hold
   int skipped;       // tokens that seq_lens counts, and that lie before the table's first column
-  int least_piece;   // the shortest piece, in tokens; 0 unless the call is batch-invariant
+  int least_piece;   // in tokens, for piece_of; 0 unless the call is batch-invariant
+  int pieces_log2;   // a sequence has at most 2^pieces_log2 of them
   int partials;
   float scale;
   int flash_mla_lse;  // whether lse leaves the sinks out, and is +inf for a row that sees no key
@@ -78,9 +79,12 @@ struct DecodeArgs {
     return seq_lens.data ? clamp(seq_lens.at<KIND>(sequence), skipped, skipped + longest) - skipped : longest;
   }
 
-  // The tokens in each piece of a sequence, a multiple of every tile size. Piece i of row r has the partial row i *
-  // tokens * heads + r.
-  DEVICE int piece_of(int length) const { return max(least_piece, ceil_div<u32>(length, 64 * MOST_PIECES) * 64); }
+  // The tokens in each piece of a sequence, a multiple of every tile size. Piece i of row r has the partial row
+  // i * tokens * heads + r. A short dense sequence has pieces of half the size, or a few would take long.
+  DEVICE int piece_of(int length) const {
+    const bool is_short = !SPARSE && length <= 2 * least_piece;
+    return max(no_hoist(least_piece) >> is_short, (((length - 1) >> (6 + pieces_log2)) + 1) * 64);
+  }
 
   DEVICE RowLocation find(const Pool& pool, const Segment& segment, int key) const {
     if (SPARSE) return locate(pool, segment, key, fetch(pool, segment, key));

@@ -2,16 +2,30 @@
 //
 // The grid is the decode kernel's. The block with the index of the one that computed split i of n merges the i-th n-th
 // of the output's elements over all n splits. So every block reads about as much as was written to its own slots,
-// whether there are two splits or one per SM. A thread takes an item, 16 bytes of a row, from several splits at once;
-// where there are more splits, up to 32 lanes divide them.
+// whether there are two splits or one per SM.
 //
-// Batch-invariant pieces (DecodeArgs::piece_of) are instead merged in order, by one thread per item.
+// A thread takes an item, 16 bytes of a row, from several splits at once. Where there are more splits, they are divided
+// among several "ways" of threads, whose results meet in shared memory.
 //
-// Shared memory: none. Limits: those of the decode kernel. Parameters: those of decode_args.cuh; THREADS.
-#include "decode/decode_args.cuh"
+// Batch-invariant pieces (DecodeArgs::piece_of) are merged in an order that their number alone decides. There the ways
+// are lanes of a warp.
+//
+// Shared memory: 36 bytes per thread. Limits: those of the decode kernel.
+// Parameters: those of decode_args.cuh; THREADS; EARLY_SPLITS (the decode kernel records its splits before it lets this
+// one start).
+#include "decode/decode_plan.cuh"
 #include "common/softmax.cuh"
 
 constexpr int ITEM = 16 / sizeof(PARTIAL_T), ROW_ITEMS = LATENT / ITEM;
+
+// Stores adjacent columns of a row's result, from their sums with the weights 2^(lse - row_max).
+template <int N>
+DEVICE void store(const DecodeArgs& args, u32 row, u32 column, float (&out)[N], float row_max, float sum) {
+  const float factor = normaliser(sum) * args.finish_row(row, row_max + __log2f(sum), column == 0);
+#pragma unroll
+  for (float& value : out) value *= factor;
+  store_floats<T, OUT_ALIGN>(args.row_of(args.out, row) + column * sizeof(T), out);
+}
 
 // The running merge of some splits, for one item.
 struct State {
@@ -63,71 +77,140 @@ struct State {
     }
   }
 
-  DEVICE void store(const DecodeArgs& args, u32 row, u32 column) {
-    const float factor = normaliser(sum) * args.finish_row(row, row_max + __log2f(sum), column == 0);
-#pragma unroll
-    for (float& value : out) value *= factor;
-    store_floats<T, OUT_ALIGN>(args.row_of(args.out, row) + column * sizeof(T), out);
-  }
+  DEVICE void store(const DecodeArgs& args, u32 row, u32 column) { ::store(args, row, column, out, row_max, sum); }
 };
 
-// A thread takes ITEMS items at once, to keep as many loads in flight with two splits as with many.
-template <int BATCH, int ITEMS> DEVICE void combine(const DecodeArgs& args, const Split& split) {
-  const int first_slot = 2 * (blockIdx.x - split.index * split.block_step);
-  const auto first_of = [&](int index) { return (first_slot + (index ? 2 * index * split.block_step : 1)) * ROWS; };
-  const int total = split.rows * ROW_ITEMS, each = ceil_div<u32>(total, 2 * split.count) * 2;  // whole sectors
-  const int begin = split.index * each, end = min(begin + each, total);
-  int ways_log = 0;
-  while (ITEMS == 1 && ways_log < 5 && BATCH << ways_log < split.count) ++ways_log;
-  const int width = 32 >> ways_log, way = lane_id() >> (5 - ways_log), stride = THREADS / 32 * width;
+// A block's part of the rows of one split.
+struct Part {
+  u32 begin, end;  // items
+  int first_row, count;
+  int first_partial, partial_step;  // workspace rows: of the first block's first slot, and from split to split
 
-  for (int start = begin + warp_id() * width; start < end; start += ITEMS * stride) {
-    State states[ITEMS];
-    int index = way;
-    do {
+  // Past L1 if the slot's Split is read early, since an earlier call's may still lie there.
+  static DEVICE Part of(const DecodeArgs& args, int slot) {
+    const Split* from = args.splits() + 2 * blockIdx.x + slot;
+    const auto read = [](const auto* word) { return EARLY_SPLITS ? __ldcg(word) : *word; };
+    const int4 first = read(reinterpret_cast<const int4*>(from));
+    const Split split = {first.x, first.y, first.z, first.w, read(&from->block_step)};
+    if (split.count == 0) return {};
+    const u32 total = split.rows * ROW_ITEMS, each = ceil_quotient(total, 8 * split.count) * 8;  // whole cache lines
+    return {split.index * each, min((split.index + 1) * each, total), split.first_row, split.count,
+            2 * int(blockIdx.x - split.index * split.block_step) * ROWS, 2 * split.block_step * ROWS};
+  }
+
+  template <int BATCH> DEVICE void add(State& state, const DecodeArgs& args, u32 item, int index, int step) const {
+    const auto first_of = [&](int at) { return first_partial + (at ? at * partial_step : ROWS); };
+    state.add<BATCH>(args, item / ROW_ITEMS, item % ROW_ITEMS * ITEM, first_of, no_hoist(index), step, count);
+  }
+  DEVICE u32 row_of(u32 item) const { return first_row + item / ROW_ITEMS; }
+};
+
+// A thread takes two items at once, to keep as many loads in flight as with more splits.
+DEVICE void combine_two(const DecodeArgs& args, const Part& part) {
+  pdl_wait_only();
+  for (u32 first = part.begin + threadIdx.x; first < part.end; first += 2 * THREADS) {
+    State states[2];
 #pragma unroll
-      for (int i = 0; i < ITEMS; ++i) {
-        const u32 item = min(start + i * stride + (lane_id() & (width - 1)), end - 1);
-        states[i].template add<BATCH>(args, item / ROW_ITEMS, item % ROW_ITEMS * ITEM, first_of, index, 1 << ways_log,
-                                      split.count);
-      }
-    } while (ITEMS == 1 && (index += BATCH << ways_log) < split.count);
+    for (int i = 0; i < 2; ++i) part.add<2>(states[i], args, min(first + i * THREADS, part.end - 1), 0, 1);
 #pragma unroll
-    for (int i = 0; i < ITEMS; ++i) {
-      if (ITEMS == 1) states[i].merge_lanes(width);
-      const u32 item = start + i * stride + lane_id();
-      if (way == 0 && item < end) states[i].store(args, split.first_row + item / ROW_ITEMS, item % ROW_ITEMS * ITEM);
-    }
+    for (int i = 0; i < 2; ++i)
+      if (const u32 item = first + i * THREADS; item < part.end)
+        states[i].store(args, part.row_of(item), item % ROW_ITEMS * ITEM);
   }
 }
 
+// Thread way * items + i has a state for item i of the part. Each thread then merges the ways for four columns.
+DEVICE void merge_ways(const DecodeArgs& args, const Part& part, const State& state, int ways) {
+  constexpr int FOURS = ITEM / 4;
+  __shared__ float4 outs[FOURS][THREADS];
+  __shared__ float lses[THREADS];
+  const u32 thread = no_hoist(threadIdx.x);
+  const float factor = normaliser(state.sum);
+#pragma unroll
+  for (int i = 0; i < FOURS; ++i) {
+    const float* four = &state.out[4 * i];
+    outs[i][thread] = {four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor};
+  }
+  lses[thread] = state.row_max + __log2f(state.sum);
+  __syncthreads();
+
+  if (const u32 items = no_hoist(part.end) - part.begin, own = thread / FOURS, four = thread % FOURS; own < items) {
+    float row_max = INITIAL_MAX, sum = 0.f, out[4] = {};
+#pragma unroll 4
+    for (int way = 0; way < ways; ++way) row_max = fmaxf(row_max, lses[way * items + own]);
+#pragma unroll 4
+    for (int way = 0; way < ways; ++way) {
+      const float weight = fast_exp2(lses[way * items + own] - row_max);
+      const float4 theirs = outs[four][way * items + own];
+      sum += weight;
+      out[0] += weight * theirs.x, out[1] += weight * theirs.y;
+      out[2] += weight * theirs.z, out[3] += weight * theirs.w;
+    }
+    const u32 item = part.begin + own;
+    store(args, part.row_of(item), item % ROW_ITEMS * ITEM + 4 * four, out, row_max, sum);
+  }
+  __syncthreads();
+}
+
+template <int BATCH> DEVICE void combine_many(const DecodeArgs& args, const Part& part) {
+  const u32 width = min(part.end - part.begin, THREADS), way = quotient(threadIdx.x, width);
+  const u32 ways = min(quotient<u32>(THREADS, width), ceil_div<u32>(part.count, BATCH));
+  pdl_wait_only();
+  for (u32 first = part.begin; first < part.end; first += width) {  // only once if there are several ways
+    const u32 item = first + threadIdx.x - way * width;
+    const bool works = way < ways && item < part.end;
+    State state;
+    for (int index = way; works && index < part.count; index += BATCH * ways)
+      part.add<BATCH>(state, args, item, index, ways);
+    if (ways > 1) merge_ways(args, part, state, no_hoist(ways));
+    else if (works) state.store(args, part.row_of(item), item % ROW_ITEMS * ITEM);
+  }
+}
+
+// Among how many lanes an item's pieces are divided.
+template <int BATCH> DEVICE int ways_log2(u32 count) { return min(32 - __clz((count - 1) / BATCH), 5); }
+
+// A task is what a warp merges at once. The tasks of all sequences are laid end to end, and dealt out to the warps.
 DEVICE void combine_pieces(const DecodeArgs& args) {
   constexpr int BATCH = 4;
-  const u32 rows = args.tokens * args.heads;
-  for (u64 item = blockIdx.x * THREADS + threadIdx.x; item < u64(rows) * ROW_ITEMS; item += gridDim.x * THREADS) {
-    const u32 row = item / ROW_ITEMS, column = item % ROW_ITEMS * ITEM, token = row / args.heads;
-    const int sequence =
-        args.cu_q_lens.data ? args.cu_q_lens.sequence_of(token, args.batch) : token / args.queries_each;
-    const int length = sequence < args.batch ? args.length_of(sequence) : 0;
-    const int count = ceil_div<u32>(length, args.piece_of(length));
-    if (count < 2) continue;
-    State state;
-    for (int index = 0; index < count; index += BATCH)
-      state.add<BATCH>(args, row, column, [&](int piece) { return piece * rows; }, index, 1, count);
-    state.store(args, row, column);
+  const u32 warps = gridDim.x * (THREADS / 32), all_rows = args.tokens * args.heads;
+  u32 task = warp_id() * gridDim.x + blockIdx.x;
+#pragma unroll 1
+  for (int first = 0; first < args.batch; first += 32) {
+    const Sequence own = Sequence::read(args, first + lane_id());
+    const int own_count = ceil_div<u32>(own.length, args.piece_of(own.length));
+    const u32 own_items = own_count < 2 ? 0 : own.queries * args.heads * ROW_ITEMS;
+    const u32 tasks = ceil_div<u32>(own_items, 32 >> ways_log2<BATCH>(own_count)), end = warp_prefix_sum(tasks);
+    for (u32 beyond; (beyond = __ballot_sync(FULL_MASK, end > task)); task += warps) {
+      const auto its = [&](u32 value) { return __shfl_sync(FULL_MASK, value, __ffs(beyond) - 1); };
+      const int count = its(own_count), ways_log = ways_log2<BATCH>(count), width = 32 >> ways_log;
+      const u32 item = (task - its(end - tasks)) * width + (lane_id() & (width - 1)), items = its(own_items);
+      const u32 row = its(own.first_token) * args.heads + min(item, items - 1) / ROW_ITEMS;
+      const u32 column = item % ROW_ITEMS * ITEM;
+      State state;
+      for (int index = lane_id() >> (5 - ways_log); index < count; index += BATCH << ways_log)
+        state.add<BATCH>(args, row, column, [&](int piece) { return piece * all_rows; }, index, 1 << ways_log, count);
+      state.merge_lanes(width);
+      if (lane_id() < width && item < items) state.store(args, row, column);
+    }
+    task -= __shfl_sync(FULL_MASK, end, 31);
   }
 }
 
 extern "C" __global__ void __maxnreg__(THREADS == 256 ? 48 : 64)
     decode_combine(const __grid_constant__ DecodeArgs args) {
   pdl_launch_dependents();
-  pdl_wait();
+  if (!EARLY_SPLITS || args.least_piece) pdl_wait_only();
   if (args.least_piece) return combine_pieces(args);
-  const Split continued = args.splits()[2 * blockIdx.x], started = args.splits()[2 * blockIdx.x + 1];
+  __shared__ Part parts[2];
+  if (threadIdx.x < 2) parts[threadIdx.x] = Part::of(args, threadIdx.x);
+  __syncthreads();
 #pragma unroll 1
-  for (int slot = 0; slot < 2; ++slot) {
-    const Split split = slot ? started : continued;
-    if (split.count > 2) combine<5, 1>(args, split);
-    else if (split.count > 0) combine<2, 2>(args, split);
+  for (const Part& part : parts) {
+    if (part.begin >= part.end) continue;
+    if (part.count == 2) combine_two(args, part);
+    else if (THREADS == 256 || part.count <= 4) combine_many<4>(args, part);
+    else combine_many<8>(args, part);
   }
+  pdl_wait_only();  // a block without work must not end before the decode kernel either
 }

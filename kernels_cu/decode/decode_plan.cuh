@@ -46,7 +46,7 @@ struct Sequence {
   }
 };
 
-// Reads a plan's sequences straight from global memory. The alternative is Snapshot, in tiles_sm90.cuh.
+// Reads a plan's sequences straight from global memory. The alternative is Snapshot, in pages_sm90.cuh.
 struct GlobalSequences {
   DEVICE Sequence at(const DecodeArgs& args, int index) const { return Sequence::read(args, index); }
 };

@@ -46,7 +46,7 @@ struct Shared {
   RowScales row_scales[2];
   KvPipeline pipeline;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Shared::q_rope) >= ENTRY_BYTES);
 
 // ---- QK warpgroup
 
@@ -57,13 +57,14 @@ using Queries = u32[LATENT / 16][4];
 DEVICE void load_queries(Queries& q, Shared& shared, const DecodeArgs& args, const Segment& segment) {
   constexpr int ATOMS = LATENT / 64;
   const int thread = no_hoist(threadIdx.x), first_row = thread / 32 * 16, lane = thread % 32, piece = lane % 8;
+  const int last_row = args.tokens * args.heads - 1;  // the second block of a cluster may have none of its own
   uint4 lines[ATOMS + 1][4] = {};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int row = first_row + 4 * i + lane / 8;
-    if (row >= segment.rows) continue;
-    const uint4* latent = reinterpret_cast<const uint4*>(args.row_of(args.q_latent, args.first_row(segment) + row));
-    const uint4* rope = reinterpret_cast<const uint4*>(args.row_of(args.q_rope, args.first_row(segment) + row));
+    // Rows after the last repeat it, since a branch would serialise the loads.
+    const int row = min(args.first_row(segment) + min(first_row + 4 * i + lane / 8, segment.rows - 1), last_row);
+    const uint4* latent = reinterpret_cast<const uint4*>(args.row_of(args.q_latent, row));
+    const uint4* rope = reinterpret_cast<const uint4*>(args.row_of(args.q_rope, row));
 #pragma unroll
     for (int atom = 0; atom < ATOMS; ++atom) lines[atom][i] = latent[8 * atom + piece];
     if (8 * piece < ROPE) lines[ATOMS][i] = rope[piece];
@@ -176,6 +177,7 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, int first_row) 
     Queries q;
     if (BY_ROWS) take_queries(q, shared, args, stage), stage.advance();
     else load_queries(q, shared, args, segment);
+    shared.pipeline.note_queries();
     const int end = warp_uniform(segment.end), mask_from = warp_uniform(args.first_masked_key(segment));
     Softmax softmax;
     float factors[2];
@@ -298,16 +300,13 @@ CLUSTERED_KERNEL decode_sm90(const __grid_constant__ DecodeArgs args, const __gr
   extern __shared__ __align__(ATOM_BYTES) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = warp_id(), first_row = warp % 4 * 16;
-  const Producer producer = {shared.tiles, shared.pipeline, args, pool, maps, warp - 4};
+  Producer producer = {shared.tiles, shared.pipeline, args, pool, maps, warp - 4};
 
   if (threadIdx.x == 0) {
     producer.prepare();
     for (RowScales& each : shared.row_scales) each.full.init(128), each.empty.init(256);
   }
-  sync_barrier_init<CLUSTER>();
-  if (CLUSTER == 1 && warp == 6) producer.warm_up();  // clusters are bound by compute, not by memory
-  pdl_wait();
-  Plan<KEYS>::prefetch(args);
+  producer.enter(shared.q_rope);
 
   if (warp < 4) {
     set_registers<QK_REGISTERS>();

@@ -4,12 +4,13 @@
 #include "common/softmax.cuh"
 
 // Ends the softmax of a warp's rows, from `first_row` of the segment, and gives the factors for their output. Of the
-// warps that have the same rows, only one `stores`.
+// warps that have the same rows, only one `stores`. With one of the HALVES, the warp has only eight rows.
+template <int HALVES = 2>
 DEVICE void finish_rows(const DecodeArgs& args, const Segment& segment, int first_row, const Softmax& softmax,
                         float (&factors)[2], bool stores = true) {
   stores &= lane_id() % 4 == 0;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int half = 0; half < HALVES; ++half) {
     const int row = no_hoist(first_row + fragment_row(half));
     float lse;
     factors[half] = softmax.finish(half, lse);

@@ -10,7 +10,7 @@
 // With 32 rows and TMA loads, the SM has registers left for decode_combine. This kernel's next launch can then start
 // beside that (PDL), and plan and warm L2 while it waits.
 //
-// Shared memory: STAGES tiles, (LATENT + 64) * 2 bytes for each query row, and 7 KB of bookkeeping: up to 227 KB.
+// Shared memory: STAGES tiles, (LATENT + 64) * 2 bytes for each query row, and up to 5 KB of bookkeeping: up to 227 KB.
 // Limits: LATENT is 256 or 512; ROPE up to 64; T has 16 bits; no max_logits.
 // Parameters: those of decode_args.cuh and tiles_sm90.cuh; REGISTERS (per thread, at launch); FP8_QUERIES (see
 // queries_sm90.cuh); CLUSTER (1); THREADS; SHARED_BYTES.
@@ -19,7 +19,7 @@
 #include "decode/operands_sm90.cuh"
 
 constexpr int QK_BARRIER = 1;
-constexpr int PRODUCER_REGISTERS = 40, PV_REGISTERS = ROWS == 64 ? 176 : STARTS_EARLY ? 128 : 144;
+constexpr int PRODUCER_REGISTERS = 40, PV_REGISTERS = ROWS == 64 ? 176 : BY_ROWS ? 144 : 128;
 constexpr int QK_REGISTERS = 4 * REGISTERS - 2 * PV_REGISTERS - PRODUCER_REGISTERS;
 static_assert((ROWS == 32 || ROWS == 64) && THREADS == 512 && CLUSTER == 1 && sizeof(T) == 2);
 
@@ -38,7 +38,7 @@ struct Shared {
   RowScales row_scales[STAGES];
   KvPipeline pipeline;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Queries) >= ENTRY_BYTES);
 
 // ---- QK warpgroup
 
@@ -86,6 +86,7 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, const Pool& poo
   shared.pipeline.scheduler.for_each([&](const Segment& segment) {
     const float scale = fabsf(no_hoist_float(args.scale)) * pool.scale * LOG2_E;  // the queries carry its sign
     start_segment(shared, args, segment, scale);
+    shared.pipeline.note_queries();
     const int begin = warp_uniform(segment.begin), end = warp_uniform(segment.end),
               length = warp_uniform(segment.length);
     const int mask_from = warp_uniform(args.first_masked_key(segment));
@@ -135,15 +136,19 @@ DEVICE void scale_output(Output& out, const float (&factors)[ROWS]) {
 
 DEVICE void store_output(const DecodeArgs& args, const Segment& segment, const Output& out) {
   const u32 thread = no_hoist(threadIdx.x - 128);
+  const int rows = warp_uniform(segment.rows);
+  u64 address = 0;  // of one of 32 rows, since finding it takes a division
 #pragma unroll
   for (int i = 0; i < LANE_ROWS; ++i) {
+    if (i / 2 * 8 >= rows) break;
+    if (i % 8 == 0) address = u64(args.result_row(segment, 4 * i + thread % 32));
     const int row = i / 2 * 8 + thread % 4 * 2 + i % 2;
-    if (row >= segment.rows) break;
+    char* to = reinterpret_cast<char*>(__shfl_sync(FULL_MASK, address, row));
     float values[COLUMNS];
 #pragma unroll
     for (int column = 0; column < COLUMNS; ++column)
       values[column] = out[column / 2][i / 2 * 4 + column % 2 * 2 + i % 2];
-    args.store_result(segment, args.result_row(segment, row), thread / 4 * COLUMNS, values);
+    if (row < rows) args.store_result(segment, to, thread / 4 * COLUMNS, values);
   }
 }
 
@@ -188,10 +193,7 @@ decode_transposed_sm90(const __grid_constant__ DecodeArgs args, const __grid_con
     producer.prepare();
     for (RowScales& scales : shared.row_scales) scales.full.init(128);
   }
-  sync_barrier_init<CLUSTER>();
-  if (warp == 4) producer.warm_up();
-  if (warp != 12 + Producer::PLANNER) pdl_wait();  // the planner waits in TileScheduler::start
-  if (warp < 12 && !Snapshot::fits(args)) Plan<KEYS>::prefetch(args);
+  producer.enter(&shared.queries);
 
   if (warp < 4) {
     set_registers<QK_REGISTERS, REGISTERS>();

@@ -16,14 +16,16 @@ static_assert(sizeof(LATENT_T) == 1 && 512 % LATENT == 0 && ROPE <= 64 && POOL_A
 
 struct Tile {
   static constexpr int SCALES_AT = LATENT + ROPE * sizeof(ROPE_T), PITCH = (SCALES_AT / 16 + 1 | 1) * 16;
+  static constexpr bool IS_COPIED = true;
   u8 rows[KEYS][PITCH];  // latent, rope, scales
 
   // The ROW_THREADS threads that load a row call this with its location.
-  DEVICE void load(const Pool& pool, RowLocation location) {
-    const int page = max(location.page, 0), thread_in_row = threadIdx.x % ROW_THREADS;
+  DEVICE void load(const Pool& pool, RowLocation location, int thread_in_row, int = 0, int = 1) {
+    const int page = max(location.page, 0);
+    const auto all = [](int) { return true; };
     const u32 row = shared_address(rows[threadIdx.x / ROW_THREADS]);
-    copy_part<LATENT>(row + 16 * thread_in_row, pool.latent, location, thread_in_row);
-    copy_part<SCALES_AT - LATENT>(row + LATENT + 16 * thread_in_row, pool.rope, location, thread_in_row);
+    copy_part<LATENT, PITCH>(row + 16 * thread_in_row, pool.latent, location, thread_in_row, all);
+    copy_part<SCALES_AT - LATENT, PITCH>(row + LATENT + 16 * thread_in_row, pool.rope, location, thread_in_row, all);
     if (GROUP && thread_in_row < LATENT / 128)
       cp_async_4(row + SCALES_AT + 4 * thread_in_row, pool.scales.at(page, location.row) + 4 * thread_in_row,
                  location.exists());

@@ -2,7 +2,21 @@
 // block of a cluster loads some of the boxes and multicasts them. See tiles_sm90.cuh, which includes this.
 //
 // That warp may also have wgmmas to issue, so it looks up several tiles at once, and most tiles cost it only the load.
+//
+// Planning is slow beside a small batch's work, so it is done while earlier kernels still run, and only checked after
+// they have ended.
+//
+// With EARLY_SPLITS decode_combine is let start only once the block's splits are recorded, so that it can read them
+// early. Where it fits beside this kernel it starts at once instead: later its blocks would crowd onto the idle SMs.
 #pragma once
+
+// A copy of the sequences, with one for each thread; or null for a larger batch.
+struct Snapshot {
+  Sequence* sequences;
+  DEVICE Sequence at(const DecodeArgs& args, int index) const {
+    return sequences ? sequences[index] : Sequence::read(args, index);
+  }
+};
 
 struct Producer {
   static constexpr int PLANNER = PRODUCER_WARPS - 1, ARRIVALS = 1, STALE_ROWS = 32;
@@ -25,14 +39,14 @@ struct Producer {
     if (ROPE) maps.rope.prefetch();
     if (GROUP) maps.scales.prefetch();
     pipeline.prepare(ARRIVALS);
-    pipeline.cursor = {SEGMENT_SLOTS - 1, 0};
+    pipeline.cursor = {0, 0};
   }
 
   // Device memory would idle while the previous kernel ends and the plan is made. So each block prefetches a few rows
   // into L2, from positions spread evenly over the batch, for whichever block will read them. If that kernel is still
   // writing the lengths or the table, the wrong rows are prefetched, which does no harm.
   DEVICE void warm_up() const {
-    constexpr int ROWS_EACH = 4 * KEYS / sizeof(LATENT_T);
+    constexpr int ROWS_EACH = 2 * KEYS / sizeof(LATENT_T);
     const float step = __fdividef(args.batch, gridDim.x), position = blockIdx.x * step;
     const int sequence = int(position);
     if (sequence >= args.batch) return;
@@ -46,10 +60,53 @@ struct Producer {
     if (ROPE) tma_prefetch(maps.rope, {0, 0, 0, box.row >> 3, box.page});
   }
 
-  DEVICE void start() {
-    if (warp == PLANNER) pipeline.scheduler.start(args);
-    else tiles = -1;
+  // Plans from a snapshot, and finds the first tiles' table entries. After the wait for earlier kernels, one round of
+  // loads fetches those entries and shows whether the plan still holds.
+  DEVICE void enter(void* room) {
+    TileScheduler& scheduler = pipeline.scheduler;
+    const Snapshot snapshot = {args.batch < THREADS ? static_cast<Sequence*>(room) : nullptr};
+    const bool has_sequence = snapshot.sequences && threadIdx.x <= (args.batch | 31);
+    Sequence own = {};
+    if (has_sequence) snapshot.sequences[threadIdx.x] = own = Sequence::read<VOLATILE>(args, threadIdx.x);
+    sync_barrier_init<CLUSTER>();
+    if (CLUSTER == 1 && warp == 0) warm_up();  // clusters are bound by compute, not by memory
+    if (!snapshot.sequences) pdl_wait_only(), Plan<KEYS>::prefetch(args);
+
+    TableEntry entry;
+    int key;
+#pragma unroll 1
+    for (bool is_checked = !snapshot.sequences;; is_checked = true) {
+      const char* address = nullptr;
+      if (warp == PLANNER) {
+        scheduler.start(args, snapshot);
+        const Segment& first = scheduler.segments[0];
+        if (lane_id() == 0) pipeline.cursor.tile = first.begin;
+        key = move_to(first, first.begin);
+        if (key < first.length) address = args.table.address(first.sequence, u32(key) / pool.page_size);
+      }
+      pdl_wait_only();
+      if (!EARLY_SPLITS) pdl_launch_dependents();
+      const u32* words = reinterpret_cast<const u32*>(address);
+      entry = {words ? words[0] : ~0u, words && args.table.entries.item_bytes == 8 ? words[1] : 0};
+      if (threadIdx.x == THREADS / 2) Plan<KEYS>::clear_splits(args);
+      const Sequence now = has_sequence && !is_checked ? Sequence::read(args, threadIdx.x) : own;
+      const bool changed = now.first_token != own.first_token || now.queries != own.queries || now.length != own.length;
+      if (!__syncthreads_or(changed)) break;
+      if (has_sequence) snapshot.sequences[threadIdx.x] = own = now;
+      __syncthreads();
+    }
+    // The queries would queue behind the tiles. Where memory is not the bound, only one tile goes ahead of them.
+    const Segment& first = scheduler.segments[0];
+    const bool streams = CLUSTER == 1 && first.end - first.begin > 8;
+    pipeline.has_queries.arrive(streams & threadIdx.x == 0);
+    scheduler.published[0].arrive(threadIdx.x == 0);
+    if (warp != PLANNER) tiles = -1;
+    else location = pool.find(entry, key);
+    if (EARLY_SPLITS && warp == PLANNER && tiles < 0 && lane_id() == 0) pdl_fence_and_launch_dependents();
+    __syncwarp();  // or ptxas takes all that follows for divergent, and runs out of registers
   }
+
+  DEVICE void start() const {}
 
   DEVICE bool ready() {
     if (tiles == 0) look_ahead();
@@ -63,6 +120,7 @@ struct Producer {
     // Also after the last tile: a block must outlive its partner's arrivals.
     pipeline.empty[stage.index].wait(stage.parity);
     if (tiles < 0) return;
+    if (stage.index == 1) pipeline.has_queries.wait(0);
     if (ROWS == 32) {  // more loads in flight would only queue, and delay the tile that is needed first
       constexpr u32 IN_FLIGHT = 2 / sizeof(LATENT_T);
       pipeline.full[(stage.index + STAGES - IN_FLIGHT) % STAGES].wait(stage.parity ^ (stage.index >= IN_FLIGHT));
@@ -87,20 +145,29 @@ struct Producer {
 
   DEVICE int tiles_per_lookup() const { return 32 * CLUSTER * u32(maps.box_rows) / KEYS; }
 
+  // Starts a run of tiles. Returns the first key of this lane's box.
+  DEVICE int move_to(const Segment& segment, int tile) {
+    tiles = warp_uniform(segment.end ? min(tiles_per_lookup(), segment.end - tile) : -1);
+    row = (lane_id() * CLUSTER + blockIdx.x % CLUSTER) * maps.box_rows;
+    evict_first = segment.queries * args.heads <= ROWS * CLUSTER;
+    return tile * KEYS + row;
+  }
+
   // Moves the cursor to the next run of tiles, publishes their segment if it is new, and looks up their pages.
   DEVICE void look_ahead() {
+    TileScheduler& scheduler = pipeline.scheduler;
     auto& cursor = pipeline.cursor;
     __syncwarp();
-    if (lane_id() == 0 && (cursor.tile += tiles_per_lookup()) >= pipeline.scheduler.segments[cursor.slot].end) {
+    if (lane_id() == 0 && (cursor.tile += tiles_per_lookup()) >= scheduler.segments[cursor.slot].end) {
+      scheduler.plan.record_split(args, scheduler.segments[cursor.slot]);
       const int slot = cursor.slot = cursor.slot + 1 == SEGMENT_SLOTS ? 0 : cursor.slot + 1;
-      pipeline.scheduler.publish(args, slot);
-      cursor.tile = pipeline.scheduler.segments[slot].begin;
+      scheduler.compute(args, slot);
+      scheduler.published[slot].arrive();
+      cursor.tile = scheduler.segments[slot].begin;
+      if (EARLY_SPLITS && scheduler.segments[slot].end == 0) pdl_fence_and_launch_dependents();
     }
     __syncwarp();
-    const Segment& segment = pipeline.scheduler.segments[cursor.slot];
-    tiles = warp_uniform(segment.end ? min(tiles_per_lookup(), segment.end - cursor.tile) : -1);
-    row = (lane_id() * CLUSTER + blockIdx.x % CLUSTER) * maps.box_rows;
-    location = args.find(pool, segment, cursor.tile * KEYS + row);
-    evict_first = segment.queries * args.heads <= ROWS * CLUSTER;
+    const Segment& segment = scheduler.segments[cursor.slot];
+    location = args.find(pool, segment, move_to(segment, cursor.tile));
   }
 };

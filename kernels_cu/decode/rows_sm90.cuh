@@ -37,8 +37,16 @@ struct Producer {
         queries_due(false),
         next_tile(0) {}
 
-  DEVICE void prepare() const { pipeline.prepare(ARRIVALS); }
-  DEVICE void warm_up() const {}
+  DEVICE void prepare() const {
+    pipeline.prepare(ARRIVALS);
+    pipeline.scheduler.segments[SEGMENT_SLOTS - 1].end = 0;  // as if an earlier segment had just been finished
+  }
+
+  DEVICE void enter(void*) const {
+    sync_barrier_init<CLUSTER>();
+    pdl_wait();
+    Plan<KEYS>::prefetch(args);
+  }
 
   DEVICE void start() {
     if (warp == PLANNER) pipeline.scheduler.start(args);
@@ -50,7 +58,7 @@ struct Producer {
     entry_due = u32(next_tile) % LOOKUP_TILES == 0 || at_queries(), queries_due = false;
     if (warp_any(next_tile < segment().end)) return true;
     if (++slot == SEGMENT_SLOTS) slot = 0, parity ^= 1;
-    if (warp == PLANNER && lane() == 0) pipeline.scheduler.publish(args, slot);
+    if (warp == PLANNER && lane() == 0) publish();
     __syncwarp();
     pipeline.scheduler.published[slot].wait(parity);
     next_tile = warp_uniform(segment().end ? segment().begin : -1);
@@ -115,6 +123,14 @@ struct Producer {
   DEVICE const Segment& segment() const { return pipeline.scheduler.segments[slot]; }
   DEVICE bool at_queries() const { return QUERIES_IN_RING && queries_due; }
   DEVICE bool has_more() const { return warp_any(next_tile >= 0); }
+
+  DEVICE void publish() const {
+    TileScheduler& scheduler = pipeline.scheduler;
+    if (slot || scheduler.segments[SEGMENT_SLOTS - 1].end) scheduler.compute(args, slot);
+    else scheduler.plan.clear_splits(args);
+    scheduler.published[slot].arrive();
+    scheduler.plan.record_split(args, segment());
+  }
 
   DEVICE int own_key() const {
     return (u32(next_tile) / LOOKUP_TILES * LOOKUP_TILES + lane() / OWN_ROWS) * KEYS + own_row();

@@ -4,7 +4,8 @@
 // The QK and PV warpgroups know only Tile. A Producer fills the tiles: pages_sm90.cuh, or with BY_ROWS rows_sm90.cuh.
 // It writes zeros where no row exists, and completes the stage's `full` barrier. Its methods are:
 //   prepare()    called by one thread, before the block's first barrier
-//   warm_up()    called by one warp, before earlier kernels have ended
+//   enter(room)  called by the whole block: that barrier, and the wait for earlier kernels. It may use ENTRY_BYTES of
+//                shared memory at `room` until the first segment is published.
 //   start()      called by all the producer's warps, as are the next three
 //   ready()      moves to the next tile; false if the block has no more
 //   locate()     works out its rows' addresses, which can be done under a wgmma
@@ -12,7 +13,7 @@
 // Its constants are ARRIVALS (at a `full` barrier), PLANNER (the warp that runs the scheduler) and STALE_ROWS (see
 // Tile::clear_stale_rows).
 //
-// Parameters: STAGES; BY_ROWS; and PRODUCER_WARPS and QUERIES_IN_RING, which the including kernel defines.
+// Parameters: STAGES; BY_ROWS; EARLY_SPLITS; and from the including kernel, PRODUCER_WARPS and QUERIES_IN_RING.
 #pragma once
 #include "decode/decode_plan.cuh"
 #include "ptx/sm90.cuh"
@@ -20,7 +21,7 @@
 constexpr int KEYS = 64;
 constexpr int LATENT_BYTES = STORED_LATENT * sizeof(LATENT_T), ROPE_BYTES = STORED_ROPE * sizeof(ROPE_T);
 constexpr int SEGMENT_SLOTS = STAGES + 3;  // the producer runs a few tiles ahead, so at most as many segments
-constexpr bool STARTS_EARLY = ROWS == 32 && !BY_ROWS;  // under PDL; the others take all of an SM's registers
+constexpr int ENTRY_BYTES = THREADS * sizeof(Sequence);
 static_assert(POOL_ALIGN == 16 && STORED_ROPE <= 64 && (BY_ROWS || !TAIL));
 
 struct alignas(ATOM_BYTES) Tile {
@@ -56,64 +57,26 @@ struct alignas(ATOM_BYTES) Tile {
   }
 };
 
-// A copy of a small batch's lengths. A kernel that starts while an earlier one still runs plans from this copy, and
-// after its PDL wait only has to check that nothing has changed.
-struct Snapshot {
-  static constexpr int SIZE = STARTS_EARLY ? 256 : 1;
-  Sequence sequences[SIZE];
-
-  static DEVICE bool fits(const DecodeArgs& args) { return STARTS_EARLY && args.batch < SIZE; }
-  DEVICE Sequence at(const DecodeArgs& args, int index) const {
-    return fits(args) ? sequences[index] : Sequence::read(args, index);
-  }
-
-  // A whole warp calls this. Returns whether the new copy differs from the previous one.
-  DEVICE bool refresh(const DecodeArgs& args) {
-    bool changed = false;
-#pragma unroll 1
-    for (int index = no_hoist(lane_id()); index <= (args.batch | 31); index += 32) {
-      const Sequence now = Sequence::read<VOLATILE>(args, index), before = sequences[index];
-      changed |= now.first_token != before.first_token | now.queries != before.queries | now.length != before.length;
-      sequences[index] = now;
-    }
-    __syncwarp();
-    return warp_any(changed);
-  }
-};
-
 // A ring of the segments that the plan has given so far. A segment with end == 0 ends the list.
 struct TileScheduler {
   Segment segments[SEGMENT_SLOTS];
   Mbarrier published[SEGMENT_SLOTS];
   Plan<KEYS> plan;  // in shared memory, as no warp has registers to spare for it
-  Snapshot snapshot;
 
-  // A whole warp calls this, and need not have done its PDL wait. Computes the first segment without publishing it.
-  DEVICE void start(const DecodeArgs& args) {
-#pragma unroll 1
-    for (bool early = Snapshot::fits(args);; early = false) {
-      if (!early) pdl_wait();
-      if (Snapshot::fits(args) && !snapshot.refresh(args) && !early) break;
-      Plan<KEYS> started;
-      started.start(args, snapshot);
-      if (lane_id() == 0) plan = started, compute(args, 0);
-      __syncwarp();
-      if (!early) break;
-    }
+  // A whole warp calls this. It computes the first segment, which is not yet published.
+  template <class From = GlobalSequences> DEVICE void start(const DecodeArgs& args, const From& from = {}) {
+    Plan<KEYS> started = {};
+    started.start(args, from);
+    if (lane_id() == 0) plan = started, compute(args, 0, from);
+    __syncwarp();
   }
 
-  // One lane of that warp calls these two.
-  DEVICE void compute(const DecodeArgs& args, int index) {
+  // One lane of that warp calls this.
+  template <class From = GlobalSequences> DEVICE void compute(const DecodeArgs& args, int slot, const From& from = {}) {
     Segment segment = {};
     segment.partial = -1;
-    plan.next(args, segment, snapshot);
-    segments[index] = segment;
-  }
-  DEVICE void publish(const DecodeArgs& args, int index) {
-    if (index || segments[SEGMENT_SLOTS - 1].end) compute(args, index);
-    else plan.clear_splits(args);
-    published[index].arrive();
-    plan.record_split(args, segments[index]);
+    plan.next(args, segment, from);
+    segments[slot] = segment;
   }
 
   template <class Visit> DEVICE void for_each(Visit visit) {
@@ -129,6 +92,7 @@ struct TileScheduler {
 struct KvPipeline {
   TileScheduler scheduler;
   Mbarrier full[STAGES], empty[STAGES];
+  Mbarrier has_queries;  // completes once, for pages_sm90.cuh
   struct Cursor {
     int slot, tile;
   };
@@ -139,10 +103,15 @@ struct KvPipeline {
 
   // A stage is released by the eight PV warps of each block.
   DEVICE void prepare(int arrivals) {
-    scheduler.segments[SEGMENT_SLOTS - 1].end = 0;  // the producer starts as if it had just finished an earlier segment
     for (Mbarrier& each : scheduler.published) each.init(1);
     for (Mbarrier& each : full) each.init(arrivals);
     for (Mbarrier& each : empty) each.init(8 * CLUSTER);
+    has_queries.init(1);
+  }
+
+  // The QK warpgroup calls this when it has loaded a segment's queries.
+  DEVICE void note_queries() {
+    if (!BY_ROWS) has_queries.arrive((no_hoist(threadIdx.x) == 0) & !has_queries.test_wait(0));
   }
 };
 

@@ -81,7 +81,7 @@ def test_batch_invariant_results_do_not_depend_on_the_batch(place, rng, heads, s
 
 
 def test_a_batch_invariant_sequence_of_the_most_pieces(gpu, rng):
-    batch = Batch(gpu, rng, [20001, 16384, 16385])
+    batch = Batch(gpu, rng, [140001, 131072, 1024, 1025], heads=16)
     batch.assert_right(batch.decode(batch_invariant=True))
 
 
