@@ -54,9 +54,25 @@ def main(source: str, prompt: str, device_name: str | None, format: str | None, 
     if device != runtime.HOST and not config.family.compresses:  # whose state has no static cache
         print("Compiling the decoding step, so the second token takes a while", file=sys.stderr)
         settings["cache_implementation"] = "static"
+        _batch_experts_after_prompt(model)
     model.generate(inputs, attention_mask=torch.ones_like(inputs), **settings)
     print(_summary(len(tokens), streamer.times), file=sys.stderr)
     return 0
+
+
+def _batch_experts_after_prompt(model: Any) -> None:
+    """Left to choose, newer transformers may compile experts that ask the host, which a CUDA graph cannot hold.
+
+    `batched_mm` never does, but it copies an expert's weights for each token, so the prompt must not use it.
+    """
+
+    def switch(*_: object) -> None:
+        hook.remove()
+        chosen = model.get_experts_implementation()
+        if "auto" in chosen.values():
+            model.set_experts_implementation({key: "batched_mm" if v == "auto" else v for key, v in chosen.items()})
+
+    hook = model.register_forward_hook(switch)
 
 
 def _encode(tokenizer: Any, prompt: str, source: str) -> list[int]:

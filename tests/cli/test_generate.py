@@ -1,5 +1,6 @@
 """`python -m cupymla generate` on small random models, and scripts/perplexity on one."""
 
+import copy
 import itertools
 import json
 import math
@@ -53,6 +54,18 @@ def test_every_family_gives_the_unpatched_answer(place, tmp_path, capsys, name):
     assert out.split() == wanted
     assert err.startswith(f"Loading {tmp_path}")
     assert re.fullmatch(r"Prompt of 3 tokens in [\d.]+ s; answer of 6 at [\d,.]+ tokens/s", err.splitlines()[-1])
+
+
+def test_the_experts_are_batched_after_the_prompt():
+    from cupymla.cli.generate import _batch_experts_after_prompt
+
+    model, seen = copy.deepcopy(checkpoints.build("DeepSeek-V3")[0]), []
+    before = model.config._experts_implementation
+    model.model.register_forward_hook(lambda *_: seen.append(model.config._experts_implementation))
+    _batch_experts_after_prompt(model)
+    model.generate(torch.tensor([[3, 4]]), max_new_tokens=3, min_new_tokens=3)
+    assert seen == [before, *["batched_mm" if before == "auto" else before] * 2]
+    assert not model._forward_hooks
 
 
 def test_a_chat_model_is_given_a_turn(tmp_path, capsys):

@@ -52,6 +52,7 @@ def test_every_family_compiled(device, name):
 def test_through_inductor(device, name):
     """On a GPU the steps are replayed, and a second call has a new cache at other addresses."""
     ours, theirs = pair(name, device)
+    ours.set_experts_implementation("batched_mm")  # in float32 the others cannot be captured
     for seed in range(2):
         given = prompts(device, 60, 9, seed=seed)
         assert_same(generate(ours, 12, **given, **compiled("inductor")), generate(theirs, 12, **given))
