@@ -93,13 +93,33 @@ REAL_SIZES = {
 }
 
 
+class NearTies(torch.overrides.TorchFunctionMode):
+    """Notes the tokens whose last selected key beats the next by no more than float32's rounding, and so may lose."""
+
+    tokens = frozenset()
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if function.__name__ == "topk" and 512 <= (count := result.values.shape[-1]) < arguments[0].shape[-1]:
+            best = arguments[0].flatten(0, -2).topk(count + 1).values
+            gaps = (best[:, -2] - best[:, -1]) / best.square().mean(1).sqrt()
+            self.tokens |= {*((gaps > 0) & (gaps < 1e-5)).nonzero().flatten().tolist()}
+        return result
+
+
 @pytest.mark.parametrize("name", REAL_SIZES)
 def test_the_real_selection_and_window(place, tmp_path, name):
     stem, changes = NEWER_MODELS[name]
     sizes = _FEW_HEADS | {"index_topk": 2048, "index_n_heads": 16} | REAL_SIZES[name]
     (model := checkpoints.sharpened(checkpoints.new_model(stem, changes | sizes))).save_pretrained(tmp_path)
-    seen = traced(model, 2200, 1)
-    check(place, load(tmp_path, seen, place), seen, [(510,), (1,), (3,), (1533,), (1,), (1,), (140,), (1,), (4,)])
+    with NearTies() as ties:
+        seen = traced(model, 2200, 1)
+    assert len(ties.tokens) <= 4
+    turns = [(510,), (1,), (3,), (1533,), (1,), (1,), (140,), (1,), (4,)]
+    starts = np.repeat(np.cumsum([(0,), *turns[:-1]]), len(seen))
+    for start, (got, want) in zip(starts, replayed(place, load(tmp_path, seen, place), seen, turns), strict=True):
+        clear = ~np.isin(start + np.arange(len(want)), list(ties.tokens))
+        assert_close(get(got)[clear], want[clear], 2e-4 * max(rms(want), 1))
 
 
 @every_family

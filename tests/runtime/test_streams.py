@@ -11,7 +11,10 @@ import pytest
 from cupymla import BlockManager, attention, decode, merge_states, plan_tiles
 from cupymla.cuda import decode_launch
 from cupymla.cuda.blocks import DEFAULT
+from cupymla.cuda.decode_kernels import choose
+from cupymla.cuda.jit import loader
 from cupymla.cuda.jit.loader import Module
+from cupymla.kvcache.cache import pool_of
 from cupymla.runtime import ExecContext, streams
 from cupymla.runtime.libraries import library_of
 from cupymla.runtime.toolkit import cupy
@@ -113,8 +116,13 @@ def device_memory():
 
 
 @pytest.mark.parametrize("thread", ["capturing", "compiling"])
-def test_a_capture_survives_what_the_collector_frees(gpu, monkeypatch, thread):
+def test_a_capture_survives_what_the_collector_frees(gpu, monkeypatch, request, thread):
     batch, collected, build = Batch(gpu, np.random.default_rng(0), [100]), [], Module.build
+    # If earlier tests have used JAX, its threads end a capture that stays open for seconds. So this one must neither
+    # compile nor search all their objects.
+    decode_launch.load(choose(loader.target_of(0), pool_of(batch.cache), "bfloat16"), 0)
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
     arguments, cycle = batch.arguments(), [device_memory()]
     cycle.append(cycle)
     garbage = [cycle]
