@@ -197,7 +197,7 @@ def test_fields_that_are_left_out_or_not_plain_numbers():
     assert shown("sparse", "8,8,6") == ["8", "8", "6", "fp8_grouped", "2,048"]
     assert shown("sparse", "4096") == ["1", "128", "4,096", "bfloat16", "2,048"]
     assert shown("sparse", "9,64,1,fp8_grouped,500") == ["9", "64", "1", "fp8_grouped", "500"]
-    assert shown("sample", "1,0,0.95") == ["1", "0", "0.95", "129,280"]
+    assert shown("sample", "1,0,0.95") == ["1", "0", "0.95", "129,280", "float32"]
     assert shown("decode", "1,2,3,~6000") == ["1", "2", "3", "~6,000"]
     assert shown("attention", "2,16,2500+700") == ["2", "16", "2,500 + 700"]
 

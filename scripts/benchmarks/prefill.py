@@ -64,6 +64,10 @@ class Attention:
             )
 
 
+class PortableAttention(Attention):
+    """Beside the peers that a GPU other than Hopper can run."""
+
+
 class Merge:
     def __init__(self, case: str) -> None:
         shape = tuple(map(int, case.split(",")))

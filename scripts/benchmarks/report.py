@@ -17,7 +17,7 @@ _ATTENTION = "batch", "heads", "length", "key width", "value width"
 _PREFILL = "heads", "new tokens", "cached tokens"
 CASE_COLUMNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("decode", "decode_portable", "decode_fp8", "decode_variations", "decode_formats"), _DECODE),
-    **dict.fromkeys(("attention", "attention_widths", "attention_variations"), _ATTENTION),
+    **dict.fromkeys(("attention", "attention_widths", "attention_portable"), _ATTENTION),
     **dict.fromkeys(("prefill", "prefill_forms"), _PREFILL),
     **dict.fromkeys(("prolog", "prolog_variations"), ("tokens",)),
     **dict.fromkeys(("decode_fp8_exact", "indexer", "indexer_variations"), _DECODE),
@@ -34,7 +34,7 @@ CASE_COLUMNS: dict[str, tuple[str, ...]] = {
     "layer_fp8": ("batch", "new tokens", "length"),
     **dict.fromkeys(("layer_v4", "layer_v4_million"), ("compress ratio", "batch", "new tokens", "length")),
     "softmax": ("rows",),
-    "sample": ("rows", "top-k", "top-p", "vocabulary"),
+    **dict.fromkeys(("sample", "sample_portable", "sample_trained"), ("rows", "top-k", "top-p", "vocabulary", "dtype")),
     "accept": ("requests",),
     "adjust_logits": ("rows", "prompt tokens", "output tokens", "dtype"),
     "logprobs": ("rows", "top", "dtype"),
@@ -43,11 +43,14 @@ CASE_COLUMNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("models", "hf_static"), ("attention of", "batch", "context")),
 }
 """What the comma-separated fields of each table's cases mean. A case may leave out the last ones."""
-_USUAL = {"sparse": {"format": "fp8_grouped", "picks": "2048"}, "sample": {"vocabulary": "129280"}}
+_USUAL = {
+    "sparse": {"format": "fp8_grouped", "picks": "2048"},
+    **{op: {"vocabulary": "129280", "dtype": "float32"} for op in ("sample", "sample_portable")},
+}
 """What is shown for those that are left out."""
 
 _HEADLINES = {
-    "vllm": ("whole steps of a dense model in vLLM", "its FlashMLA and FlashAttention-3 back ends"),
+    "vllm": ("whole steps in vLLM", "its own MLA back ends"),
     "decode": ("`decode`", "FlashMLA, FlashAttention-3, FlashInfer"),
     "decode_sweep": ("`decode`, random workloads", "the same three"),
     "shared_prefix": ("`decode` on a shared prefix", "the plain decode of FlashMLA and FlashAttention-3"),
@@ -59,6 +62,8 @@ _HEADLINES = {
     "indexer": ("`select_slots`", "DeepGEMM with vLLM's top-k"),
     "top_k": ("`select_top_k`", "vLLM, torch"),
     "attention": ("`attention`", "FlashAttention-3, cuDNN"),
+    "decode_portable": ("`decode`, the kernel for other GPUs", "FlashInfer's for them"),
+    "attention_portable": ("`attention`, the kernel for other GPUs", "FlashAttention-2"),
     "prefill": ("`prefill`", "the same steps in torch with FlashAttention-3"),
     "prolog": ("`prolog`", "torch.compile"),
     "gemm_fp8": ("GEMMs on fp8 weights", "DeepGEMM, cuBLASLt"),

@@ -62,10 +62,6 @@ def _indexer_variations(case: str) -> dict[str, Contender]:
     return made | {"portable": Contender(made["fp8 queries"].work, _portably(selection.Indexer.ours))}
 
 
-def _attention_variations(case: str) -> dict[str, Contender]:
-    return {"portable": Contender(prefill.Attention(case), _portably(prefill.Attention.ours))}
-
-
 def _forms(case: str) -> dict[str, Contender]:
     work, forms = prefill.Prefill(case), {"expanded": "expanded", "absorbed": "absorbed", "by default": None}
     return {name: Contender(work, functools.partial(prefill.Prefill.ours, form=form)) for name, form in forms.items()}
@@ -91,6 +87,11 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "indexer": (selection.INDEXER_CASES, selection.Indexer, selection.Indexer.ours),
     "attention": (prefill.ATTENTION_CASES + prefill.RAGGED_CASES, prefill.Attention, prefill.Attention.ours),
     "attention_widths": (prefill.WIDTH_CASES, prefill.Attention, prefill.Attention.ours),
+    "attention_portable": (
+        prefill.ATTENTION_CASES + prefill.RAGGED_CASES + prefill.WIDTH_CASES,
+        prefill.PortableAttention,
+        _portably(prefill.Attention.ours),
+    ),
     "merge": (prefill.MERGE_CASES, prefill.Merge, prefill.Merge.ours),
     "gather": (prefill.GATHER_CASES, prefill.Gather, prefill.Gather.ours),
     "prefill": (prefill.PREFILL_CASES, prefill.Prefill, prefill.Prefill.ours),
@@ -102,6 +103,8 @@ RACES: dict[str, tuple[Sequence[str], Any, Callable[..., Any]]] = {
     "layer_v4_million": (v4_layer.MILLION_CASES, v4_layer.V4Layer, v4_layer.V4Layer.ours),
     "softmax": (sampling.SOFTMAX_CASES, sampling.Softmax, sampling.Softmax.ours),
     "sample": (sampling.SAMPLE_CASES, sampling.Sample, sampling.Sample.ours),
+    "sample_trained": (sampling.TRAINED_CASES, sampling.TrainedSample, sampling.Sample.ours),
+    "sample_portable": (sampling.PORTABLE_CASES, sampling.Sample, _portably(sampling.Sample.ours)),
     "accept": (sampling.ACCEPT_CASES, sampling.Accept, sampling.Accept.ours),
     "adjust_logits": (logits.ADJUST_CASES, logits.Adjust, logits.Adjust.ours),
     "logprobs": (logits.LOGPROBS_CASES, logits.Logprobs, logits.Logprobs.ours),
@@ -111,7 +114,6 @@ COMPARISONS: dict[str, tuple[Sequence[str], Callable[[str], dict[str, Contender]
     "decode_variations": (decode.CASES, _decode_variations),
     "decode_formats": (formats.CASES, _decode_formats),
     "indexer_variations": (selection.INDEXER_CASES, _indexer_variations),
-    "attention_variations": (prefill.ATTENTION_CASES, _attention_variations),
     "prefill_forms": (prefill.FORM_CASES, _forms),
     "prolog_variations": (prolog.CASES, _prolog_variations),
 }

@@ -13,7 +13,8 @@ import torch
 
 from ..decode import SharedPrefix, Sweep, Workload
 from ..formats import ExactFp8, Fp8
-from . import deep_gemm, fa3, flashinfer, flashmla, plain_torch, vllm, vllm_sampler, vllm_v4
+from ..sampling import Sample, TrainedSample
+from . import deep_gemm, fa2, fa3, flashinfer, flashmla, plain_torch, vllm, vllm_sampler, vllm_v4
 from .base import Calls, NotServed
 
 __all__ = ["NotServed", "Peers"]
@@ -25,7 +26,7 @@ _LIBRARIES = {
     "_C_stable_libtorch.abi3.so": vllm.CALLS,
 }
 """In the `vllm` package. They are loaded without importing it, so that none of its dependencies is needed."""
-_SAME_CALLS: dict[type, type] = {SharedPrefix: Workload, Sweep: Workload, ExactFp8: Fp8}
+_SAME_CALLS: dict[type, type] = {SharedPrefix: Workload, Sweep: Workload, ExactFp8: Fp8, TrainedSample: Sample}
 
 
 def _version(file: Path) -> str:
@@ -47,7 +48,7 @@ class Peers:
         if importlib.util.find_spec("vllm"):
             self._calls += vllm_sampler.CALLS, vllm_v4.CALLS
             self.versions.setdefault("vllm", importlib.metadata.version("vllm"))
-        self._calls.append(plain_torch.CALLS)
+        self._calls += plain_torch.CALLS, fa2.CALLS
 
     def _load_vllm(self, package: Path) -> None:
         self.versions["vllm"] = _version(package / "_version.py")
