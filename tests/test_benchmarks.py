@@ -45,9 +45,10 @@ def claims(results):
     unrounded = {case: longer(row, formats[case]["fp8"]) for case, row in rows["decode_fp8"].items() if case in formats}
     unrounded |= {case: longer(row) for case, row in rows.get("decode_fp8_exact", {}).items()}
     unrounded = {case: loss for case, loss in unrounded.items() if loss > 0}
-    portable = {case: longer(row) for case, row in rows["decode_portable"].items() if longer(row) > 0}
-    fewest = min(map(query_rows, [*unrounded, *portable]))
-    sampling, gemms = ([longer(row) for row in rows[op].values() if longer(row) > 0] for op in ("sample", "gemm_fp8"))
+    fewest = min(map(query_rows, unrounded))
+    attention, gemms = (
+        [longer(row) for row in rows[op].values() if longer(row) > 0] for op in ("attention_portable", "gemm_fp8")
+    )
     versions = results["versions"]
     return {
         README: [
@@ -58,8 +59,7 @@ def claims(results):
             f"an {results['device']}, with CUDA {versions['cuda']}, CuPy {versions['cupy']}",
             f"torch {versions['torch'].split('+')[0]}.",
             f"in bfloat16 takes {longer(rows['sparse']['128,64,1,bfloat16']):.0%} longer",
-            f"takes {min(sampling):.0%} to {max(sampling):.0%} longer",
-            f"takes up to {max(portable.values()):.0%} longer",
+            f"takes {min(attention):.0%} to {max(attention):.0%} longer",
             f"with {fewest} or more query rows",
             f"we take {min(unrounded.values()):.0%} to {max(unrounded.values()):.0%} longer",
             f"take {min(gemms):.0%} to {max(gemms):.0%} longer than DeepGEMM's",
@@ -99,7 +99,7 @@ def test_every_loss_is_admitted():
     """The list of losses names these."""
     losing = {row["op"] for row in RESULTS["rows"] if row["peers"] and row["us"] > min(row["peers"].values())}
     on_fp8_weights = {"gemm_fp8", "layer_v4", "layer_v4_million"}
-    assert losing == {"sample", "sparse", "decode_portable", "decode_fp8_exact", *on_fp8_weights}
+    assert losing == {"sparse", "attention_portable", "decode_fp8_exact", *on_fp8_weights}
 
 
 def bumped(text, end):

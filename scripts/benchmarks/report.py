@@ -45,6 +45,7 @@ CASE_COLUMNS: dict[str, tuple[str, ...]] = {
 """What the comma-separated fields of each table's cases mean. A case may leave out the last ones."""
 _USUAL = {
     "sparse": {"format": "fp8_grouped", "picks": "2048"},
+    "attention_portable": {"key width": "192", "value width": "128"},
     **{op: {"vocabulary": "129280", "dtype": "float32"} for op in ("sample", "sample_portable")},
 }
 """What is shown for those that are left out."""
@@ -53,7 +54,7 @@ _HEADLINES = {
     "vllm": ("whole steps in vLLM", "its own MLA back ends"),
     "decode": ("`decode`", "FlashMLA, FlashAttention-3, FlashInfer"),
     "decode_sweep": ("`decode`, random workloads", "the same three"),
-    "shared_prefix": ("`decode` on a shared prefix", "the plain decode of FlashMLA and FlashAttention-3"),
+    "shared_prefix": ("`decode` on a shared prefix", "the plain decode of the same three"),
     "decode_fp8": ("`decode` on an fp8 cache, with `fp8_queries`", "FlashMLA, FlashInfer"),
     "decode_fp8_exact": ("`decode` on an fp8 cache, with exact queries", "the same two"),
     "sparse": ("`sparse_decode`", "FlashMLA, FlashAttention-3, FlashInfer"),
