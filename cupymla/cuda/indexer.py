@@ -31,15 +31,15 @@ DEFAULT = module(Target(), RowType(128, 0))
 def prepare(
     ctx: ExecContext, q: Array, keys: Array, tokens: Tokens, norm: KeyNorm, pool: Pool, slots: Integers
 ) -> None:
-    """All arrays but the norm's are dense."""
+    """`q` and `keys` are dense. The angles may be a model's own, at any strides."""
     if count := q.shape[0]:
         target, row = loader.target_of(ctx.device), RowType.of(pool)
         kernels = module(target, row, q.dtype, q.shape[1], tokens.cos.shape[1], norm.interleaved, norm.first_rotated)
         args = _ARGS(
             q=views.tensor(q),
             keys=views.matrix(keys),
-            cos=views.matrix(tokens.cos),
-            sin=views.matrix(tokens.sin),
+            cos=views.matrix(inputs.rows(ctx, tokens.cos)),
+            sin=views.matrix(inputs.rows(ctx, tokens.sin)),
             gamma=views.floats(inputs.rows(ctx, norm.gamma)),
             beta=views.floats(inputs.rows(ctx, norm.beta)),
             slots=views.integers(*inputs.integers(ctx, slots)),
