@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import cupymla
+from cupymla.cuda import views
 from cupymla.cuda.jit import compiler, structs
 from cupymla.ops.attention import shared_rope_attention
 from tests import differential
@@ -80,15 +81,22 @@ def test_the_launchers_take_the_differential_cases(monkeypatch):
     def compare_nothing(arena):
         raise differential.Survived
 
+    def checked_matrix(array, describe=views.matrix):
+        misread = bool(array) and len(array.shape) == 2 and not array.last_axis_contiguous
+        assert not misread, "the kernel takes no stride along a row"
+        return describe(array)
+
+    monkeypatch.setattr(views, "matrix", checked_matrix)
     monkeypatch.setattr(cupy, "asarray", to_device)
     monkeypatch.setattr("tests.differential.trial.guarded_allocations", contextlib.nullcontext)
     monkeypatch.setattr("tests.differential.memory.Arena.close", compare_nothing)
     launched = set()
-    for seed in range(900):
+    for seed in range(14 * len(differential.PROFILES)):
         with RecordingGpu(90).installed() as gpu:
             differential.run(seed, on_gpu=True)
         launched |= {(each.kernel, each.macros.get("TO_T")) for each in gpu.launches}
     assert ("copy_strided", "u8") in launched  # of fp8 queries, for which CuPy has no dtype
+    assert {kernel for kernel, _ in launched} - {"cublas"} == kernels_of_the_sources()
 
 
 def test_a_shared_rope_key_is_read_in_place():

@@ -65,18 +65,30 @@ def _step(trial, queries, tree):
     return tokens, {"cu_q_lens": totals, "tree_mask": trial.data(masks) if tree else None}
 
 
+def _prefix_groups(trial, batch):
+    """A few groups among strangers. Any member may lead, and a prefix need not end with a page."""
+    prefixes, groups = np.tile([-1, 0], (batch, 1)), trial.rng.integers(-1, count := trial.pick(1, 2, 5), batch)
+    for members in (np.flatnonzero(groups == group) for group in np.unique(groups[groups >= 0])):
+        prefixes[members] = trial.rng.choice(members), trial.size(2000 // count)
+    return prefixes
+
+
 def decode(trial):
     heads, tree = trial.pick(1, 4, 5, 8, 12, 16, 16, 20, 32, 40, 64, 128, 128), trial.chance(0.2)
     most = min(trial.pick(1, 1, 2, trial.size(8, 1), trial.size(700 // heads, 1), 700 // heads), 64 if tree else 700)
-    shares = trial.chance(0.3)
+    shares = trial.pick(None, None, None, "all", "groups")
     queries, lengths = _sequences(trial, most, heads, 3000, tree or shares)
-    shared = trial.size(1500) // trial.page_size * trial.page_size if shares else 0
-    lengths = [shared + length for length in lengths]
-    cache, table, _ = trial.pages(lengths, shared)
+    shared = trial.size(1500) // trial.page_size * trial.page_size if shares == "all" else 0
+    prefixes = _prefix_groups(trial, len(queries)) if shares == "groups" else np.tile([0, shared], (len(queries), 1))
+    lengths = lengths + prefixes[:, 1]
+    cache, table, _ = trial.pages(lengths, prefixes)
     tokens, keywords = _step(trial, queries, tree)
     q, q_rope, out = _queries(trial, tokens, heads)
     keywords |= {"scale": _scale(trial, sum(trial.profile.widths)), "causal": trial.chance(0.8)}
     keywords |= {"shared_prefix": shared, "batch_invariant": not shares and trial.chance(0.3)}
+    keywords |= {"sinks": trial.sinks(heads), "window": trial.size(700, 1) if trial.chance(0.2) else None}
+    if shares == "groups":
+        keywords["prefix_groups"] = trial.integers(prefixes.ravel())
     if rounds := trial.profile.format == "fp8" and trial.chance(0.4):
         keywords["fp8_queries"] = True
         for part in (q.values, q_rope.values):  # values that the rounding leaves as they are
@@ -116,9 +128,7 @@ def sparse_decode(trial):
     selections = [_selection(trial, tokens) for _ in range(trial.pick(1, 1, 2))]
     q, q_rope, out = _queries(trial, tokens, heads)
     keywords = {"scale": _scale(trial, sum(trial.profile.widths)), "batch_invariant": trial.chance(0.3)}
-    if trial.chance(0.4):
-        sinks = trial.rng.choice([-np.inf, np.inf, -200, 200, *trial.rng.normal(4, 4, 12)], heads)
-        keywords["sinks"] = trial.data(np.float32(sinks))
+    keywords["sinks"] = trial.sinks(heads)
 
     def chosen(rows):
         given = {}
@@ -166,6 +176,9 @@ def prefill(trial):
     metadata = trial.integers(table), trial.integers(lengths, tame=True), trial.integers(_totals(queries), tame=True)
     keywords = {"budget": trial.pick(None, trial.size(600, 60)), "form": trial.pick(None, "expanded", "absorbed")}
     keywords |= {"scale": SPREAD / (nope + rope) ** 0.5, "out": trial.out(tokens, heads, value)}
+    keywords["sinks"] = trial.sinks(heads)
+    if keywords["form"] != "expanded" and trial.chance(0.3):
+        keywords["window"] = trial.size(700, 1)
     got, want = trial.both(cupymla.prefill, *q, *weights, cache, *metadata, widen=True, **keywords)
     _compare(trial, got, want, trial.profile.dtype == "float32")
 

@@ -10,7 +10,9 @@ from tests.support import assert_close
 
 
 def _logits(trial, *rows):
-    vocabulary = trial.size(min(200_000 // max(int(np.prod(rows)), 1), 140_000), 1)
+    """A few cases have rows that are both many and long, for which the kernels share the work out in another way."""
+    elements, least = (5_000_000, 20_000) if trial.chance(0.05) else (200_000, 1)
+    vocabulary = trial.size(min(elements // max(int(np.prod(rows)), 1), 140_000), least)
     logits = trial.normal(*rows, vocabulary, dtype="float32") * trial.pick(0.5, 3, 10)
     if trial.chance(0.2):
         logits[..., 1:][trial.rng.random(logits[..., 1:].shape) < 0.5] = -np.inf
@@ -26,21 +28,23 @@ def _filters(trial, batch):
 
 
 def _sample(trial, logits, settings, keywords):
-    batch = len(logits)
+    batch, seeded = len(logits), np.ones(len(logits), bool)
     if trial.chance(0.5):
         keywords["uniforms"] = trial.reals(trial.rng.random(batch, np.float32))
     else:
         keywords |= {name: trial.integers(trial.rng.integers(2**40, size=batch)) for name in ("seeds", "offsets")}
+        if trial.chance(0.4):
+            keywords["seeded"] = trial.integers(seeded := trial.rng.random(batch) < 0.6)
     (got, logprobs), (want, _) = trial.both(cupymla.sample, trial.data(logits), return_logprobs=True, **keywords)
     for row, setting in enumerate(settings):
         with contextlib.suppress(draws.TooClose):
             p, (low, high) = draws.probabilities(logits[row], *setting), sorted((got[row], want[row]))
-            assert p[got[row]] > 0 and p[low + 1 : high].sum() < draws.ROUNDING
+            assert p[got[row]] > 0 and (p[low + 1 : high].sum() < draws.ROUNDING or not seeded[row])
             assert_close(logprobs[row], np.log((p if setting[0] else draws.probabilities(logits[row]))[got[row]]), 1e-4)
 
 
 def sampling(trial):
-    logits = _logits(trial, trial.pick(1, trial.size(40, 1)))
+    logits = _logits(trial, trial.pick(1, trial.size(40, 1), trial.size(200, 1)))
     settings, keywords = _filters(trial, len(logits))
     if trial.chance(0.6):
         return _sample(trial, logits, settings, keywords)
@@ -51,7 +55,8 @@ def sampling(trial):
 
 
 def accept(trial):
-    batch, count, tree = trial.size(12, 1), trial.pick(1, 2, 4, trial.size(64, 1)), trial.chance(0.5)
+    count, tree = trial.pick(1, 2, 4, trial.size(64, 1)), trial.chance(0.5)
+    batch = trial.size(trial.pick(12, 12, 400 // count), 1)
     parents = np.tile(np.arange(-1, count - 1), (batch, 1))
     parents[:, 1:] = trial.rng.integers(parents[:, 1:] + 1) if tree else parents[:, 1:]
     logits, (settings, keywords) = _logits(trial, batch, count), _filters(trial, batch)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import attending, choosing, rows
+from . import attending, choosing, gemms, norms, pooling, rows
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 
@@ -44,6 +44,10 @@ PROFILES = [
     Profile(attending.decode, (512, 0), BF16, "fp8_v4"),
     Profile(attending.decode, (512, 128), F16, F32),
     Profile(attending.decode, (512, 64), F32, F32),
+    Profile(gemms.fp8_weights),
+    Profile(gemms.fp8_weights, dtype=F16),
+    Profile(gemms.fp8_weights, portable=True),
+    Profile(gemms.fp8_weights, dtype=F32),
     Profile(rows.prolog, (512, 64, 128, 320, 208)),
     Profile(rows.prolog, (512, 64, 128, 320, 208), BF16, "int8_grouped", int8=("dq", "uq", "dkv")),
     Profile(rows.prolog, (256, 32, 64, 144, 0), F16, "fp8", int8=("uq",)),
@@ -59,6 +63,8 @@ PROFILES = [
     Profile(attending.attention, (192, 128)),
     Profile(attending.attention, (256, 256), F16),
     Profile(attending.attention, (192, 128), portable=True),
+    Profile(attending.attention, (256, 256), portable=True),
+    Profile(attending.attention, (128, 128), F16, portable=True),
     Profile(attending.attention, (96, 48), F16, alignment=2),
     Profile(attending.attention, (192, 128), F32),
     Profile(attending.sparse_decode, (512, 64)),
@@ -79,6 +85,28 @@ PROFILES = [
     Profile(choosing.select_top_k, portable=True),
     Profile(attending.merge_states, (128,)),
     Profile(attending.merge_states, (7,), F16, alignment=2),
+    Profile(pooling.window_rows, (512, 0, 1024)),
+    Profile(pooling.window_rows, (512, 0, 136), F16, "fp8_v4"),
+    Profile(pooling.compress, (512, 0, 4), BF16, "fp8_v4"),
+    Profile(pooling.compress, (512, 0, 128)),
+    Profile(pooling.compress, (512, 0, 128), F32, F32, portable=True),
+    Profile(pooling.compress, (128, 0, 4), F16, "fp8_index"),
+    Profile(pooling.key_pools, (128, 128)),
+    Profile(pooling.key_pools, (200, 200), F32, F32),
+    Profile(norms.engine_rows, (512, 64, 128)),
+    Profile(norms.engine_rows, (256, 32, 64), F16, "fp8", portable=True),
+    Profile(norms.engine_rows, (512, 64, 192), BF16, "fp8_grouped"),
+    Profile(norms.engine_index_keys, (128, 0, 64), BF16, "fp8_index"),
+    Profile(norms.index_keys, (128, 0, 64)),
+    Profile(norms.index_keys, (128, 0, 32), F16, "fp8_index"),
+    Profile(norms.rotate_heads, (512, 64)),
+    Profile(norms.rotate_heads, (128, 64), F32),
+    Profile(norms.angles, (64,)),
+    Profile(norms.angles, (6,), F32),
+    Profile(norms.row_steps),
+    Profile(norms.row_steps, dtype=F32, alignment=4),
+    Profile(gemms.head_gemm, (512, 128)),
+    Profile(gemms.head_gemm, (128, 512), F16),
     Profile(rows.cache, (512, 64)),
     Profile(rows.cache, (23, 5), F32, F16, alignment=2),
     Profile(rows.cache, (256, 0), F16, F32, portable=True),

@@ -9,20 +9,12 @@ from cupymla import PagedCache
 from tests.prologs import Model
 from tests.support import FLOATS, assert_close
 
-from .trial import Cache
-
-
-def _target(trial, tokens):
-    """A cache to write to, and a slot or padding for each token."""
-    pages = tokens // trial.page_size + 2
-    cache = Cache(trial, pages, trial.page_size, np.arange(pages * trial.page_size), written=True)
-    slots = trial.rng.permutation(cache.size)[:tokens]
-    return cache, np.where(trial.rng.random(tokens) < 0.15, trial.pick(-1, -(2**31)), slots)
+from .trial import STEP, assert_rounded_alike
 
 
 def _write(trial):
     tokens = trial.size(300)
-    cache, slots = _target(trial, tokens)
+    cache, slots = trial.target(tokens)
     sizes = np.float32(trial.rng.choice([0, 1e-3, 1, 1, 30, 900], (tokens, 1)))
     parts = [trial.normal(tokens, width, dtype="float32") * sizes for width in trial.profile.widths]
     trial.both(
@@ -53,9 +45,47 @@ def _gather(trial):
     return trial.both(gather, cache, *map(trial.integers, (table, totals, offsets)), *outs)
 
 
+def _export_and_restore(trial):
+    """From pages that alternate with another sequence's, to pages of another size."""
+    counts, size = [trial.size(90) for _ in range(trial.size(5, 1))], trial.pick(1, 7, 64)
+    source = trial.filled(2 * (sum(counts) // trial.page_size + 1), trial.page_size)
+    target = trial.filled(sum(counts) // size + 1, size)
+
+    def move(source, target):
+        manager = cupymla.BlockManager(source)
+        for count in counts:
+            manager.advance({"other": count, "moved": count})
+        cupymla.BlockManager(target).restore("moved", manager.export("moved"))
+
+    trial.both(move, source, target)
+    for part in (*source.parts, *target.parts):
+        np.testing.assert_array_equal(part.after, part.wanted)
+
+
+def _fork_and_keep(trial):
+    """A fork copies the page that it writes to, and a tree's accepted branch moves up."""
+    length, nodes = trial.size(150, 1), trial.size(64, 1)
+    cache = trial.filled(2 * ((length + nodes) // trial.page_size + 1), trial.page_size)
+    parents, path = [-1, *trial.rng.integers(np.arange(1, nodes))], [trial.size(nodes - 1)]
+    while path[0]:
+        path.insert(0, parents[path[0]])
+
+    def speculate(cache):
+        manager = cupymla.BlockManager(cache)
+        manager.advance({"parent": length})
+        manager.fork("parent", "child")
+        manager.advance({"child": nodes}, parents=[parents])
+        manager.keep("child", path)
+
+    trial.both(speculate, cache)
+    for part in cache.parts:
+        np.testing.assert_array_equal(part.after, part.wanted)
+
+
 def cache(trial):
     """Both sides store the same bytes, and read the same values."""
-    for got, want in zip(*trial.pick(_write, _read, _gather)(trial) or ((), ()), strict=True):
+    case = trial.pick(_write, _write, _read, _gather, _export_and_restore, _fork_and_keep)
+    for got, want in zip(*case(trial) or ((), ()), strict=True):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         assert_close(got, want)
 
@@ -81,7 +111,7 @@ def _model(profile, heads, extras):
 def prolog(trial):
     profile, heads = trial.profile, trial.pick(1, 2, 5)
     model, tokens = _model(profile, heads, trial.chance(0.5)), trial.size(300)
-    cache, slots = _target(trial, tokens)
+    cache, slots = trial.target(tokens)
     x, cos, sin = (trial.data(trial.normal(tokens, width)) for width in (model.hidden, model.rope, model.rope))
     arrays = {name: None if values is None else trial.data(values) for name, values in model.arrays.items()}
 
@@ -90,18 +120,12 @@ def prolog(trial):
         return cupymla.prolog(x, weights, cos, sin, cache, slots)
 
     got, want = trial.both(call, x, cos, sin, cache, trial.integers(slots), **arrays)
-    for results, name in ((got, "after"), (want, "wanted")):
-        results += cache.over([getattr(part, name) for part in cache.parts]).read(range(cache.size), dtype="float32")
-    # Another order of summation flips a few roundings, each by a step of its type.
-    step = {"float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7}[profile.dtype]
-    step = max(step, 2**-7) if profile.int8 or profile.format not in FLOATS else step
+    got, want = [*got, *cache.rows("after")], [*want, *cache.rows("wanted")]
+    step = STEP["bfloat16" if profile.int8 or profile.format not in FLOATS else profile.dtype]
     for index, (mine, right) in enumerate(zip(got, want, strict=True)):
         assert (mine is None) == (right is None)
-        if right is not None:
-            assert (mine.dtype, mine.shape) == (right.dtype, right.shape)
-            mine, right = mine.astype(np.float32), right.astype(np.float32)
-            share = 2**-3 if index >= 4 and "fp8" in profile.format else 2 * step
-            assert (np.abs(mine - right) <= share * np.abs(right).max(-1, keepdims=True, initial=0)).all(), index
+        if right is not None:  # a flipped rounding of one step moves all that the next makes of that row
+            assert_rounded_alike(mine, right, 0, 2**-3 if index >= 4 and "fp8" in profile.format else 2 * step)
 
 
 def quantise_channels(trial):

@@ -82,7 +82,9 @@ def _run_all(tasks, processes, on_gpu):
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/differential", description="Kernels against references.")
-    parser.add_argument("--cases", type=int, default=6100, help="of which a sixth are wild (default: %(default)s)")
+    parser.add_argument(
+        "--cases", type=int, default=100 * len(PROFILES), help="of which a sixth are wild (default: %(default)s)"
+    )
     parser.add_argument("--first", type=int, default=0, help="the first seed (default: %(default)s)")
     parser.add_argument("--seed", type=int, help="run this case alone, in this process")
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="keep the profiles that contain one")

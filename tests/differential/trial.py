@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 
 import numpy as np
 
-from cupymla import PagedCache
-from tests.support import FLOATS
+from cupymla import PagedCache, runtime
+from cupymla.kvcache.cache import memory_of
+from tests.support import E4M3, FLOATS
 
 from .memory import POISON, Arena, Laid, guarded_allocations, to_host
 
 _WILD = [-(2**63), -(2**40), -(2**31), -65, -2, -1, 0, 1, 2, 63, 64, 65, 1000, 2**16, 2**24, 2**30, 2**31 - 1]
 _WILD += [2**31, 2**32, 2**32 + 1, 2**40, 2**63 - 1]
 _BANK_ROWS = 2048
+STEP = {"float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7}
+"""By how much of a value another order of summation may move it. In 16 bits that is one flipped rounding."""
 
 
 class Survived(Exception):
@@ -68,6 +72,22 @@ class Cache:
         latent, scales, rope = (part if part.shape[2] else None for part in parts)
         return PagedCache.from_parts(latent, rope, scales, **_settings(self.profile))
 
+    def rows(self, side):
+        """The latents and the rope of all slots, "after" the call under test or as "wanted"."""
+        return self.over([getattr(part, side) for part in self.parts]).read(range(self.size), dtype="float32")
+
+    def assert_stored_alike(self, got, want, of_largest=STEP["float32"]):
+        """Of rows that were computed and then stored in this format. In 8 bits a group's scale may move too."""
+        if self.profile.format in FLOATS:
+            assert_rounded_alike(got, want, max(STEP[self.profile.dtype], STEP[self.profile.format]), of_largest)
+        else:
+            assert_rounded_alike(got, want, 2**-3 if "fp8" in self.profile.format else 0, 2**-6)
+            assert (got != want).any(-1).sum() <= 2 + len(got) / 10
+
+    def assert_written_alike(self, **settings):
+        for got, want in zip(self.rows("after"), self.rows("wanted"), strict=True):
+            self.assert_stored_alike(got, want, **settings)
+
 
 class Trial:
     def __init__(self, rng, profile, on_gpu, wild):
@@ -118,6 +138,25 @@ class Trial:
             order[:-1] = order[-2::-1]
         return Laid(values, tuple(self._strides(values, order, alignment)), alignment % 16, written)
 
+    def dense(self, values, written=False):
+        return Laid(values, np.empty_like(values, order="C").strides, written=written)
+
+    def matrices(self, heads, inner, outer):
+        """Weights that keep the size of their inputs. Either of the last two axes may be the contiguous one."""
+        values = (self.normal(heads, inner, outer, dtype="float32") / inner**0.5).astype(self.profile.dtype)
+        return Laid(values, tuple(self._strides(values, self.pick([0, 1, 2], [0, 2, 1]), 16)))
+
+    def gamma(self, width):
+        """A norm's weight, in either type that checkpoints have."""
+        return self.data(self.rng.uniform(0.5, 2, width).astype(self.pick("float32", self.profile.dtype)))
+
+    def sinks(self, heads, share=0.3):
+        logits = self.rng.choice([-np.inf, np.inf, -200, 200, *self.rng.normal(4, 4, 12)], heads)
+        return self.data(np.float32(logits)) if self.chance(share) else None
+
+    def frequencies(self, rotated):
+        return self.dense(np.float32(self.pick(1e4, 1.6e5) ** -np.linspace(0, 1, rotated // 2, endpoint=False))[None])
+
     def in_pages(self, values, written=False):
         """Bytes of a cache whose every page is contiguous."""
         laid = self.in_place(values.reshape(len(values), -1))
@@ -148,18 +187,33 @@ class Trial:
             return self.data(np.where(self.rng.random(values.shape) < 0.4, nonsense, values))
         return values if self.chance(0.3) else self.data(values)
 
-    def pages(self, lengths, shared=0):
-        """A cache of sequences on shuffled pages, of which the first `shared` tokens' are common, and its table."""
-        size = self.page_size
-        counts, common = [-(-length // size) for length in lengths], shared // size
-        order = self.rng.permutation(sum(counts) - common * (len(counts) - 1) + self.pick(1, 3))
+    def pages(self, lengths, prefixes=None):
+        """A cache of sequences on shuffled pages, its table, and each one's slots.
+
+        `prefixes` are as `prefix_groups`, in rows: a sequence's leader, and the tokens that it shares with that.
+        """
+        size, batch = self.page_size, np.arange(len(lengths))
+        leaders, shared = (batch, 0) if prefixes is None else prefixes.T
+        counts = -(-np.array(lengths) // size)
+        borrowed = np.where((leaders >= 0) & (leaders != batch), shared // size, 0)
+        order = self.rng.permutation((counts - borrowed).sum() + self.pick(1, 3))
         table = self.rng.choice([-1, -(2**31), 2**31 - 1, len(order)], (len(counts), max(counts) + self.pick(0, 1, 40)))
-        taken, live = common, []
-        for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
-            table[row, :count] = np.r_[order[:common], order[taken : taken + count - common]]
-            live.append((table[row, :count, None] * size + np.arange(size)).ravel()[:length])
-            taken += count - common
+        for row, own in zip(batch, np.split(order, np.cumsum(counts - borrowed)), strict=False):
+            table[row, borrowed[row] : counts[row]] = own
+        for row, count in enumerate(borrowed):
+            table[row, :count] = table[leaders[row], :count]
+        live = [(table[row, : counts[row], None] * size + np.arange(size)).ravel()[: lengths[row]] for row in batch]
         return Cache(self, len(order), size, np.unique(np.concatenate(live))), table, live
+
+    def filled(self, pages, page_size):
+        """A cache to write to, with a random row in every slot."""
+        return Cache(self, pages, page_size, np.arange(pages * page_size), written=True)
+
+    def target(self, tokens):
+        """Such a cache, and a slot or padding for each token."""
+        cache = self.filled(tokens // self.page_size + 2, self.page_size)
+        slots = self.rng.permutation(cache.size)[:tokens]
+        return cache, np.where(self.rng.random(tokens) < 0.15, self.pick(-1, -(2**31)), slots)
 
     @functools.cached_property
     def page_size(self):
@@ -187,6 +241,43 @@ class Trial:
             return laid.wanted
 
         return self.call(function, *arguments, **keywords), _call(function, arguments, keywords, functools.cache(copy))
+
+    def step(self, function, **arrays):
+        """`both`, for a layer's step that has no public name. `function(ctx, **views)` lists the arrays it made.
+
+        The first array must be data, not metadata. Such a step checks nothing on the host, so only its kernels get
+        a wild case.
+        """
+        if self.wild and not self.on_gpu:
+            raise Survived
+
+        def call(**arrays):
+            views = {name: _view(each, name) for name, each in arrays.items()}
+            with runtime.ExecContext({name: getattr(each, "latent", each) for name, each in views.items()}) as ctx:
+                return tuple(map(ctx.result, function(ctx, **views) or ()))
+
+        return self.both(call, **arrays)
+
+
+def assert_rounded_alike(got, want, step=None, of_largest=STEP["float32"], least=2**-24):
+    """Each value may be off by a `step` of its own, by default of its type, and by a share of its row's largest.
+
+    `least` is allowed on top, for rows whose few values have cancelled. By default it is float16's smallest step.
+    """
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    step, got, want = STEP[got.dtype.name] if step is None else step, got.astype(np.float64), want.astype(np.float64)
+    allowed = step * np.abs(want) + of_largest * np.abs(want).max(-1, keepdims=True, initial=0) + least
+    for index in map(tuple, np.argwhere(~(np.abs(got - want) <= allowed))[:1]):
+        raise AssertionError(f"{got[index]} at {index} of {got.shape}, for {want[index]} +- {allowed[index]:.3g}")
+
+
+def _view(given, name):
+    """Bytes stand for e4m3, which CuPy lacks."""
+    if given is None or isinstance(given, PagedCache):
+        return given and memory_of(given)
+    if given.dtype == np.uint8:
+        return replace(runtime.view(given, name), dtype=E4M3.name)
+    return runtime.integers(given, name, given.ndim) if given.dtype.kind in "iu" else runtime.view(given, name)
 
 
 def _call(function, arguments, keywords, place):
