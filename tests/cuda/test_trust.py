@@ -13,9 +13,8 @@ from cupymla import BlockManager
 from cupymla.cuda.jit import compiler
 from cupymla.runtime import toolkit
 from cupymla.runtime.toolkit import cupy
-from tests import differential
+from tests import differential, endurance
 from tests.differential import PROFILES
-from tests.endurance import endure
 from tests.every_kernel import JOBS, kernels_of_the_sources
 from tests.kvcache.test_manager import contents, write
 from tests.support import BF16, Batch, Place, assert_close, get, random_layer
@@ -106,9 +105,12 @@ def test_kernels_finish_while_other_work_holds_part_of_the_gpu(job):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_serving_loses_no_page_and_no_memory(device):
-    counts, *_ = endure(Place(device), 3000 if device == "cuda" else 1000)
-    assert all(counts[name] for name in ("forks", "frees", "roll-backs", "branches kept", "pre-emptions"))
+@pytest.mark.parametrize("model", endurance.MODELS)
+def test_serving_loses_no_page_and_no_memory(device, model):
+    counts, *_ = endurance.endure(Place(device), model, 3000 if device == "cuda" else 1000)
+    events = ["forks", "frees", "roll-backs", "pre-emptions", "restores", "prefix hits"]
+    events += ["branches kept", "audits with prefix groups"] if model.takes_trees else []
+    assert [name for name in events if not counts[name]] == []
 
 
 def test_two_threads_serve_on_two_streams(gpu, tmp_path):
