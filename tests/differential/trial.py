@@ -82,7 +82,8 @@ class Cache:
             assert_rounded_alike(got, want, max(STEP[self.profile.dtype], STEP[self.profile.format]), of_largest)
         else:
             assert_rounded_alike(got, want, 2**-3 if "fp8" in self.profile.format else 0, 2**-6)
-            assert (got != want).any(-1).sum() <= 2 + len(got) / 10
+            differing = {row.tobytes() for row in got[(got != want).any(-1)]}  # a row may have been read many times
+            assert len(differing) <= 2 + len(got) / 10
 
     def assert_written_alike(self, **settings):
         for got, want in zip(self.rows("after"), self.rows("wanted"), strict=True):
