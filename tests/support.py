@@ -17,6 +17,8 @@ BF16, E4M3 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 FLOATS = ("float32", "float16", "bfloat16")
 FORMATS = (*FLOATS, "fp8", "int8_grouped", "fp8_grouped")
 TOLERANCE = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 5e-2}
+FP8_SUMS = 2**-9
+"""Hopper's tensor cores keep about 13 bits of each of a step's 128 products, relative to the largest."""
 
 
 class Place:

@@ -1,14 +1,11 @@
 """Cases of the operations that attend. Each is compared with its reference in float32, on the same stored values."""
 
-from dataclasses import replace
-
 import numpy as np
 
 import cupymla
-from cupymla import runtime
 from tests.support import E4M3, TOLERANCE, assert_close, every_prefix_shared, rms, visibility
 
-from .trial import Cache
+from .trial import Cache, view_of
 
 SPREAD = 2
 """Of the scores."""
@@ -128,7 +125,7 @@ def sparse_decode(trial):
     selections = [_selection(trial, tokens) for _ in range(trial.pick(1, 1, 2))]
     q, q_rope, out = _queries(trial, tokens, heads)
     keywords = {"scale": _scale(trial, sum(trial.profile.widths)), "batch_invariant": trial.chance(0.3)}
-    keywords["sinks"] = trial.sinks(heads)
+    keywords["sinks"] = trial.sinks(heads, share=0.4)
 
     def chosen(rows):
         given = {}
@@ -211,8 +208,7 @@ def merge_states(trial):
 
 
 def _select_on_fp8(q, *arguments, **keywords):
-    """CuPy has no fp8, so the queries come as bytes."""
-    return cupymla.select_slots(replace(runtime.view(q, "q"), dtype=E4M3.name), *arguments, **keywords)
+    return cupymla.select_slots(view_of(q, "q"), *arguments, **keywords)
 
 
 def select_slots(trial):

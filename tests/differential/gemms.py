@@ -4,12 +4,10 @@ import numpy as np
 
 from cupymla.ops import internal, norm_rope
 from cupymla.specs.projections import GROUP, GROUPED_ROWS, Blocks, LowRank, Projection
-from tests.support import E4M3
+from tests.support import E4M3, FP8_SUMS
 
 from .trial import STEP, assert_rounded_alike
 
-FP8_SUMS = 2**-9
-"""Hopper's tensor cores keep about 13 bits of each of a step's 128 products, relative to the largest."""
 _BLOCKS = [(128, 128)] * 6 + [(1, None), (None, None), (64, 256), (1, 128), (32, 32), (48, 24)]
 """The rows and columns that share a scale. None is all of them."""
 _PARTS = "matrix", "scales", "bias", "down", "up"

@@ -43,7 +43,7 @@ class Arena:
 
     def close(self):
         """Gives each array that may be written its `after`, and asserts that no other byte changed."""
-        after = to_host(self._memory).copy()
+        after = self._memory.get() if self._on_gpu else self._memory.copy()
         for each in self._starts:
             if each.written:
                 each.after = self._view(each, after).copy()
@@ -79,7 +79,7 @@ def guarded_allocations():
         starts = [memory.ptr + offset for memory, size in made for offset in (0, GUARD + size)]
         for index, start in enumerate(starts):
             runtime.memcpyAsync(guards.data.ptr + index * GUARD, start, GUARD, runtime.memcpyDeviceToDevice, 0)
-        for index, end, _ in np.argwhere(to_host(guards) != POISON)[:1]:
+        for index, end, _ in np.argwhere(guards.get() != POISON)[:1]:
             raise AssertionError(f"a write {('before', 'past')[end]} an allocation of {made[index][1]} bytes")
 
 

@@ -30,8 +30,8 @@ class _Step:
         width = max(-(-lengths.max() // trial.page_size), 1)
         table = trial.rng.permutation(batch * width).reshape(batch, width)
         self.states, self.pages, self.fits = 2 * batch + 1, table.size, counts.max() <= room
-        self.real, self.tokens = counts.sum(), int(counts.sum()) + trial.pick(0, 0, 3)
-        self.positions = np.concatenate([*map(np.arange, older, lengths), np.zeros(self.tokens - self.real, int)])
+        self.positions = np.pad(np.concatenate([*map(np.arange, older, lengths)]), (0, trial.pick(0, 0, 3)))
+        self.tokens = len(self.positions)
         given = table, lengths, np.cumsum([0, *counts]), states.ravel()
         self.metadata = dict(zip(Sequences._fields, map(trial.integers, given), strict=True))
 
@@ -94,8 +94,7 @@ def compress(trial):
 def key_pools(trial):
     size, tokens, count = trial.pick(2, 4, 4, 16), trial.size(300), trial.size(100)
     page_size, tail = size * trial.pick(1, 3, 16), trial.pick(0, size - 1)
-    keys = trial.filled(tokens // page_size + 2, page_size)
-    slots = np.where(trial.rng.random(tokens) < 0.15, -1, trial.rng.permutation(keys.size)[:tokens])
+    keys, slots = trial.target(tokens, page_size)
     chosen = trial.rng.integers(-1, keys.size // size, (tokens, count), np.int32)
 
     def run(ctx, keys, bias, slots, chosen):

@@ -20,8 +20,7 @@ def _write(trial):
     trial.both(
         PagedCache.write, cache, *(trial.data(x.astype(trial.profile.dtype)) for x in parts), trial.integers(slots)
     )
-    for part in cache.parts:
-        np.testing.assert_array_equal(part.after, part.wanted)
+    cache.assert_same_bytes()
 
 
 def _read(trial):
@@ -58,8 +57,8 @@ def _export_and_restore(trial):
         cupymla.BlockManager(target).restore("moved", manager.export("moved"))
 
     trial.both(move, source, target)
-    for part in (*source.parts, *target.parts):
-        np.testing.assert_array_equal(part.after, part.wanted)
+    source.assert_same_bytes()
+    target.assert_same_bytes()
 
 
 def _fork_and_keep(trial):
@@ -78,8 +77,7 @@ def _fork_and_keep(trial):
         manager.keep("child", path)
 
     trial.both(speculate, cache)
-    for part in cache.parts:
-        np.testing.assert_array_equal(part.after, part.wanted)
+    cache.assert_same_bytes()
 
 
 def cache(trial):
@@ -125,7 +123,8 @@ def prolog(trial):
     for index, (mine, right) in enumerate(zip(got, want, strict=True)):
         assert (mine is None) == (right is None)
         if right is not None:  # a flipped rounding of one step moves all that the next makes of that row
-            assert_rounded_alike(mine, right, 0, 2**-3 if index >= 4 and "fp8" in profile.format else 2 * step)
+            share = 2**-3 if index >= 4 and "fp8" in profile.format else 2 * step
+            assert_rounded_alike(mine, right, step=0, of_largest=share, least=0)
 
 
 def quantise_channels(trial):

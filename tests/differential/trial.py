@@ -76,6 +76,10 @@ class Cache:
         """The latents and the rope of all slots, "after" the call under test or as "wanted"."""
         return self.over([getattr(part, side) for part in self.parts]).read(range(self.size), dtype="float32")
 
+    def assert_same_bytes(self):
+        for part in self.parts:
+            np.testing.assert_array_equal(part.after, part.wanted)
+
     def assert_stored_alike(self, got, want, of_largest=STEP["float32"]):
         """Of rows that were computed and then stored in this format. In 8 bits a group's scale may move too."""
         if self.profile.format in FLOATS:
@@ -210,9 +214,10 @@ class Trial:
         """A cache to write to, with a random row in every slot."""
         return Cache(self, pages, page_size, np.arange(pages * page_size), written=True)
 
-    def target(self, tokens):
+    def target(self, tokens, page_size=None):
         """Such a cache, and a slot or padding for each token."""
-        cache = self.filled(tokens // self.page_size + 2, self.page_size)
+        page_size = page_size or self.page_size
+        cache = self.filled(tokens // page_size + 2, page_size)
         slots = self.rng.permutation(cache.size)[:tokens]
         return cache, np.where(self.rng.random(tokens) < 0.15, self.pick(-1, -(2**31)), slots)
 
@@ -253,7 +258,7 @@ class Trial:
             raise Survived
 
         def call(**arrays):
-            views = {name: _view(each, name) for name, each in arrays.items()}
+            views = {name: view_of(each, name) for name, each in arrays.items()}
             with runtime.ExecContext({name: getattr(each, "latent", each) for name, each in views.items()}) as ctx:
                 return tuple(map(ctx.result, function(ctx, **views) or ()))
 
@@ -272,7 +277,7 @@ def assert_rounded_alike(got, want, step=None, of_largest=STEP["float32"], least
         raise AssertionError(f"{got[index]} at {index} of {got.shape}, for {want[index]} +- {allowed[index]:.3g}")
 
 
-def _view(given, name):
+def view_of(given, name):
     """Bytes stand for e4m3, which CuPy lacks."""
     if given is None or isinstance(given, PagedCache):
         return given and memory_of(given)

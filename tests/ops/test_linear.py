@@ -14,11 +14,9 @@ from cupymla.layers.parts import Linear
 from cupymla.layers.stacked import Grouped
 from cupymla.ops import internal
 from cupymla.specs.projections import Blocks, LowRank, Projection
-from tests.support import E4M3, assert_close, get, rms
+from tests.support import E4M3, FP8_SUMS, assert_close, get, rms
 
 ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-20}
-FP8_SUMS = 2**-9
-"""Hopper's tensor cores keep about 13 bits of each of a step's 128 products, relative to the largest."""
 
 
 def view(place, values, dtype=None):
