@@ -210,6 +210,7 @@ def endure(place, model, steps):
     pool = cupy.cuda.MemoryPool() if place.on_gpu else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch("cupymla.kvcache.sharing.LEAST_SAVING", 1))  # or no prefix is long enough
+        stack.enter_context(mock.patch("cupymla.runtime.cached_launch.CAPACITY", 16))  # or it fills for 4,000 steps
         if pool:
             cupy.cuda.Device().synchronize()
             stack.enter_context(cupy.cuda.Stream(non_blocking=True))
