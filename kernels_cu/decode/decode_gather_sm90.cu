@@ -34,7 +34,8 @@ DEVICE u32 piece_offset(u32 row, u32 line, u32 piece) { return swizzled(row * LI
 struct Shared {
   u8 tiles[STAGES][KEYS * ROW_BYTES];
   u8 present[STAGES][4];  // a bit for each row that exists; the others are zeros
-  Mbarrier full[STAGES], scored[STAGES], empty[STAGES];
+  Mbarrier full[STAGES];
+  Mbarrier scored[STAGES], empty[STAGES];  // every lane arrives, since racecheck does not let one speak for its warp
   Plan<KEYS> plan;  // at its start
 
   // A QK warp's scores overwrite its RoPE keys. Each PV lane reads what the QK lane of the same number wrote.
@@ -106,8 +107,7 @@ DEVICE void producer_warp(Shared& shared, const DecodeArgs& args, const Pool& po
 DEVICE void qk_warp(Shared& shared, const DecodeArgs& args, Plan<KEYS> plan, int warp) {
   PipelineState<STAGES> stage;
   const auto hand_on = [&] {
-    __syncwarp();
-    shared.scored[stage.index].arrive(lane_id() == 0);
+    shared.scored[stage.index].arrive();
     stage.advance();
   };
 
@@ -136,6 +136,7 @@ DEVICE void qk_warp(Shared& shared, const DecodeArgs& args, Plan<KEYS> plan, int
         const float sum = (sums[0][i] + sums[1][i]) + (sums[2][i] + sums[3][i]);
         scores[i] = present >> i % 2 & 1 ? sum * (args.scale * LOG2_E) : minus_infinity();
       }
+      __syncwarp();
       shared.scores(stage.index, warp) = {scores[0], scores[1], scores[2], scores[3]};
       fence_proxy_async();  // a later copy overwrites them
       hand_on();
@@ -146,8 +147,7 @@ DEVICE void qk_warp(Shared& shared, const DecodeArgs& args, Plan<KEYS> plan, int
 DEVICE void pv_warp(Shared& shared, const DecodeArgs& args, Plan<KEYS> plan, int warp) {
   PipelineState<STAGES> stage;
   const auto release = [&] {
-    __syncwarp();
-    shared.empty[stage.index].arrive(lane_id() == 0);
+    shared.empty[stage.index].arrive();
     stage.advance();
   };
 
@@ -195,7 +195,7 @@ decode_gather_sm90(const __grid_constant__ DecodeArgs args, const __grid_constan
   extern __shared__ __align__(ATOM_BYTES) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (const u32 stage = threadIdx.x; stage < STAGES)
-    shared.full[stage].init(4), shared.scored[stage].init(4), shared.empty[stage].init(4);
+    shared.full[stage].init(4), shared.scored[stage].init(128), shared.empty[stage].init(128);
   if (threadIdx.x <= EXTRA_CACHE) maps.latent[threadIdx.x].prefetch();
   if (threadIdx.x <= EXTRA_CACHE && ROPE) maps.rope[threadIdx.x].prefetch();
   pdl_wait();

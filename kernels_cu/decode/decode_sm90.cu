@@ -23,6 +23,7 @@
 // Parameters: those of decode_args.cuh and tiles_sm90.cuh; CLUSTER; THREADS; SHARED_BYTES.
 #define PRODUCER_WARPS 8
 #define QUERIES_IN_RING BY_ROWS
+#define RELEASING_LANES 1
 #include "decode/decode_store.cuh"
 #include "decode/tiles_sm90.cuh"
 
@@ -212,7 +213,9 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, int first_row) 
     write_scales(factors);
     send_scales();
   });
-  if (BY_ROWS) release_queries(shared, stage);  // there are no more, but the last output leaves through this stage
+  if (!BY_ROWS) return;
+  shared.pipeline.empty[stage.index].wait(stage.parity ^ 1);  // no phase may pass unseen, and no fill awaits this one
+  release_queries(shared, stage);  // there are no more, but the last output leaves through this stage
 }
 
 // ---- PV warpgroups

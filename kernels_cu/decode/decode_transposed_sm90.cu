@@ -16,6 +16,7 @@
 // queries_sm90.cuh); CLUSTER (1); THREADS; SHARED_BYTES.
 #define PRODUCER_WARPS 4
 #define QUERIES_IN_RING 0
+#define RELEASING_LANES (BY_ROWS ? 32 : 1)  // racecheck follows cp.async, and lets no lane speak for its warp
 #include "decode/operands_sm90.cuh"
 
 constexpr int QK_BARRIER = 1;
@@ -165,7 +166,7 @@ DEVICE void pv_warpgroup(Shared& shared, const DecodeArgs& args) {
       wgmma_pv(out, shared.tiles[stage.index], no_hoist(threadIdx.x - 128));
       if (left == 1) scale_output(out, scales.normalisers);
       __syncwarp();
-      shared.pipeline.empty[stage.index].arrive(lane_id() == 0);
+      shared.pipeline.empty[stage.index].arrive(lane_id() < RELEASING_LANES);
     }
     store_output(args, segment, out);
     __syncwarp();

@@ -13,7 +13,8 @@
 // Its constants are ARRIVALS (at a `full` barrier), PLANNER (the warp that runs the scheduler) and STALE_ROWS (see
 // Tile::clear_stale_rows).
 //
-// Parameters: STAGES; BY_ROWS; EARLY_SPLITS; and from the including kernel, PRODUCER_WARPS and QUERIES_IN_RING.
+// Parameters: STAGES; BY_ROWS; EARLY_SPLITS; and from the including kernel, PRODUCER_WARPS, QUERIES_IN_RING and
+// RELEASING_LANES (of a PV warp, that arrive at a stage's `empty` barrier).
 #pragma once
 #include "decode/decode_plan.cuh"
 #include "ptx/sm90.cuh"
@@ -105,7 +106,7 @@ struct KvPipeline {
   DEVICE void prepare(int arrivals) {
     for (Mbarrier& each : scheduler.published) each.init(1);
     for (Mbarrier& each : full) each.init(arrivals);
-    for (Mbarrier& each : empty) each.init(8 * CLUSTER);
+    for (Mbarrier& each : empty) each.init(8 * RELEASING_LANES * CLUSTER);
     has_queries.init(1);
   }
 
