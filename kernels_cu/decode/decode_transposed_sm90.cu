@@ -7,6 +7,9 @@
 //   2 x PV    each holds half the latent columns of the LATENT x ROWS float32 output, and adds V^T P^T
 //   producer  steps through the plan (decode_plan.cuh), and refills the KV pipeline (tiles_sm90.cuh)
 //
+// With 64 rows the QK warpgroup sets the pace. It hands over a tile's weights late, as K Q^T of the next tile ends, so
+// that V^T P^T runs during its softmax and does not compete with it for the tensor cores.
+//
 // With 32 rows and TMA loads, the SM has registers left for decode_combine. This kernel's next launch can then start
 // beside that (PDL), and plan and warm L2 while it waits.
 //
@@ -20,6 +23,7 @@
 #include "decode/operands_sm90.cuh"
 
 constexpr int QK_BARRIER = 1;
+constexpr bool HANDS_OVER_LATE = ROWS == 64;
 constexpr int PRODUCER_REGISTERS = 40, PV_REGISTERS = ROWS == 64 ? 176 : BY_ROWS ? 144 : 128;
 constexpr int QK_REGISTERS = 4 * REGISTERS - 2 * PV_REGISTERS - PRODUCER_REGISTERS;
 static_assert((ROWS == 32 || ROWS == 64) && THREADS == 512 && CLUSTER == 1 && sizeof(T) == 2);
@@ -79,7 +83,6 @@ DEVICE void store_weights(Tile& tile, const Scores& weights) {
     pack_fragment<MmaType>(packed, weights, step);
     stmatrix_x4_trans(to + step * 16 * 128, packed);
   }
-  fence_proxy_async();
 }
 
 DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, const Pool& pool) {
@@ -96,12 +99,20 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, const Pool& poo
     for (int index = begin; index < end; ++index, stage.advance()) {
       Tile& tile = shared.tiles[stage.index];
       RowScales& scales = shared.row_scales[stage.index];
-      shared.pipeline.full[stage.index].wait(stage.parity);
+      bool unsent = index > begin;
+      const auto hand_over = [&] {
+        if (HANDS_OVER_LATE) shared.row_scales[stage.index ? stage.index - 1 : STAGES - 1].full.arrive(unsent);
+        unsent = false;
+      };
+      if (!HANDS_OVER_LATE || !shared.pipeline.full[stage.index].test_wait(stage.parity)) {
+        hand_over();  // do not keep the PV warpgroups waiting while this one is idle
+        shared.pipeline.full[stage.index].wait(stage.parity);
+      }
       if (BY_ROWS) fence_proxy_async();  // the threads that issued cp.async cannot fence it themselves
       const int count = length - index * KEYS;
       const Keys keys(tile, no_hoist(threadIdx.x), count);
       Scores scores;
-      keys.wgmma_qk(scores, tile, shared.queries, no_hoist(threadIdx.x));
+      keys.wgmma_qk(scores, tile, shared.queries, no_hoist(threadIdx.x), [&] { softmax.load_states(), hand_over(); });
 
       if (SPARSE) {
         const u64 present = shared.pipeline.present[stage.parity][stage.index];
@@ -110,15 +121,15 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, const Pool& poo
         mask(scores, [&](int row) { return args.visible_keys(segment, row, index * KEYS); });
       }
       const bool raised = softmax.update(scores, keys.key_scales, scales.rescale);  // no warp reads the keys after this
-      if (count < KEYS) tile.clear_stale_rows<Producer::STALE_ROWS>(count);
       store_weights(tile, scores);
+      if (count < KEYS) tile.clear_stale_rows<Producer::STALE_ROWS>(count);
 
       if (threadIdx.x == 0) scales.raised = raised && index > begin;
       if (index + 1 == end)
         softmax.finish([&](int row, float normaliser, float lse) {
           scales.normalisers[row] = normaliser * pool.scale * args.finish_row(segment, row, lse, true);
         });
-      scales.full.arrive();
+      scales.full.arrive(!HANDS_OVER_LATE || index + 1 == end);
     }
   });
 }
@@ -160,6 +171,7 @@ DEVICE void pv_warpgroup(Shared& shared, const DecodeArgs& args) {
     for (int left = warp_uniform(segment.end - segment.begin); left > 0; --left, stage.advance()) {
       RowScales& scales = shared.row_scales[stage.index];
       scales.full.wait(stage.parity);
+      fence_proxy_async();  // for the weights; here, where there is time for it
       if (warp_any(scales.raised)) scale_output(out, scales.rescale);
 #pragma unroll
       for (Scores& sums : out) fence_operands(sums);

@@ -15,7 +15,7 @@ using Fragment = u32[4];
 
 // Many query rows leave few registers. Keys are converted KEY_RUN columns at a time and loaded KEYS_AHEAD columns
 // ahead; values are loaded VALUES_AHEAD k-steps ahead.
-constexpr int KEY_RUN = ROWS == 32 ? 64 : 16, KEYS_AHEAD = ROWS == 32 ? 256 : 128;
+constexpr int KEY_RUN = ROWS == 32 ? 64 : TAIL ? 32 : 16, KEYS_AHEAD = ROWS == 32 ? 256 : 128;
 constexpr int VALUES_AHEAD = ROWS == 32 && LATENT_8BIT ? 2 : 1;
 
 static_assert(!TAIL || TAIL == 64 && GROUP == 64 && LATENT == 512 && is_same<SCALE_T, e8m0> && is_same<T, bfloat16>);
@@ -85,8 +85,9 @@ struct Keys {
 #endif
   }
 
-  // scores = keys * queries^T
-  DEVICE void wgmma_qk(Scores& scores, const Tile& tile, const Queries& queries, u32 thread) const {
+  // scores = keys * queries^T. `meanwhile` is called while the last wgmmas run.
+  template <class Callback>
+  DEVICE void wgmma_qk(Scores& scores, const Tile& tile, const Queries& queries, u32 thread, Callback meanwhile) const {
     const SmemDesc latent(shared_address(tile.latent), Tile::ROW_GROUP_BYTES),
         rope(shared_address(tile.rope), ATOM_BYTES);
     if constexpr (FP8_QUERIES) {
@@ -114,6 +115,7 @@ struct Keys {
     for (int column = 0; column < STORED_ROPE && !ROPE_8BIT; column += 16)
       wgmma<T, K_MAJOR>(scores, rope.at(2 * column), queries.at(STORED_LATENT + column));
     if (!LATENT_8BIT || (STORED_ROPE && !ROPE_8BIT)) wgmma_commit();  // an empty group would cost a wgmma
+    meanwhile();
     wgmma_wait<0>();
     fence_operands(scores);
   }

@@ -17,7 +17,7 @@ DEVICE float2 lane_pair(const float (&of_rows)[ROWS], int eighth) {
 
 // Each row's softmax state, in shared memory. A weight is 2^(factor * score - row_max).
 struct RowStates {
-  struct alignas(16) {
+  struct alignas(16) Pair {
     float factor[2], row_max[2];
   } pairs[ROWS / 2];
   float per_warp[4][ROWS];
@@ -34,6 +34,13 @@ template <int BARRIER> struct TransposedSoftmax {
 
   RowStates& rows;
   float sums[LANE_ROWS] = {};  // over this lane's keys
+  RowStates::Pair states[LANE_ROWS / 2];
+
+  // Must precede each update, and can do so by enough to hide the loads.
+  DEVICE void load_states() {
+#pragma unroll
+    for (int i = 0; i < LANE_ROWS / 2; ++i) states[i] = rows.pairs[4 * i + lane_id() % 4];
+  }
 
   // Turns scores into weights. With KEY_SCALES, the weights of key half h are also multiplied by key_scales[h].
   // Returns whether the output so far must be multiplied by `rescale`, which is otherwise not written.
@@ -48,8 +55,11 @@ template <int BARRIER> struct TransposedSoftmax {
     for (int i = 0; i < 2 * LANE_ROWS; i += 2)
       maxima[i / 2 % 2] = max(max(maxima[i / 2 % 2], __float_as_int(exponents[i])), __float_as_int(exponents[i + 1]));
     const bool raised = named_barrier_any(BARRIER, 128, max(maxima[0], maxima[1]) > __float_as_int(LIMIT));
-    if (raised) raise_max(scores, log_scales, rescale);
-    if (raised || ROWS > 32) find_exponents(exponents, scores, log_scales);  // 64 rows leave no registers to keep them
+    if (raised) {
+      raise_max(scores, log_scales, rescale);
+      load_states();
+      find_exponents(exponents, scores, log_scales);
+    }
 #pragma unroll
     for (int i = 0; i < 2 * LANE_ROWS; ++i) {
       scores[i] = fast_exp2(exponents[i]);
@@ -68,7 +78,7 @@ template <int BARRIER> struct TransposedSoftmax {
   DEVICE void find_exponents(Scores& exponents, const Scores& scores, const float (&log_scales)[2]) const {
 #pragma unroll
     for (int first = 0; first < 2 * LANE_ROWS; first += 4) {
-      const auto pair = rows.pairs[first + lane_id() % 4];
+      const RowStates::Pair& pair = states[first / 4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         exponents[first + i] = scores[first + i] * pair.factor[i % 2] - pair.row_max[i % 2];
