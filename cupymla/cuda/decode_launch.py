@@ -19,6 +19,8 @@ _ARGS = struct_named("DecodeArgs")
 _DENSE_MEMBERS = {"table": None, "seq_lens": None, "cu_q_lens": None, "tree_mask": None, "causal": 0, "skipped": 0}
 _SPARSE_MEMBERS = {"lists": (None, None), "lengths": None, "fixed_splits": 0}
 _SPLIT_BYTES = 32
+_MANY_ROWS = 1024
+"""Of a batch-invariant call, from which its pieces are merged by as many blocks as the GPU holds."""
 _DOUBLING = 1.7
 """What a variant's pass over a sequence costs, beside that of the one before it."""
 
@@ -29,6 +31,8 @@ class Loaded(NamedTuple):
     attend: Kernel
     combine: Kernel
     blocks: int
+    combiners: int
+    """Blocks of the combine kernel that fit the place of each of those."""
     rows: int
     partials: int
     """Rows of the workspace that the blocks' slots take."""
@@ -45,7 +49,8 @@ def load(kind: Kind, device: int) -> list[Loaded]:
         resident = 1 if kind.name == HOPPER else min(attend.blocks_per_multiprocessor(), 2)
         blocks = toolkit.multiprocessors(device) * resident // parameters["CLUSTER"] * parameters["CLUSTER"]
         combine = variant.combine.kernel("decode_combine", device)
-        loaded.append(Loaded(attend, combine, blocks, variant.rows, 2 * blocks * parameters["ROWS"], kind))
+        combiners, partials = max(combine.blocks_per_multiprocessor() // resident, 1), 2 * blocks * parameters["ROWS"]
+        loaded.append(Loaded(attend, combine, blocks, combiners, variant.rows, partials, kind))
     return loaded
 
 
@@ -127,4 +132,5 @@ def launch(
     else:
         variant.attend.launch(ctx, variant.blocks, args=args, pool=views.pool(pool))
     if combines:
-        variant.combine.launch(ctx, variant.blocks, args=args)
+        is_large = piece and partials and tokens * heads >= _MANY_ROWS
+        variant.combine.launch(ctx, variant.blocks * (variant.combiners if is_large else 1), args=args)

@@ -8,7 +8,7 @@
 // among several "ways" of threads, whose results meet in shared memory.
 //
 // Batch-invariant pieces (DecodeArgs::piece_of) are merged in an order that their number alone decides. There the ways
-// are lanes of a warp.
+// are lanes of a warp, and the grid may have any size.
 //
 // Shared memory: 36 bytes per thread. Limits: those of the decode kernel.
 // Parameters: those of decode_args.cuh; THREADS; EARLY_SPLITS (the decode kernel records its splits before it lets this
