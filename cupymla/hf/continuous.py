@@ -111,8 +111,15 @@ def _from_slots(read: Tensor, totals: Tensor, page_size: int) -> Tensor:
     return read[starts.clamp(max=len(read) - 1)] // page_size
 
 
+def _wait_for_inputs(device: torch.device) -> None:
+    """transformers' synchronous batching fills them on the default stream, and its compute stream does not wait."""
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(device).wait_stream(torch.cuda.default_stream(device))
+
+
 def batch_of(given: dict[str, Any], kinds: Kinds) -> Batch:
     """From the keywords that the manager gives the model."""
+    _wait_for_inputs(given["position_ids"].device)
     caches = {index: _our_cache(given["cache"], index, _plain(kind)) for index, kind in kinds.items()}
     first, totals, cu_q_lens = caches[min(caches)], given["cu_seq_lens_k"], given["cu_seq_lens_q"]
     totals = totals["full_attention"] if isinstance(totals, dict) else totals

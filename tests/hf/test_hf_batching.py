@@ -71,6 +71,23 @@ def test_in_cuda_graphs():
     assert generate_batch(ours, use_cuda_graph=True) == one_by_one(theirs)
 
 
+@pytest.mark.gpu
+def test_inputs_that_arrive_late():
+    """As on a busy GPU, transformers' last copy on the default stream is still to come when the model starts."""
+
+    def delay(_, arguments, given):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            ids = given["input_ids"].clone()
+            given["input_ids"].zero_()
+            torch.cuda.synchronize()
+            torch.cuda._sleep(10**8)
+            given["input_ids"].copy_(ids)
+
+    ours, theirs = pair("DeepSeek-V3", "cuda")
+    ours.register_forward_pre_hook(delay, with_kwargs=True, prepend=True)
+    assert generate_batch(ours, use_cuda_graph=False) == one_by_one(theirs)
+
+
 def test_padded_steps_and_block_tables(device):
     """transformers pads for graphs, and gives block tables where FlashAttention is installed."""
     (ours, theirs), seen = pair("DeepSeek-V3", device), []
