@@ -174,7 +174,7 @@ def markdown(table: Table) -> str:
     """Columns of words are aligned left, and those of numbers right."""
     header, *rows = table
     cells = zip(*(row for row in rows if row[0] != "geometric mean"), strict=True)
-    rule = ["---" if all(re.match(r"[A-Za-z`]", each) for each in column) else "--:" for column in cells]
+    rule = ["---" if all(re.match(r"[A-Za-z`]|\d+ [a-z]", each) for each in column) else "--:" for column in cells]
     return "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *rows))
 
 
