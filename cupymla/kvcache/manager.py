@@ -293,10 +293,11 @@ class BlockManager:
 
     def _wait_for_caches(self, ctx: ExecContext) -> None:
         """Pages, the table and the last step's arrays are about to be reused, and any stream may be reading them."""
+        stream = ctx.stream
         for pool in self._pools:
             pool.manager = self._identity
-            if pool.latent.lease:
-                pool.latent.lease.wait(ctx.stream)
+            if lease := pool.latent.lease:
+                lease.wait(stream)
 
     def _context(self, call: str) -> ExecContext:
         ctx = ExecContext({"cache": self._pools[0].latent}, shared=True)

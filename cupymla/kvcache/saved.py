@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -83,7 +84,7 @@ def _slots(pools: Sequence[Pool], rings: Sequence[Ring], sequence: LiveSequence)
     pages, known = np.array(sequence.pages, np.int64), {}
     for pool in pools:
         if pool.tokens_per_row not in known:
-            known[pool.tokens_per_row] = pool.slots_of(pages, np.arange(pool.rows_of(sequence.length)))
+            known[pool.tokens_per_row] = pool.all_slots(pages, sequence.length)
         yield pool, known[pool.tokens_per_row]
     for ring in rings:
         tokens, size = np.arange(_first_kept(ring, sequence.earliest), sequence.length), ring.pool.page_size
@@ -92,8 +93,9 @@ def _slots(pools: Sequence[Pool], rings: Sequence[Ring], sequence: LiveSequence)
 
 def export(ctx: ExecContext, pools: Sequence[Pool], rings: Sequence[Ring], sequence: LiveSequence) -> SequenceState:
     places = list(_slots(pools, rings, sequence))
-    pinned, rows = (None, [reference.fetch(*each) for each in places]) if ctx.on_host else cuda.fetch(ctx, places)
-    return SequenceState(Contents(sequence.length, sequence.earliest, _kinds(pools, rings), rows), pinned)
+    with contextlib.nullcontext() if ctx.on_host else cuda.fetching(ctx, places) as pinned:
+        rows = pinned.rows() if pinned else [reference.fetch(*each) for each in places]
+        return SequenceState(Contents(sequence.length, sequence.earliest, _kinds(pools, rings), rows), pinned)
 
 
 def check(state: object, pools: Sequence[Pool], rings: Sequence[Ring]) -> tuple[int, int]:

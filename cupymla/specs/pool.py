@@ -69,6 +69,12 @@ class Pool:
         columns, tokens = np.divmod((rows + 1) * self.tokens_per_row - 1, self.page_tokens)
         return np.asarray(pages[columns].astype(np.int64) * self.page_size + tokens // max(self.tokens_per_row, 1))
 
+    def all_slots(self, pages: np.ndarray, length: int) -> np.ndarray:
+        """Of all the rows of a sequence with those pages, which are int64."""
+        if self.tokens_per_row == 1 and self.page_tokens == self.page_size:  # which needs no division
+            return np.asarray(pages[:, None] * self.page_size + np.arange(self.page_size)).reshape(-1)[:length]
+        return self.slots_of(pages, np.arange(self.rows_of(length)))
+
 
 def _read_dtype(format: Format, dtype: object) -> str:
     if dtype is None:

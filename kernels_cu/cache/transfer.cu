@@ -6,8 +6,8 @@
 // Shared memory: none. Limits: the slots come from the block manager, and are not checked. Parameters: THREADS.
 #include "common/numbers.cuh"
 
-// A row of the table that cuda/transfer.py makes. Sizes are in bytes.
-struct Part {
+// A row of the table that cuda/transfer.py makes. Every member has 64 bits, and sizes are in bytes.
+struct TransferPart {
   char* pages;
   i64 page_stride, row_stride, page_size, width;
   i64 alignment;  // of `width`, and of each row in `pages` and in `packed`
@@ -21,7 +21,7 @@ struct TransferArgs {
   int slices, to_pool;
 };
 
-template <int BYTES> DEVICE void copy_slice(const TransferArgs& args, const Part& part) {
+template <int BYTES> DEVICE void copy_slice(const TransferArgs& args, const TransferPart& part) {
   using word = typename Word<BYTES>::type;
   constexpr int IN_FLIGHT = 4;
   const i64 row_words = part.width / BYTES, count = part.rows * row_words;
@@ -45,7 +45,7 @@ template <int BYTES> DEVICE void copy_slice(const TransferArgs& args, const Part
 
 extern "C" __global__ void __launch_bounds__(THREADS) transfer_rows(const __grid_constant__ TransferArgs args) {
   pdl_wait();
-  const Part part = reinterpret_cast<const Part*>(args.parts)[blockIdx.x / args.slices];
+  const TransferPart part = reinterpret_cast<const TransferPart*>(args.parts)[blockIdx.x / args.slices];
   if (part.alignment >= 16) copy_slice<16>(args, part);
   else if (part.alignment >= 4) copy_slice<4>(args, part);
   else copy_slice<1>(args, part);
