@@ -171,13 +171,15 @@ template <int BATCH> DEVICE void combine_many(const DecodeArgs& args, const Part
 template <int BATCH> DEVICE int ways_log2(u32 count) { return min(32 - __clz((count - 1) / BATCH), 5); }
 
 // A task is what a warp merges at once. The tasks of all sequences are laid end to end, and dealt out to the warps.
+// A dense call's lengths are read early: the decode kernel lets this one start only after its own wait for them.
 DEVICE void combine_pieces(const DecodeArgs& args) {
   constexpr int BATCH = 4;
   const u32 warps = gridDim.x * (THREADS / 32), all_rows = args.tokens * args.heads;
   u32 task = warp_id() * gridDim.x + blockIdx.x;
+  if (SPARSE) pdl_wait_only();
 #pragma unroll 1
   for (int first = 0; first < args.batch; first += 32) {
-    const Sequence own = Sequence::read(args, first + lane_id());
+    const Sequence own = Sequence::read<VOLATILE>(args, first + lane_id());
     const int own_count = ceil_div<u32>(own.length, args.piece_of(own.length));
     const u32 own_items = own_count < 2 ? 0 : own.queries * args.heads * ROW_ITEMS;
     const u32 tasks = ceil_div<u32>(own_items, 32 >> ways_log2<BATCH>(own_count)), end = warp_prefix_sum(tasks);
@@ -188,6 +190,7 @@ DEVICE void combine_pieces(const DecodeArgs& args) {
       const u32 row = its(own.first_token) * args.heads + min(item, items - 1) / ROW_ITEMS;
       const u32 column = item % ROW_ITEMS * ITEM;
       State state;
+      pdl_wait_only();
       for (int index = lane_id() >> (5 - ways_log); index < count; index += BATCH << ways_log)
         state.add<BATCH>(args, row, column, [&](int piece) { return piece * all_rows; }, index, 1 << ways_log, count);
       state.merge_lanes(width);
@@ -200,8 +203,8 @@ DEVICE void combine_pieces(const DecodeArgs& args) {
 extern "C" __global__ void __maxnreg__(THREADS == 256 ? 48 : 64)
     decode_combine(const __grid_constant__ DecodeArgs args) {
   pdl_launch_dependents();
-  if (!EARLY_SPLITS || args.least_piece) pdl_wait_only();
-  if (args.least_piece) return combine_pieces(args);
+  if (args.least_piece) return combine_pieces(args), pdl_wait_only();
+  if (!EARLY_SPLITS) pdl_wait_only();
   __shared__ Part parts[2];
   if (threadIdx.x < 2) parts[threadIdx.x] = Part::of(args, threadIdx.x);
   __syncthreads();

@@ -9,7 +9,8 @@
 // So only a team's first and last passes can be split, and two workspace slots per block are enough at any length.
 //
 // With `least_piece`, a pass is instead cut into pieces that depend only on its own length, and a piece goes to the
-// share in which it starts. Each piece is then a segment, with partial rows of its own.
+// share in which it starts. Each piece is then a segment, with partial rows of its own. After a block's first segment,
+// one that does not begin at tile 0 is the next piece of the same pass, and so has the same queries.
 //
 // A small sparse batch would take longer to plan than balance can save. With `fixed_splits`, each query has so many
 // teams, which find its length themselves and divide its tiles.
@@ -52,7 +53,8 @@ struct GlobalSequences {
 };
 
 template <int TILE> class Plan {  // for tiles of TILE keys
-  static constexpr int OVERHEAD = ROWS == 64 ? 3 : 1;  // in tiles: loading queries and storing results
+  // In tiles: loading queries and storing results. The queries for 8-bit rows are also converted.
+  static constexpr int OVERHEAD = ROWS < 64 ? 1 : sizeof(LATENT_T) == 1 && !SPARSE ? 4 : 3;
   static constexpr int MIN_SHARE =
       ROWS < 64 && TILE == 64 ? 1 : 2;  // shorter splits cost more to combine than they save
   static constexpr int AT_ONCE = SPARSE ? 4 : 1;  // lengths that a lane loads; a sparse prefill has thousands

@@ -174,10 +174,12 @@ DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, int first_row) 
     unsent = false;
   };
 
+  Queries q;  // which stay for the next piece of the same pass
+  bool is_first = true;
   shared.pipeline.scheduler.for_each([&](const Segment& segment) {
-    Queries q;
     if (BY_ROWS) take_queries(q, shared, args, stage), stage.advance();
-    else load_queries(q, shared, args, segment);
+    else if (is_first || warp_uniform(segment.begin) == 0) load_queries(q, shared, args, segment);
+    is_first = false;
     shared.pipeline.note_queries();
     const int end = warp_uniform(segment.end), mask_from = warp_uniform(args.first_masked_key(segment));
     Softmax softmax;

@@ -47,8 +47,13 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Queries) >= ENTRY_BYTES);
 
 // ---- QK warpgroup
 
-DEVICE void start_segment(Shared& shared, const DecodeArgs& args, const Segment& segment, float scale) {
+DEVICE void start_segment(Shared& shared, const DecodeArgs& args, const Segment& segment, float scale, bool is_first) {
   const u32 thread = no_hoist(threadIdx.x);
+  if (!is_first && segment.begin) {  // the next piece, for the same queries
+    if (thread < ROWS) shared.rows.row_max(thread) = INITIAL_MAX;
+    named_barrier_sync(QK_BARRIER, 128);
+    return;
+  }
 #pragma unroll 1
   for (int row = thread / 4; row < ROWS; row += 32) {
     const float factor = shared.queries.load(args, segment, row, thread % 4);
@@ -87,9 +92,11 @@ DEVICE void store_weights(Tile& tile, const Scores& weights) {
 
 DEVICE void qk_warpgroup(Shared& shared, const DecodeArgs& args, const Pool& pool) {
   PipelineState<STAGES> stage;
+  bool is_first = true;
   shared.pipeline.scheduler.for_each([&](const Segment& segment) {
     const float scale = fabsf(no_hoist_float(args.scale)) * pool.scale * LOG2_E;  // the queries carry its sign
-    start_segment(shared, args, segment, scale);
+    start_segment(shared, args, segment, scale, is_first);
+    is_first = false;
     shared.pipeline.note_queries();
     const int begin = warp_uniform(segment.begin), end = warp_uniform(segment.end),
               length = warp_uniform(segment.length);

@@ -31,6 +31,8 @@ template <int BARRIER> struct TransposedSoftmax {
   // row_max is set HEADROOM below the true maximum, so that the largest weight is 2^7 and small ones stay clear of
   // float16's subnormals. It is raised again when a weight would exceed 2^LIMIT.
   static constexpr float HEADROOM = 7.f, LIMIT = 15.f;
+  // So many of a lane's exponents become weights before the warps vote on raising row_max, which hides the vote.
+  static constexpr int EARLY_WEIGHTS = 16;
 
   RowStates& rows;
   float sums[LANE_ROWS] = {};  // over this lane's keys
@@ -54,15 +56,19 @@ template <int BARRIER> struct TransposedSoftmax {
 #pragma unroll
     for (int i = 0; i < 2 * LANE_ROWS; i += 2)
       maxima[i / 2 % 2] = max(max(maxima[i / 2 % 2], __float_as_int(exponents[i])), __float_as_int(exponents[i + 1]));
+#pragma unroll
+    for (int i = 0; i < EARLY_WEIGHTS; ++i) exponents[i] = no_hoist_float(fast_exp2(exponents[i]));
     const bool raised = named_barrier_any(BARRIER, 128, max(maxima[0], maxima[1]) > __float_as_int(LIMIT));
     if (raised) {
       raise_max(scores, log_scales, rescale);
       load_states();
       find_exponents(exponents, scores, log_scales);
+#pragma unroll
+      for (int i = 0; i < EARLY_WEIGHTS; ++i) exponents[i] = fast_exp2(exponents[i]);
     }
 #pragma unroll
     for (int i = 0; i < 2 * LANE_ROWS; ++i) {
-      scores[i] = fast_exp2(exponents[i]);
+      scores[i] = i < EARLY_WEIGHTS ? exponents[i] : fast_exp2(exponents[i]);
       sums[i / 4 * 2 + i % 2] += scores[i] * inverse_scales[i / 2 % 2];
     }
     return raised;
