@@ -77,7 +77,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_
     for (int first_key = 0; first_key < keys; first_key += KEYS) {
       const auto next_stage = [&] {
         cp_async_wait_all();
-        named_barrier_sync(1, THREADS);  // the next stage has arrived, and no warp reads this one any more
+        // After this the next stage has arrived, and no warp reads this one any more. The warps come here at two places
+        // in the code, which an aligned barrier does not allow.
+        __barrier_sync_count(1, THREADS);
       };
       const bool sees_tile = first_key < my_keys;
       float scores[KEYS / 2] = {};
