@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
+from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 from ..kvcache.cache import PagedCache
 from ..kvcache.steps import Step
@@ -56,6 +58,26 @@ class _Resized:
         return vars(self)["model"](*arguments, **keywords)
 
 
+class _WaitingRunner(ModelRunner):
+    """Synchronous batching fills a step's inputs on the current stream, and then runs the model on a stream that does
+    not wait for that one. The wait cannot be in the model, whose Python does not run when a graph is replayed."""
+
+    def compute_batch(self, *arguments: Any, **keywords: Any) -> None:
+        stream = self.inputs_and_outputs.compute_stream
+        if stream is not None and stream.device.type == "cuda":
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+        super().compute_batch(*arguments, **keywords)
+
+
+class _WaitingManager(ContinuousBatchingManager):
+    """A manager makes its batch processor late, in a private method whose name differs between versions."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "batch_processor" and value is not None:
+            value.model_runner.__class__ = _WaitingRunner
+        super().__setattr__(name, value)
+
+
 class InitContinuousBatching:
     """In place of a model's `init_continuous_batching`. It does not keep the model alive."""
 
@@ -70,7 +92,7 @@ class InitContinuousBatching:
         if others := set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - {"full_attention"}:
             raise ValueError(f"transformers' continuous batching has no cache for {min(others)} layers: use a Step")
         manager = type(model).init_continuous_batching(model, *arguments, **keywords)
-        manager.model = _Resized(model, self._kinds())
+        manager.__class__, manager.model = _WaitingManager, _Resized(model, self._kinds())
         return manager
 
 
@@ -111,15 +133,8 @@ def _from_slots(read: Tensor, totals: Tensor, page_size: int) -> Tensor:
     return read[starts.clamp(max=len(read) - 1)] // page_size
 
 
-def _wait_for_inputs(device: torch.device) -> None:
-    """transformers' synchronous batching fills them on the default stream, and its compute stream does not wait."""
-    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        torch.cuda.current_stream(device).wait_stream(torch.cuda.default_stream(device))
-
-
 def batch_of(given: dict[str, Any], kinds: Kinds) -> Batch:
     """From the keywords that the manager gives the model."""
-    _wait_for_inputs(given["position_ids"].device)
     caches = {index: _our_cache(given["cache"], index, _plain(kind)) for index, kind in kinds.items()}
     first, totals, cu_q_lens = caches[min(caches)], given["cu_seq_lens_k"], given["cu_seq_lens_q"]
     totals = totals["full_attention"] if isinstance(totals, dict) else totals

@@ -72,20 +72,40 @@ def test_in_cuda_graphs():
 
 
 @pytest.mark.gpu
-def test_inputs_that_arrive_late():
-    """As on a busy GPU, transformers' last copy on the default stream is still to come when the model starts."""
+@pytest.mark.parametrize("graphs", [False, True])
+def test_inputs_that_arrive_late(monkeypatch, graphs):
+    """As on a busy GPU, transformers' last copy on the default stream is still to come when the step starts."""
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 
-    def delay(_, arguments, given):
-        with torch.cuda.stream(torch.cuda.default_stream()):
-            ids = given["input_ids"].clone()
-            given["input_ids"].zero_()
-            torch.cuda.synchronize()
-            torch.cuda._sleep(10**8)
-            given["input_ids"].copy_(ids)
+    def late(inputs, *arguments, in_time=ContinuousBatchingIOs.get_model_kwargs, **keywords):
+        given = in_time(inputs, *arguments, **keywords)
+        ids = given["input_ids"].clone()
+        given["input_ids"].zero_()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**8)
+        given["input_ids"].copy_(ids)
+        return given
 
+    monkeypatch.setattr(ContinuousBatchingIOs, "get_model_kwargs", late)
     ours, theirs = pair("DeepSeek-V3", "cuda")
-    ours.register_forward_pre_hook(delay, with_kwargs=True, prepend=True)
-    assert generate_batch(ours, use_cuda_graph=False) == one_by_one(theirs)
+    assert generate_batch(ours, use_cuda_graph=graphs, use_async_batching=False) == one_by_one(theirs)
+
+
+def test_every_step_waits_for_its_inputs(monkeypatch):
+    """The same wait without a GPU, so that a transformers which no longer leads to it is noticed."""
+    from cupymla.hf.continuous import _WaitingRunner
+
+    model, events = hf.patch(whole("DeepSeek-V3")), []
+    model.register_forward_pre_hook(lambda _, __, given: events.append("write_index" in given), with_kwargs=True)
+
+    def noted(runner, *arguments, waiting=_WaitingRunner.compute_batch):
+        events.append("wait")
+        waiting(runner, *arguments)
+
+    monkeypatch.setattr(_WaitingRunner, "compute_batch", noted)
+    generate_batch(model)
+    steps = [each for each in events if each]
+    assert steps and steps == ["wait", True] * (len(steps) // 2)
 
 
 def test_padded_steps_and_block_tables(device):
