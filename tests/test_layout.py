@@ -64,6 +64,8 @@ def test_an_adapter_writes_no_private_field_but_its_own():
     ]
     assert written == [
         "hf/continuous.py: text._attn_implementation",  # of a copy; the public setter takes only registered names
+        "hf/continuous.py: value.model_runner.__class__",  # transformers has no hook that runs before a graph's replay
+        "hf/continuous.py: manager.__class__",
         "hf/model.py: module._old_forward",  # which is how accelerate's hooks call a module
         "vllm/dense_layer.py: module.__class__",  # a back end has no other way to give a layer a prolog or an indexer
         "vllm/sparse_layer.py: layer.__class__",
