@@ -2,11 +2,11 @@
 
 import vllm
 
-_TRIED = "0.35.0"
+_TRIED = "0.35.0", "0.36.0"
 """The back end extends classes that vLLM changes between any two releases."""
 
-if vllm.__version__.partition("+")[0] != _TRIED:  # vLLM gives an ImportError as the reason why it cannot start
+if vllm.__version__.partition("+")[0] not in _TRIED:  # vLLM gives an ImportError as the reason why it cannot start
     raise ImportError(
-        f"vllm: expected version {_TRIED}, got {vllm.__version__}, on which cupymla's back end is untested and could "
-        f"be wrong. Install 'vllm=={_TRIED}', or leave out --attention-backend CUPYMLA"
+        f"vllm: expected version {' or '.join(_TRIED)}, got {vllm.__version__}, on which cupymla's back end is "
+        f"untested and could be wrong. Install 'vllm=={_TRIED[-1]}', or leave out --attention-backend CUPYMLA"
     )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfer_kv_layer
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
@@ -85,7 +86,7 @@ class SparseAttention(DeepseekV32Attention):
                 _, _, keys, slots = get_attention_context(self.indexer.k_cache.prefix)
                 index_q, index_weights = self.index((index_q, *of_indexer), positions, keys, _slots(slots, positions))
         output = q.new_empty(tokens, self.num_heads * self.v_head_dim)
-        self._attend(q, q_latent, index_q, index_weights, output)
+        self._attend(q, q_latent, index_q, index_weights, output, self.layer_name)
         return self.o_proj(output)[0]
 
     def index_keys(self, rows: torch.Tensor) -> Cache:
@@ -101,6 +102,7 @@ class SparseAttention(DeepseekV32Attention):
         return call(index_norm_rope, *arrays, eps=norm.eps, interleaved=not rope.is_neox_style)
 
     @eager_break_during_capture
+    @maybe_transfer_kv_layer
     def _attend(
         self,
         q: torch.Tensor,
@@ -108,8 +110,9 @@ class SparseAttention(DeepseekV32Attention):
         index_q: torch.Tensor,
         index_weights: torch.Tensor,
         output: torch.Tensor,
+        layer_name: str,
     ) -> None:
-        step, _, rows, _ = get_attention_context(self.layer_name)
+        step, _, rows, _ = get_attention_context(layer_name)
         if step is None:
             self._claim_memory(len(output))
             output.zero_()

@@ -30,14 +30,14 @@ print(set(AttentionBackendEnum.__members__) - names, [each for each in sys.modul
 
 def test_an_untried_version_is_refused_only_when_the_back_end_is_chosen():
     program = """
-vllm.__version__ = "0.36.0+cu130"
+vllm.__version__ = "0.36.1+cu130"
 vllm.plugins.load_general_plugins()
 try:
     AttentionBackendEnum["CUPYMLA"].get_class()
 except ImportError as error:
     print(error)
 """
-    assert printed(program).startswith("vllm: expected version 0.35.0, got 0.36.0+cu130")
+    assert printed(program).startswith("vllm: expected version 0.35.0 or 0.36.0, got 0.36.1+cu130")
 
 
 @pytest.fixture

@@ -92,6 +92,18 @@ def test_shared_selections_and_drafts_on_a_grouped_fp8_cache(tmp_path, where):
     checked(tmp_path, where, "GlmMoeDsa", 400, [*INDEXER, "kv_a_layernorm"], **options)
 
 
+@pytest.mark.parametrize("family", ["DeepseekV3", "DeepseekV32"])
+def test_a_kv_connector_loads_and_saves_every_layer(tmp_path, family):
+    models.build(family, tmp_path / "model", num_hidden_layers=2)
+    connector = {"kv_connector": "Recorder", "kv_connector_module_path": "tests.vllm.connector", "kv_role": "kv_both"}
+    connector |= {"kv_connector_extra_config": {"log": str(tmp_path / "log")}}
+    engine.generate(
+        tmp_path, "cpu", tmp_path / "model", [[[1, 2, 3]]], 2, dtype="bfloat16", kv_transfer_config=connector
+    )
+    step = [f"{verb} model.layers.{index}.self_attn.attn" for index in range(2) for verb in ("load", "save")]
+    assert (tmp_path / "log").read_text(encoding="utf-8").splitlines() == 2 * step
+
+
 def test_a_refusal_comes_at_start_up_with_its_reason(tmp_path, where):
     models.build("DeepseekV3", tmp_path / "model")
     with pytest.raises(RuntimeError, match="kv_cache_dtype not supported"):
