@@ -110,7 +110,9 @@ def _decode(model: Any, fill: Any, batch: int, context: int) -> Figures:
     with model.model.layers[0].self_attn.register_forward_hook(lambda _, __, result: outputs.append(result[0])):
         seconds_a_token(1)
     seconds_a_token(4)  # on a static cache this compiles, and captures the graph
-    count = min(max(int(ROUND_SECONDS / seconds_a_token(2)), 2), MOST_TOKENS)
+    count = MOST_TOKENS  # a call's first step is never compiled, so on a static cache its share must always be the same
+    if not cache.is_compileable:
+        count = min(max(int(ROUND_SECONDS / seconds_a_token(2)), 2), count)
     seconds = statistics.median(seconds_a_token(count) for _ in range(ROUNDS))
     return Figures(batch / seconds, torch.cuda.max_memory_allocated() - others, outputs[0].float())
 
