@@ -60,6 +60,7 @@ def claims(results):
             f"torch {versions['torch'].split('+')[0]}.",
             f"in bfloat16 takes {longer(rows['sparse']['128,64,1,bfloat16']):.0%} longer",
             f"takes {min(attention):.0%} to {max(attention):.0%} longer",
+            f"takes {longer(rows['sample_portable']['1,0,0.9']):.0%} longer than FlashInfer's",
             f"with {fewest} or more query rows",
             f"we take {min(unrounded.values()):.0%} to {max(unrounded.values()):.0%} longer",
             f"take {min(gemms):.0%} to {max(gemms):.0%} longer than DeepGEMM's",
@@ -99,7 +100,7 @@ def test_every_loss_is_admitted():
     """The list of losses names these."""
     losing = {row["op"] for row in RESULTS["rows"] if row["peers"] and row["us"] > min(row["peers"].values())}
     on_fp8_weights = {"gemm_fp8", "layer_v4", "layer_v4_million"}
-    assert losing == {"sparse", "attention_portable", "decode_fp8_exact", *on_fp8_weights}
+    assert losing == {"sparse", "attention_portable", "sample_portable", "decode_fp8_exact", *on_fp8_weights}
 
 
 def bumped(text, end):
